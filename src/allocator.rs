@@ -41,8 +41,8 @@ impl Megablock {
         Self(Settings { pages, ..self.0 })
     }
 
-    /// Faults this many bytes in at start, spread over the NUMA nodes, and never holds fewer
-    /// (`MEGABLOCK_RESERVE`). The default is none.
+    /// Faults this many bytes in at start, spread over the NUMA nodes, and never releases or splits
+    /// them (`MEGABLOCK_RESERVE`). They are used before any other memory. The default is none.
     #[must_use]
     pub const fn reserve(self, bytes: usize) -> Self {
         Self(Settings { reserve: bytes, ..self.0 })
@@ -56,11 +56,40 @@ impl Megablock {
 
     /// Whether a helper thread may give memory back (`MEGABLOCK_BACKGROUND`). The default is on.
     ///
-    /// The thread lives only while there is something to release. Without it, memory goes back
-    /// during calls that miss their thread's cache, so a program that goes idle should call [`trim`].
+    /// The thread lives only while there is something to release or to collapse. Without it, that
+    /// happens during calls that miss their thread's cache, so a program that goes idle should call
+    /// [`trim_splitting_hugepages`].
     #[must_use]
     pub const fn background(self, background: bool) -> Self {
         Self(Settings { background, ..self.0 })
+    }
+
+    /// A soft limit on the heap's resident bytes (`MEGABLOCK_LIMIT`). Zero or `usize::MAX` is no limit.
+    ///
+    /// The default is 90% of the lowest memory limit of the process's cgroups. Near the limit, the
+    /// heap gives free memory back at once. The limit never fails an allocation.
+    ///
+    /// ```
+    /// #[global_allocator]
+    /// static ALLOC: megablock::Megablock = megablock::Megablock::new().limit(32 << 20);
+    ///
+    /// let beyond = vec![1u8; 64 << 20];
+    /// drop(std::hint::black_box(beyond));
+    /// assert!(megablock::stats().total.cached < 32 << 20);
+    /// ```
+    #[must_use]
+    #[doc(alias = "GOMEMLIMIT")]
+    pub const fn limit(self, bytes: usize) -> Self {
+        Self(Settings { limit: Some(if bytes == 0 { usize::MAX } else { bytes }), ..self.0 })
+    }
+
+    /// Whether the heap may use small pages where memory is sparse (`MEGABLOCK_SPLIT`). The default is on.
+    ///
+    /// When it is off, a transparent hugepage goes back only whole, and every buffer gets hugepages.
+    /// A program then takes few page faults, and may hold many times its live data.
+    #[must_use]
+    pub const fn split(self, split: bool) -> Self {
+        Self(Settings { split, ..self.0 })
     }
 }
 
@@ -127,17 +156,17 @@ pub fn trim() -> usize {
     let Some(heap) = process::heap() else { return 0 };
     if let Some(cache) = process::own_cache() {
         // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
-        unsafe { heap.empty_cache(cache) };
+        unsafe { cache.empty() };
     }
-    heap.trim()
+    heap.scavenger.trim()
 }
 
 /// Like [`trim`], and also gives back each free small page of a partly used transparent hugepage.
 ///
-/// Use it when a few survivors are scattered over a heap that was large. What remains then lies on
-/// small pages, until `khugepaged` fills them up again. hugetlb pages and a reserve are never split.
-/// The statistics go on counting these pages as cached; their kernel figures show the effect.
+/// By itself the heap splits only the emptiest hugepages, after a wait. This splits all that have a
+/// free page, even with [`Megablock::split`] off. hugetlb pages and a reserve are never split.
+#[doc(alias = "malloc_trim")]
 pub fn trim_splitting_hugepages() {
     trim();
-    process::heap().inspect(|heap| heap.discard_free_pages());
+    process::heap().inspect(|heap| heap.scavenger.release_free_pages());
 }

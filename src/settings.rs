@@ -11,10 +11,20 @@ pub(crate) struct Settings {
     pub reserve: usize,
     pub print_stats: bool,
     pub background: bool,
+    pub split: bool,
+    /// `None` follows the cgroup, and `usize::MAX` is no limit.
+    pub limit: Option<usize>,
 }
 
 impl Settings {
-    pub const DEFAULT: Self = Self { pages: Backing::Thp, reserve: 0, print_stats: false, background: true };
+    pub const DEFAULT: Self = Self {
+        pages: Backing::Thp,
+        reserve: 0,
+        print_stats: false,
+        background: true,
+        split: true,
+        limit: None,
+    };
 
     pub fn overridden_by_environment(self) -> Self {
         const SWITCH: &str = "1 or 0 (or on, off, yes, no, true, false)";
@@ -24,6 +34,13 @@ impl Settings {
                 .unwrap_or(self.reserve),
             print_stats: read(c"MEGABLOCK_STATS", parse_switch, SWITCH).unwrap_or(self.print_stats),
             background: read(c"MEGABLOCK_BACKGROUND", parse_switch, SWITCH).unwrap_or(self.background),
+            split: read(c"MEGABLOCK_SPLIT", parse_switch, SWITCH).unwrap_or(self.split),
+            limit: read(
+                c"MEGABLOCK_LIMIT",
+                parse_limit,
+                "a size of at least 1M, such as 512M or 2G, or none",
+            )
+            .or(self.limit),
         }
     }
 }
@@ -59,6 +76,17 @@ pub(crate) fn parse_switch(text: &str) -> Option<bool> {
     let text = bare(text);
     let on = is_one_of(text, &["1", "on", "yes", "y", "true", "enable", "enabled"]);
     (on || is_one_of(text, &["0", "off", "no", "n", "false", "disable", "disabled"])).then_some(on)
+}
+
+/// Parses a size, or one of the ways in which people and cgroups say "no limit".
+pub(crate) fn parse_limit(text: &str) -> Option<usize> {
+    let is_none =
+        is_one_of(bare(text), &["none", "off", "no", "false", "max", "unlimited", "infinity", "-1"]);
+    match parse_size(text) {
+        Some(0) => Some(usize::MAX),
+        // A smaller number is more likely a forgotten unit than meant.
+        size => size.filter(|&bytes| bytes >= 1 << 20).or(is_none.then_some(usize::MAX)),
+    }
 }
 
 /// Parses `thp`, `small`, or the size of a page.
@@ -149,6 +177,13 @@ mod tests {
         ] {
             assert_eq!(parse_size(text), None, "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_limit_is_a_size_or_a_word_for_none() {
+        assert_eq!(parse_limit(" 2Gi\n"), Some(2 << 30));
+        assert_eq!(["0", "None", "max", "'off'", "-1"].map(parse_limit), [Some(usize::MAX); 5]);
+        assert_eq!(["512", "80%", "on", "-2G"].map(parse_limit), [None; 4]);
     }
 
     #[test]

@@ -7,32 +7,112 @@ const MIB: usize = 1 << 20;
 
 /// This much of a node's first THP memory lies on small pages, so that a tiny program stays tiny.
 pub(crate) const STARTER: usize = 4 * MIB;
+/// When the heap outgrows that, its hugepages are collapsed, unless less than this fraction is resident.
+pub(crate) const STARTER_COLLAPSE_DIVISOR: usize = 4;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
 pub(crate) const MIN_STEP: usize = 16 * MIB;
 pub(crate) const MAX_STEP: usize = 1024 * MIB;
 /// hugetlb memory is resident as soon as it is mapped, so its steps are much smaller.
 pub(crate) const HUGETLB_STEP_DIVISOR: usize = 64;
+/// Spans get hugepages of their own only where those are no larger than this.
+pub(crate) const MAX_GRANULE_APART: usize = 2 * MIB;
+/// Hugepages that were split are collapsed as they go back into dense use, up to this much of one
+/// request. The rest of it may never be touched.
+pub(crate) const MOST_TO_WARM: usize = 64 * MIB;
+/// Changes of advice may take this fraction of `vm.max_map_count`, and half as much again each time
+/// that the heap doubles from there.
+pub(crate) const MAPPINGS_DIVISOR: usize = 16;
 
-// Giving it back.
+// Giving whole hugepages back.
 
-/// The period of the upkeep that empties idle caches and releases idle hugepages.
+/// The period of the scavenger.
 pub(crate) const TICK_MS: u64 = 250;
-/// Memory goes back once it was spare for this many ticks in a row. Faulting it in again costs far
-/// more than using it, so a program that works in rounds should find it still there.
+/// Memory goes back once it has stayed unused for this many ticks. Faulting it in again costs far
+/// more than using it, so the wait grows, up to the second figure, for a program that keeps doing that.
 pub(crate) const IDLE_TICKS: usize = 6;
-/// With less than this spare in one place there is no upkeep, and so no helper thread.
-pub(crate) const WORTH_RELEASING: usize = 8 * MIB;
-/// Cached runs may be too short for a request. When the heap grows past them, it releases some of
-/// them at once rather than exceed its highest use by more than this fraction.
+pub(crate) const MAX_IDLE_TICKS: usize = 32;
+/// Taking back less than this does not make the wait grow.
+pub(crate) const WORTH_REGRETTING: usize = 4 * MIB;
+/// The scavenger, and so the helper thread, starts when this much is free. It stops below the second.
+pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
+pub(crate) const WORTH_FINISHING: usize = 2 * MIB;
+/// A forked child starts a helper thread at once only for this much.
+pub(crate) const WORTH_A_CHILDS_HELPER: usize = 16 * MIB;
+/// Free memory may not suit new requests. When the heap grows past it, some goes back at once, rather
+/// than let the heap exceed its highest use by more than this fraction and a floor. The floor is lower
+/// for whole hugepages than for pages that need a split.
 pub(crate) const OVERSHOOT_DIVISOR: usize = 4;
-/// The most that one system call releases, which bounds how long other threads wait for it.
+pub(crate) const OVERSHOOT_FLOOR: usize = 8 * MIB;
+pub(crate) const GROWTH_SLACK_FLOOR: usize = 32 * MIB;
+/// The most that one system call releases, which bounds how long the kernel holds its own locks.
 pub(crate) const RELEASE_PIECE: usize = 64 * MIB;
 /// A stretch of released addresses this long is unmapped, which frees its page tables and its
 /// charge against `ulimit -v`. Shorter ones stay, or the mappings would multiply.
 pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
 /// From this size, used memory is zeroed by replacing its pages, since part may never be touched.
 pub(crate) const WORTH_REPLACING: usize = 128 * MIB;
+/// An arena tells the heap's gauges of a change once it is this large.
+pub(crate) const GAUGE_STEP: usize = 256 * KIB;
+
+// Splitting and collapsing.
+
+/// A THP is split only when this many sixteenths of it are idle, and collapsed when no more than
+/// the second fraction is missing. The gap between them, and the delay, keep it from flapping.
+pub(crate) const SPLIT_SIXTEENTHS: usize = 4;
+pub(crate) const COLLAPSE_DIVISOR: usize = 8;
+pub(crate) const COLLAPSE_DELAY_TICKS: u32 = 8;
+/// Idle pages that make up this fraction of what is in use, or the minimum, split nothing.
+pub(crate) const IDLE_ALLOWANCE_DIVISOR: usize = 16;
+pub(crate) const MIN_IDLE_ALLOWANCE: usize = MIB;
+/// How long one tick may split and collapse: on the helper thread, and inside a call of the program's.
+pub(crate) const HELPER_BUDGET_MS: u64 = 50;
+pub(crate) const CALLER_BUDGET_MS: u64 = 8;
+/// With this much on small pages that the program could fill at any time, the scavenger keeps looking.
+pub(crate) const WORTH_WATCHING: usize = 8 * MIB;
+/// The longest pause between looks, while the program allocates and while it does not.
+pub(crate) const BUSY_LOOK_TICKS: u32 = 4;
+pub(crate) const MAX_LOOK_TICKS: u32 = 16;
+
+// The limit.
+
+/// The heap's share of a cgroup's limit. Stacks, code, sockets and page tables count against that too.
+pub(crate) const CGROUP_PERCENT: usize = 90;
+pub(crate) const LIMIT_REFRESH_MS: u64 = 1000;
+/// From this share of the limit, new large objects get small pages, and a collapse may add nothing.
+pub(crate) const NEAR_LIMIT_PERCENT: usize = 88;
+/// For this long after a peak, the heap assumes that the rest of the process may need as much.
+pub(crate) const PEAK_LIFE_MS: u64 = 10_000;
+/// Memory that must go back at once goes in steps of this fraction of the heap, or the minimum.
+pub(crate) const RECLAIM_STEP_DIVISOR: usize = 64;
+pub(crate) const MIN_RECLAIM_STEP: usize = 2 * MIB;
+/// It comes from hugepages with at least this many sixteenths free, in one pass for each figure.
+pub(crate) const RECLAIM_SIXTEENTHS: [usize; 3] = [8, SPLIT_SIXTEENTHS, 0];
+
+// Untouched capacity.
+
+/// Each doubling of sizes remembers this many samples. It is dense if on average this much of them is
+/// touched: below that, hugepages would cost over half as much again as small pages.
+pub(crate) const SAMPLES: usize = 4;
+pub(crate) const DENSE_PERCENT: usize = 63;
+/// A sample with this much touched is not measured again.
+pub(crate) const SETTLED_PERCENT: usize = 88;
+/// Below this, an object is worth system calls that keep stale pages out of it.
+pub(crate) const SPARSE_PERCENT: usize = 25;
+/// Small pages cost ten times as much to fault in, so a dense size is sampled rarely. The growth
+/// between samples starts at the minimum, rises by the factor, and stays below the fraction of the
+/// heap. That bounds what a change of habit can waste. A sample also expires.
+pub(crate) const MIN_SAMPLE_GAP: usize = 16 * MIB;
+pub(crate) const SAMPLE_GAP_FACTOR: usize = 4;
+pub(crate) const SAMPLE_GAP_DIVISOR: usize = 6;
+pub(crate) const SAMPLE_LIFE_MS: u64 = 1000;
+/// Reusing sparse memory may make this many system calls at once, and this many more each millisecond.
+pub(crate) const INSPECTION_BURST: u64 = 2048;
+pub(crate) const INSPECTIONS_PER_MS: u64 = 8;
+/// From this size, discarding sparse memory is always cheaper than writing zeroes to it.
+pub(crate) const WORTH_DISCARDING: usize = 256 * KIB;
+/// An object that grows by at most this factor is expected to go on as it has been used.
+pub(crate) const MAX_ORGANIC_GROWTH: usize = 4;
 
 // Thread caches.
 
@@ -48,10 +128,10 @@ pub(crate) const ALLOWED_BATCH: usize = 4;
 pub(crate) const OVERFLOWS_TO_EMPTY: u8 = 8;
 /// A thread remembers the last lengths of large object that it freed, and keeps one object of each
 /// that it then asks for this often. Beyond the longest, filling a buffer dwarfs getting it.
-pub(crate) const SCRATCH_SLOTS: usize = if cfg!(loom) { 2 } else { 8 };
+pub(crate) const LARGE_CACHE_SLOTS: usize = if cfg!(loom) { 2 } else { 8 };
 pub(crate) const REQUESTS_TO_KEEP: usize = if cfg!(any(loom, fuzzing)) { 1 } else { 4 };
-pub(crate) const MAX_SCRATCH: usize = 4 * MIB;
-/// Upkeep starts when all thread caches together may hold more than this.
+pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
+/// The scavenger starts when all thread caches together may hold more than this.
 pub(crate) const WORTH_SWEEPING: usize = 16 * MIB;
 
 // Arenas.
@@ -70,5 +150,7 @@ pub(crate) const QUIET_MS: u64 = 30;
 /// Spans aim at this size. Longer ones cost less to make; shorter ones empty sooner.
 pub(crate) const SPAN_BYTES: usize = 64 * KIB;
 pub(crate) const MIN_SPAN_OBJECTS: usize = 4;
+/// Spans are sorted by fullness into this many lists. More would mean more moves between them.
+pub(crate) const SPAN_LISTS: usize = 4;
 /// From this size an object has whole 2 MiB pages to itself, so that it can grow by `mremap`.
 pub(crate) const REMAPPABLE: usize = 16 * MIB;

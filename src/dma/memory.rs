@@ -13,7 +13,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::fork::Generation;
 use super::{Error, PoolFallback};
-use crate::mblock::{MBlocks, Node, Run, Shelf};
+use crate::mblock::{MBlocks, Node, PageHeap, Run};
 use crate::meta::{Link, MBLOCK};
 use crate::sys::{Backing, Extent, FallbackCause, Linux, numa, smaps};
 
@@ -58,14 +58,14 @@ fn layer() -> Result<&'static MBlocks, Error> {
 }
 
 struct Mapped {
-    shelf: &'static Shelf,
+    page_heap: &'static PageHeap,
     run: Run,
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: the run came from this shelf, and a region is dropped after its last buffer.
-        unsafe { self.shelf.unmap_apart(self.run) };
+        // SAFETY: the run came from this page heap, and a region is dropped after its last buffer.
+        unsafe { self.page_heap.unmap_apart(self.run) };
     }
 }
 
@@ -92,16 +92,17 @@ impl Pages {
     /// The inner error means that another backing may do.
     fn try_backing(
         &self,
-        shelf: &'static Shelf,
+        page_heap: &'static PageHeap,
         len: usize,
         total: usize,
     ) -> Result<Result<Mapped, FallbackCause>, Error> {
         // Only a pool that asked for 1 GiB pages is rounded up to a page that large.
-        if shelf.backing == Backing::Thp && !len.is_multiple_of(self.mblocks.kernel().thp_size()) {
+        if page_heap.context.backing == Backing::Thp && !len.is_multiple_of(self.mblocks.kernel().thp_size())
+        {
             return Ok(Err(FallbackCause::Unsupported));
         }
-        let mapped = match shelf.map_apart(len / MBLOCK) {
-            Ok(run) => Mapped { shelf, run },
+        let mapped = match page_heap.map_apart(len / MBLOCK) {
+            Ok(run) => Mapped { page_heap, run },
             Err(cause) => return Ok(Err(cause)),
         };
         let extent = mapped.run.extent();
@@ -123,15 +124,15 @@ impl Pages {
             })?;
         }
         // SAFETY: the run is ours, and holds only zeroes.
-        unsafe { shelf.fault_in(mapped.run) }
+        unsafe { page_heap.fault_in(mapped.run) }
             .map_err(|errno| system("fault the pool's memory in")(Errno::from_raw(errno.0)))?;
-        Ok(self.check(shelf.backing, extent).map(|()| mapped))
+        Ok(self.check(page_heap.context.backing, extent).map(|()| mapped))
     }
 
     /// The kernel treats THP and a node as wishes, so ask it what it did.
     fn check(&self, backing: Backing, extent: Extent) -> Result<(), FallbackCause> {
         if backing == Backing::Thp && has_small_pages(extent) {
-            self.mblocks.kernel().collapse(extent);
+            let _ = self.mblocks.kernel().collapse(extent);
             if has_small_pages(extent) {
                 return Err(FallbackCause::Fragmented);
             }
@@ -163,7 +164,7 @@ unsafe impl Supplier for Pages {
     fn supply(&self, len: usize, total: usize) -> Result<Memory, Error> {
         let mut fallbacks = Vec::new();
         for &backing in &self.backings {
-            match self.try_backing(self.node.shelf(backing), len, total)? {
+            match self.try_backing(self.node.page_heap(backing), len, total)? {
                 Ok(mapped) => {
                     let extent = mapped.run.extent();
                     return Ok(Memory {

@@ -21,6 +21,52 @@ fn below(end: usize, word: usize) -> u64 {
 }
 
 impl<const WORDS: usize> Bitmap<WORDS> {
+    pub fn from_fn(mut word: impl FnMut(usize) -> u64) -> Self {
+        let bitmap = Self(core::array::from_fn(|_| U64::default()));
+        bitmap.0.iter().enumerate().for_each(|(index, target)| target.set(word(index)));
+        bitmap
+    }
+
+    pub fn empty() -> Self {
+        Self::from_fn(|_| 0)
+    }
+
+    /// Replaces each word with what `combine` makes of it and of the same word of `other`.
+    pub fn update(&self, other: &Self, combine: impl Fn(u64, u64) -> u64) {
+        self.0.iter().zip(&other.0).for_each(|(word, other)| word.set(combine(word.get(), other.get())));
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.iter().map(|word| word.get().count_ones() as usize).sum()
+    }
+
+    /// The words that `range` reaches into, each with the bits of it that lie in the range.
+    #[inline]
+    fn masks(&self, range: Range<usize>) -> impl Iterator<Item = (&U64, u64)> {
+        let words = self.0.iter().enumerate().take(range.end.div_ceil(64)).skip(range.start / 64);
+        words.map(move |(index, word)| (word, below(range.end, index) & !below(range.start, index)))
+    }
+
+    pub fn insert(&self, range: Range<usize>) {
+        self.masks(range).for_each(|(word, mask)| word.set(word.get() | mask));
+    }
+
+    /// Clears the bits in `range`, and returns how many of them were set.
+    pub fn remove(&self, range: Range<usize>) -> usize {
+        let remove = |(word, mask): (&U64, u64)| {
+            let removed = word.get() & mask;
+            word.set(word.get() ^ removed);
+            removed.count_ones() as usize
+        };
+        self.masks(range).map(remove).sum()
+    }
+
+    /// Whether all bits in `range` are set.
+    #[inline]
+    pub fn contains(&self, range: Range<usize>) -> bool {
+        self.masks(range).all(|(word, mask)| word.get() & mask == mask)
+    }
+
     /// Sets the bits in `range` and clears the others.
     #[inline]
     pub fn reset_to(&self, range: Range<usize>) {
@@ -31,9 +77,7 @@ impl<const WORDS: usize> Bitmap<WORDS> {
 
     #[inline]
     pub fn flip(&self, range: Range<usize>) {
-        for (index, word) in self.0.iter().enumerate().take(range.end.div_ceil(64)).skip(range.start / 64) {
-            word.set(word.get() ^ (below(range.end, index) & !below(range.start, index)));
-        }
+        self.masks(range).for_each(|(word, mask)| word.set(word.get() ^ mask));
     }
 
     /// The first bit at or after `from` that equals `value`, or the number of bits.
@@ -87,5 +131,9 @@ mod tests {
         assert_eq!(bitmap.runs().collect::<Vec<_>>(), [0..1, 63..192, 200..256]);
         assert_eq!((bitmap.next(false, 64), bitmap.next(false, 200)), (192, 256));
         assert_eq!([0..1, 63..64, 130..140, 200..256].map(|part| bitmap.run_around(part)), [1, 129, 129, 56]);
+        assert!(bitmap.contains(63..192) && !bitmap.contains(62..64) && !bitmap.contains(100..193));
+        assert_eq!((bitmap.remove(60..202), bitmap.count()), (131, 55));
+        bitmap.insert(0..70);
+        assert_eq!(bitmap.runs().collect::<Vec<_>>(), [0..70, 202..256]);
     }
 }

@@ -7,11 +7,12 @@
 use core::alloc::Layout;
 
 use super::blocks::BLOCK;
-use super::span::MAX_OBJECTS;
-use crate::tuning::{MIN_SPAN_OBJECTS, SPAN_BYTES};
+use crate::tuning::{MIN_SPAN_OBJECTS, SPAN_BYTES, SPAN_LISTS};
 
 /// The largest object that has a class.
 pub(super) const MAX_SMALL: usize = 32 << 10;
+/// The most objects that a span has bits for.
+pub(super) const MAX_OBJECTS: usize = 512;
 /// Sizes up to this find their class inline.
 const MAX_TINY: usize = 1024;
 
@@ -50,6 +51,8 @@ pub(super) struct Shape {
     pub size: u32,
     /// An object's offset times this, shifted down by 32 bits, is its index.
     pub reciprocal: u32,
+    /// A span's free objects times this, over 65536, is its free share in units of `1 / SPAN_LISTS`.
+    list_scale: u32,
     pub objects: u16,
     pub blocks: u16,
 }
@@ -66,9 +69,22 @@ impl Shape {
         Self {
             size: size as u32,
             reciprocal: (1u64 << 32).div_ceil(size as u64) as u32,
+            list_scale: ((SPAN_LISTS << 16) / (blocks * BLOCK / size)) as u32,
             objects: (blocks * BLOCK / size) as u16,
             blocks: blocks as u16,
         }
+    }
+
+    /// The list for a span with this many free objects, counted from one. A full span has zero.
+    #[inline(always)]
+    pub fn list_for(self, free: usize) -> usize {
+        (free * self.list_scale as usize).div_ceil(1 << 16)
+    }
+
+    /// The object that holds the byte at `offset` of a span.
+    #[inline(always)]
+    pub fn index_at(self, offset: usize) -> usize {
+        (offset * self.reciprocal as usize) >> 32
     }
 }
 
@@ -155,7 +171,8 @@ mod tests {
             let (size, objects) = (shape.size as usize, shape.objects as usize);
             assert_eq!(size * objects, shape.blocks as usize * BLOCK);
             assert!((MIN_SPAN_OBJECTS..=MAX_OBJECTS).contains(&objects));
-            assert!((0..objects).all(|index| (index * size * shape.reciprocal as usize) >> 32 == index));
+            assert!((0..size * objects).all(|offset| shape.index_at(offset) == offset / size));
+            assert_eq!([0, 1, objects].map(|free| shape.list_for(free)), [0, 1, SPAN_LISTS]);
         }
     }
 }

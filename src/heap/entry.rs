@@ -7,13 +7,15 @@ use core::alloc::Layout;
 use core::ptr;
 
 use super::Heap;
-use super::bin::Bins;
-use super::cache::ThreadCache;
+use super::arenas::{Binding, Client};
+use super::blocks::Blocks;
+use super::cache::{Bins, ThreadCache};
+#[cfg(debug_assertions)]
+use super::checks;
 use super::class::Class;
 use super::large::blocks_of;
-use super::seat::{Seat, Site};
-use crate::mblock::Reach;
-use crate::sync::{AtomicUsize, Ordering::Relaxed};
+use crate::sync::AtomicUsize;
+use crate::sys::OrAbort;
 
 /// A heap, and the calling thread's cache in it if it has one.
 pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
@@ -43,9 +45,9 @@ pub(crate) unsafe trait Caller: Copy {
             None => alloc_slowly(self, layout),
         };
         #[cfg(debug_assertions)]
-        if let Some((heap, _)) = self.context().filter(|_| object != 0) {
-            // SAFETY: the object was just taken.
-            unsafe { heap.note_lent(object, layout) };
+        // SAFETY: the object was just taken.
+        unsafe {
+            checks::note_lent(object, layout);
         }
         object as *mut u8
     }
@@ -53,7 +55,7 @@ pub(crate) unsafe trait Caller: Copy {
     #[inline(always)]
     fn alloc_zeroed(self, layout: Layout) -> *mut u8 {
         if Class::of(layout).is_none() {
-            return alloc_large_zeroed(self, layout) as *mut u8;
+            return alloc_large(self, layout, true) as *mut u8;
         }
         let object = self.alloc(layout);
         if !object.is_null() {
@@ -71,9 +73,9 @@ pub(crate) unsafe trait Caller: Copy {
         let object = object as usize;
         #[cfg(debug_assertions)]
         if let Some((heap, _)) = self.context() {
-            heap.check_lent(object, layout);
+            checks::check_lent(&heap.shared.page_map, object, layout);
             // SAFETY: the caller gives up the object.
-            unsafe { heap.note_returned(object, layout) };
+            unsafe { checks::note_returned(object, layout) };
         }
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
@@ -90,7 +92,7 @@ pub(crate) unsafe trait Caller: Copy {
     unsafe fn realloc(self, object: *mut u8, old: Layout, size: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
         if let Some((heap, _)) = self.context() {
-            heap.check_lent(object as usize, old);
+            checks::check_lent(&heap.shared.page_map, object as usize, old);
         }
         // SAFETY: the caller promises that this is a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
@@ -113,63 +115,65 @@ pub(crate) unsafe trait Caller: Copy {
     }
 }
 
-/// Runs a slow path that takes memory, with the thread's seat or with one for the occasion.
+/// Runs a slow path that takes memory. A thread with no cache gets a binding for the occasion.
+///
+/// If `attempt` fails, the heap frees all that it can, and `last_resort` may use any node.
 #[inline(always)]
-fn seated(caller: impl Caller, run: impl FnOnce(&Heap, (&Site, &Seat)) -> Option<usize>) -> usize {
-    let Some((heap, cache)) = caller.context() else { return 0 };
-    let visitor = Seat::new();
-    // SAFETY: the cache is this thread's.
-    let own = cache.map(|cache| (unsafe { heap.follow_thread(cache) }, &cache.seat));
-    let object = run(heap, own.unwrap_or_else(|| (heap.current_site(), &visitor)));
-    visitor.leave();
-    heap.poll_upkeep();
-    object.unwrap_or(0)
+fn take_memory<R>(
+    (heap, cache): Context,
+    attempt: impl FnOnce(Client<'_>) -> Option<R>,
+    last_resort: impl FnOnce(Client<'_>) -> Option<R>,
+) -> Option<R> {
+    let binding = Binding::new();
+    let client = match cache {
+        // SAFETY: the cache is this thread's.
+        Some(cache) => unsafe { cache.client() },
+        None => Client { node: heap.arenas.current_node(), binding: &binding },
+    };
+    let taken = attempt(client).or_else(|| {
+        heap.scavenger.make_room();
+        last_resort(client)
+    });
+    binding.leave();
+    heap.scavenger.poll();
+    taken
 }
 
 #[cold]
 #[inline(never)]
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
-    let Some(class) = Class::of(layout) else { return alloc_large(caller, layout) };
+    let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, false) };
     // SAFETY: the bins are this thread's.
     unsafe { caller.bins()[class.index()].pop() }.unwrap_or_else(|| refill(caller, class))
 }
 
 #[inline(never)]
 extern "C" fn refill(caller: impl Caller, class: Class) -> usize {
+    let Some(context @ (heap, cache)) = caller.context() else { return 0 };
     // SAFETY: the cache is this thread's.
-    let refilled =
-        caller.context().and_then(|(heap, cache)| Some((heap, unsafe { heap.refill(cache?, class) }?)));
-    if let Some((heap, object)) = refilled {
-        heap.poll_upkeep();
+    if let Some(object) = cache.and_then(|cache| unsafe { cache.refill(class) }) {
+        heap.scavenger.poll();
         return object;
     }
-    seated(caller, |heap, place| {
-        let slot = [AtomicUsize::new(0)];
-        heap.serve(place, class.size(), Reach::Kernel, |arena, reach| arena.take_objects(class, &slot, reach))
-            .or_else(|| heap.serve_anywhere(|arena, reach| arena.take_objects(class, &slot, reach)))
-            .map(|_| slot[0].load(Relaxed))
-    })
+    let arenas = heap.arenas;
+    take_memory(context, |client| arenas.take_object(client, class), |_| arenas.take_object_anywhere(class))
+        .unwrap_or(0)
 }
 
 #[inline(never)]
-extern "C" fn alloc_large(caller: impl Caller, layout: Layout) -> usize {
+extern "C" fn alloc_large(caller: impl Caller, layout: Layout, is_zeroed: bool) -> usize {
+    let Some(context @ (heap, cache)) = caller.context() else { return 0 };
     // SAFETY: the cache is this thread's.
-    let kept = caller.context().and_then(|(heap, cache)| unsafe { heap.take_scratch(cache?, layout) });
-    kept.unwrap_or_else(|| seated(caller, |heap, place| Some(heap.alloc_large(place, layout)?.blocks.addr())))
-}
-
-#[inline(never)]
-extern "C" fn alloc_large_zeroed(caller: impl Caller, layout: Layout) -> usize {
-    seated(caller, |heap, place| {
-        let taken = heap.alloc_large(place, layout)?;
-        // SAFETY: the blocks were just taken, for this layout.
-        unsafe {
-            heap.zero_large(taken);
-            #[cfg(debug_assertions)]
-            heap.note_lent(taken.blocks.addr(), layout);
-        }
-        Some(taken.blocks.addr())
-    })
+    let cached = cache.filter(|_| !is_zeroed).and_then(|cache| unsafe { cache.take_large(layout) });
+    let object = cached.or_else(|| {
+        let large = heap.large;
+        take_memory(
+            context,
+            |client| large.allocate(client, layout, is_zeroed),
+            |_| large.allocate_anywhere(layout, is_zeroed),
+        )
+    });
+    object.inspect(|&object| heap.shared.page_map.set_large(object)).map_or(0, Blocks::addr)
 }
 
 /// # Safety
@@ -186,24 +190,30 @@ unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: 
     }
 }
 
-/// Apart, so that a medium object's free saves no registers.
+/// Not inlined, so that the common path through the caller needs no stack frame.
 ///
 /// # Safety
 ///
 /// As for `GlobalAlloc::dealloc`.
 #[inline(never)]
 unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layout: Layout) {
+    let (heap, cache) = caller.context().or_abort("the heap that gave an object out exists");
     // SAFETY: the cache is this thread's, and the caller gives up the object.
     unsafe {
-        let Some((heap, cache)) = caller.context() else { return };
         match (Class::of(layout), cache) {
-            (Some(class), Some(cache)) => return heap.stash(cache, class, object),
-            (Some(_), None) => heap.give_objects(&[AtomicUsize::new(object)]),
-            (None, Some(cache)) => heap.keep_or_free(cache, blocks_of(object, layout)),
-            (None, None) => heap.free_large(blocks_of(object, layout)),
+            (Some(class), Some(cache)) if !cache.stash(class, object) => return,
+            (Some(_), Some(_)) => {}
+            (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
+            (None, _) => {
+                let blocks = blocks_of(object, layout);
+                heap.shared.page_map.set_large(Blocks::new(blocks.start, 0));
+                if !cache.is_some_and(|cache| cache.keep_large(blocks)) {
+                    heap.large.free(blocks);
+                }
+            }
         }
-        heap.poll_upkeep();
     }
+    heap.scavenger.poll();
 }
 
 /// # Safety
@@ -211,17 +221,18 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 /// As for `GlobalAlloc::realloc`. Neither size has a class.
 #[inline(never)]
 unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layout, size: usize) -> usize {
-    seated(caller, |heap, place| {
-        let new = Layout::from_size_align(size, old.align()).ok()?;
-        // SAFETY: the caller's promise. The ledger lets go first, since the old addresses may be
-        // another thread's before this returns.
-        unsafe {
-            #[cfg(debug_assertions)]
-            heap.note_returned(object, old);
-            let resized = heap.resize_large(place, object, old, new);
-            #[cfg(debug_assertions)]
-            heap.note_lent(resized.unwrap_or(object), resized.map_or(old, |_| new));
-            resized
-        }
-    })
+    let context @ (heap, _) = caller.context().or_abort("the heap that gave an object out exists");
+    let Ok(new) = Layout::from_size_align(size, old.align()) else { return 0 };
+    let (large, page_map, blocks) = (heap.large, &heap.shared.page_map, blocks_of(object, old));
+    // The page map lets go first, since the old addresses may be another thread's before this returns.
+    page_map.set_large(Blocks::new(blocks.start, 0));
+    // SAFETY: the caller's promise. A resize that fails leaves the object as it was.
+    let resized = unsafe {
+        let resize = |client: Client<'_>| large.resize(client, object, old, new);
+        let copy =
+            || Some(large.move_contents(blocks, large.allocate_anywhere(new, false)?, old.size().min(size)));
+        take_memory(context, resize, |client| resize(client).or_else(copy))
+    };
+    page_map.set_large(resized.unwrap_or(blocks));
+    resized.map_or(0, Blocks::addr)
 }

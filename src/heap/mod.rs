@@ -1,136 +1,137 @@
-//! The heap: size classes, spans, thread caches and large objects, on top of the MBlock layer.
+//! The heap: size classes, spans, thread caches, large objects and scavenging, on the MBlock layer.
 //!
 //! | Word | Meaning |
 //! |---|---|
 //! | block | 4 KiB of an MBlock |
 //! | span | a run of blocks that holds objects of one class |
-//! | carved | said of an MBlock that is shared out in blocks |
-//! | arena | a lock, and the carved MBlocks and spans that it guards |
-//! | site | one node's arenas |
+//! | chunk | an MBlock that is shared out in blocks, to spans or to large objects |
+//! | arena | a lock, and the chunks and spans that it guards |
 //! | bin | one thread's stack of free objects of one class |
-//! | scratch | the large objects that one thread keeps for reuse |
-//! | sweep | emptying scratch and closing bins, and later emptying the bins that stayed closed |
+//! | idle, released | said of free pages that the scavenger has marked, and that it has given back |
+//!
+//! Each part owns its state and its locks, and uses only the parts above it in this table.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
+//! | `page_map` | from an address to its chunk, its object's size and its node |
+//! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
+//! | `arena`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
+//! | `collapse` | moves a dense hugepage back onto a THP |
+//! | `large` | large objects, and the forecast of how much of each will be touched |
+//! | `cache` | thread caches, and their registry |
+//! | `scavenger` | what to release, split and collapse, and when; the limit |
+//! | `entry` | the four calls of an allocator |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
 //! that tests, loom and the fuzzer run this same code on a simulated kernel.
 
 mod arena;
-mod bin;
+mod arenas;
 mod bitmap;
 mod blocks;
 mod cache;
-mod carved;
-mod carving;
-mod census;
 #[cfg(debug_assertions)]
 mod checks;
+mod chunk;
 mod class;
+mod collapse;
 mod entry;
 mod large;
+#[cfg(debug_assertions)]
+mod marks;
 #[cfg(all(test, loom))]
 mod models;
-mod objects;
 mod pacer;
-mod scratch;
-mod seat;
+mod page_map;
+mod scavenger;
+mod shared;
 mod span;
 #[cfg(all(test, not(loom)))]
 mod tests;
-mod upkeep;
+mod usage;
 
-use core::sync::atomic::AtomicIsize;
-
-use arena::Arena;
-pub(crate) use bin::{Bin, Bins};
-pub(crate) use cache::ThreadCache;
-use carved::Carved;
+use arenas::Arenas;
+use cache::CacheRegistry;
+pub(crate) use cache::{Bin, Bins, ThreadCache};
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use entry::{Caller, Context};
-use pacer::Pacer;
-use seat::Site;
-use upkeep::Turn;
+use large::LargeObjects;
+pub(crate) use scavenger::Policy;
+use scavenger::Scavenger;
+use shared::Shared;
 
-use crate::mblock::MBlocks;
-use crate::meta::{AddressMap, Chain, MBLOCK_SHIFT, Store};
-use crate::sync::{HeldLocks, Mutex};
-use crate::sys::{Backing, Kernel};
-use crate::tuning::{ARENAS_PER_CPU, MAX_ARENAS_PER_NODE};
+use crate::mblock::{MBlocks, PageHeap, Usage};
+use crate::sync::HeldLocks;
+use crate::sys::Backing;
 
+/// Puts the parts together.
 pub(crate) struct Heap {
-    kernel: &'static dyn Kernel,
-    store: &'static Store,
     pub mblocks: &'static MBlocks,
-    /// The backing to try first.
-    pub backing: Backing,
-    carved: AddressMap<Carved>,
-    sites: &'static [Site],
-    first_site: &'static Site,
-    arenas_per_node: usize,
-    pacer: Pacer,
-    upkeep: Mutex<Turn>,
-    /// Every cache that was ever made. The lock of `unused_caches` guards additions.
-    caches: Chain<ThreadCache>,
-    unused_caches: Mutex<Option<&'static ThreadCache>>,
-    /// The bytes that all thread caches together may hold.
-    cache_capacity: AtomicIsize,
-    /// Guards additions to the sites' arenas.
-    founding: Mutex<()>,
-    #[cfg(debug_assertions)]
-    ledger: checks::Ledger,
+    shared: &'static Shared,
+    arenas: &'static Arenas,
+    large: &'static LargeObjects,
+    pub caches: &'static CacheRegistry,
+    pub scavenger: Scavenger,
 }
 
 impl Heap {
-    /// `start_helper` returns whether it started a thread that calls [`Self::helper_tick`].
-    pub fn new(
-        mblocks: &'static MBlocks,
-        backing: Backing,
-        start_helper: fn() -> bool,
-    ) -> Option<&'static Self> {
-        let (kernel, store, nodes) = (mblocks.kernel(), mblocks.store(), mblocks.nodes());
-        let sites = store.place_slice(nodes.len(), nodes.map_while(|node| Site::new(node, store)))?;
-        let heap = Self {
-            kernel,
-            store,
-            mblocks,
-            backing,
-            carved: AddressMap::new(store)?,
-            sites,
-            first_site: sites.first()?,
-            arenas_per_node: kernel.cpus().saturating_mul(ARENAS_PER_CPU).min(MAX_ARENAS_PER_NODE),
-            pacer: Pacer::new(start_helper),
-            upkeep: Mutex::new(Turn),
-            caches: Chain::new(),
-            unused_caches: Mutex::new(None),
-            cache_capacity: AtomicIsize::new(0),
-            founding: Mutex::new(()),
-            #[cfg(debug_assertions)]
-            ledger: checks::Ledger::new(store)?,
-        };
-        store.place(|| heap)
+    /// `backing` is the one to try first.
+    pub fn new(mblocks: &'static MBlocks, backing: Backing, policy: Policy) -> Option<&'static Self> {
+        let shared = Shared::new(mblocks, backing)?;
+        let arenas = Arenas::new(shared)?;
+        let large = LargeObjects::new(arenas, policy.may_split)?;
+        let caches = CacheRegistry::new(arenas, large)?;
+        let scavenger = Scavenger::new(arenas, large, caches, policy);
+        mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, scavenger })
     }
 
-    #[inline(always)]
-    fn is_numa(&self) -> bool {
-        self.sites.len() > 1
+    pub fn backing(&self) -> Backing {
+        self.shared.backing
     }
 
-    /// The arena of an address in a carved MBlock.
-    #[inline(always)]
-    fn arena_at(&self, addr: usize) -> Option<&'static Arena> {
-        self.carved.get(addr >> MBLOCK_SHIFT)?.arena.get()
+    pub fn usage(&self, page_heap: &PageHeap) -> Usage {
+        usage::usage(self.arenas, self.caches, page_heap)
     }
 
     /// Takes every lock of the heap and of the layers below it.
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(&self.upkeep);
-        held.hold(&self.unused_caches);
-        self.caches.iter().for_each(|cache| held.hold(&cache.books));
-        held.hold(&self.founding);
-        self.arenas().for_each(|arena| held.hold(&arena.stock));
-        self.carved.hold_locks(held);
-        #[cfg(debug_assertions)]
-        self.ledger.hold_locks(held);
+        self.scavenger.hold_locks(held);
+        self.caches.hold_locks(held);
+        self.arenas.hold_locks(held);
+        self.shared.page_map.hold_locks(held);
         self.mblocks.hold_locks(held);
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Heap {
+    /// Checks the invariants of every part. No other thread may be using the heap.
+    pub fn audit(&self) {
+        self.mblocks.page_heaps().iter().for_each(|page_heap| _ = page_heap.audit());
+        let (mut dirty, mut released) = (0usize, 0usize);
+        for reported in self.arenas.iter().map(|arena| arena.lock().audit()) {
+            dirty = dirty.wrapping_add(reported.all.wrapping_sub(reported.released));
+            released = released.wrapping_add(reported.released);
+        }
+        let gauges = &self.shared.gauges;
+        assert_eq!(
+            [gauges.dirty.get(), gauges.released.get()],
+            [dirty, released].map(|sum| sum.cast_signed().max(0) as usize)
+        );
+        for cache in self.caches.iter() {
+            cache.for_each_object(|object| {
+                assert!(self.object_at(object).is_some_and(|found| found.is_small))
+            });
+        }
+    }
+
+    pub fn object_at(&self, addr: usize) -> Option<page_map::Object> {
+        self.shared.page_map.object_at(addr)
+    }
+
+    pub fn has_lost_a_length(&self) -> bool {
+        self.shared.page_map.is_incomplete.get()
     }
 }

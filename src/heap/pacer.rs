@@ -1,94 +1,106 @@
-//! Decides when upkeep runs, and whether a helper thread or the program's own threads run it.
+//! How the other parts call for the scavenger, without depending on it.
 //!
-//! Slow paths *notice* that there may be something to release. Once they hold no lock they *poll*,
-//! which starts upkeep. It then ticks until a tick finds that nothing is left to do.
+//! A slow path *notices* that there may be something to release, or asks for a *check* against the
+//! limit. Once it holds no lock it polls the scavenger, which acts on these requests.
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use super::Heap;
-use crate::meta::{Flag, U64};
-use crate::tuning::TICK_MS;
 
 const NOTICED: u32 = 1;
 const HELPER_TICKS: u32 = 2;
 const CALLERS_TICK: u32 = 4;
+const TICKERS: u32 = HELPER_TICKS | CALLERS_TICK;
+const CHECK: u32 = 8;
+const GREW: u32 = 16;
 
-pub(super) struct Pacer {
-    state: AtomicU32,
-    last_tick_ms: U64,
-    /// Whether, at the last tick, so much was free that a few more frees might empty hugepages.
-    pub saw_slack: Flag,
-    /// Starts a thread that calls `helper_tick` until that returns false.
-    start_helper: fn() -> bool,
+/// Who runs the scavenger's ticks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ticker {
+    Helper = HELPER_TICKS as isize,
+    /// The program's own threads, when they poll.
+    Callers = CALLERS_TICK as isize,
 }
 
+/// Why the footprint should be checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Check {
+    Changed,
+    Grew,
+}
+
+/// Every slow path reads this, and few write it.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Pacer(AtomicU32);
+
 impl Pacer {
-    pub fn new(start_helper: fn() -> bool) -> Self {
-        Self {
-            state: AtomicU32::new(0),
-            last_tick_ms: U64::default(),
-            saw_slack: Flag::default(),
-            start_helper,
+    #[inline]
+    fn raise(&self, bits: u32) {
+        if self.0.load(Relaxed) & bits != bits {
+            self.0.fetch_or(bits, Relaxed);
+        }
+    }
+
+    /// Clears some bits, and returns those of them that were set.
+    fn take(&self, bits: u32) -> u32 {
+        if self.0.load(Relaxed) & bits == 0 { 0 } else { self.0.fetch_and(!bits, Relaxed) & bits }
+    }
+
+    #[inline]
+    pub fn notice_if(&self, is_worth_it: bool) {
+        if is_worth_it {
+            self.raise(NOTICED);
         }
     }
 
     #[inline]
-    pub fn notice_if(&self, worth_it: bool) {
-        if worth_it && self.state.load(Relaxed) & NOTICED == 0 {
-            self.state.fetch_or(NOTICED, Relaxed);
-        }
+    pub fn ask_for(&self, check: Check) {
+        self.raise(if check == Check::Grew { CHECK | GREW } else { CHECK });
+    }
+
+    /// Whether a poll has anything to do.
+    #[inline]
+    pub fn wants_poll(&self) -> bool {
+        let state = self.0.load(Relaxed);
+        state != 0 && state & (HELPER_TICKS | CHECK) != HELPER_TICKS
     }
 
     pub fn take_notice(&self) -> bool {
-        self.state.fetch_and(!NOTICED, Relaxed) & NOTICED != 0
+        self.take(NOTICED) != 0
+    }
+
+    pub fn take_check(&self) -> Option<Check> {
+        match self.take(CHECK | GREW) {
+            0 => None,
+            CHECK => Some(Check::Changed),
+            _ => Some(Check::Grew),
+        }
+    }
+
+    /// Hands the ticks to a helper that the caller must start, if there is a notice and no ticker.
+    pub fn try_start(&self) -> bool {
+        let start = |state| (state & (NOTICED | TICKERS) == NOTICED).then_some(state | HELPER_TICKS);
+        self.0.fetch_update(Relaxed, Relaxed, start).is_ok()
+    }
+
+    /// Follows `try_start` when no helper could be started.
+    pub fn leave_to_callers(&self) {
+        self.0.fetch_xor(TICKERS, Relaxed);
+    }
+
+    pub fn is_left_to_callers(&self) -> bool {
+        self.0.load(Relaxed) & CALLERS_TICK != 0
     }
 
     /// Ends the turn of `ticker`, unless something was noticed since the last tick began.
-    fn try_stop(&self, ticker: u32) -> bool {
-        self.state.compare_exchange(ticker, 0, Relaxed, Relaxed).is_ok()
-    }
-}
-
-impl Heap {
-    /// The caller holds no lock.
-    #[inline]
-    pub fn poll_upkeep(&self) {
-        let state = self.pacer.state.load(Relaxed);
-        if state != 0 && state & HELPER_TICKS == 0 {
-            self.start_or_run_upkeep();
-        }
+    pub fn try_stop(&self, ticker: Ticker) -> bool {
+        let stop = |state| (state & NOTICED == 0).then_some(state & !(ticker as u32));
+        self.0.fetch_update(Relaxed, Relaxed, stop).is_ok()
     }
 
-    #[cold]
-    fn start_or_run_upkeep(&self) {
-        let (pacer, now) = (&self.pacer, self.kernel.now_ms());
-        if pacer.state.compare_exchange(NOTICED, NOTICED | HELPER_TICKS, Relaxed, Relaxed).is_ok() {
-            pacer.last_tick_ms.set(now);
-            if !(pacer.start_helper)() {
-                pacer.state.fetch_xor(HELPER_TICKS | CALLERS_TICK, Relaxed);
-            }
-        } else if pacer.state.load(Relaxed) & CALLERS_TICK != 0
-            && now.saturating_sub(pacer.last_tick_ms.get()) >= TICK_MS
-            && let Some(turn) = self.upkeep.try_lock()
-            && let ticks @ 1.. = now.saturating_sub(pacer.last_tick_ms.get()) / TICK_MS
-        {
-            pacer.last_tick_ms.set(now);
-            if !self.tick(&turn, ticks as usize) {
-                pacer.try_stop(CALLERS_TICK);
-            }
-        }
-    }
-
-    /// Runs one tick on the helper thread, and says whether that thread must go on.
-    pub fn helper_tick(&self) -> bool {
-        let more = self.tick(&self.upkeep.lock(), 1);
-        more || !self.pacer.try_stop(HELPER_TICKS)
-    }
-
-    /// In a forked child, which has no helper thread: the next slow path starts one if need be.
-    pub fn forget_helper(&self) {
-        if self.pacer.state.load(Relaxed) != 0 {
-            self.pacer.state.store(NOTICED, Relaxed);
-        }
+    /// For a forked child, which has no ticker. Says whether the parent had work left.
+    pub fn restart(&self) -> bool {
+        let had_work = self.take(NOTICED | TICKERS) != 0;
+        self.notice_if(had_work);
+        had_work
     }
 }

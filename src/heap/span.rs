@@ -8,13 +8,15 @@ use core::ops::Range;
 
 use super::bitmap::Bitmap;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::class::Class;
+use super::class::{Class, MAX_OBJECTS};
 use crate::meta::{Linked, Links, U8, U16, U32, Word, Zeroable};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::Extent;
+use crate::sys::{OrAbort, invariant};
 
-const WORDS: usize = 8;
-pub(super) const MAX_OBJECTS: usize = WORDS * 64;
+const WORDS: usize = MAX_OBJECTS / 64;
+
+/// A set of one span's objects.
+pub(super) type Objects = Bitmap<WORDS>;
 
 /// Room for all the spans of one MBlock. The lowest free entry is used, so few pages are touched.
 pub(super) type SpanTable = [Span; BLOCKS_PER_MBLOCK];
@@ -28,7 +30,7 @@ pub(super) struct Span {
     class: U8,
     /// Which words of `free` are not zero.
     free_words: U8,
-    free: Bitmap<WORDS>,
+    free: Objects,
 }
 
 // SAFETY: every field is.
@@ -53,12 +55,12 @@ impl Span {
     }
 
     #[inline(always)]
-    pub fn class(&self) -> Option<Class> {
-        Class::from_index(self.class.get().into())
+    pub fn class(&self) -> Class {
+        Class::from_index(self.class.get().into()).or_abort("a span has a class")
     }
 
-    pub fn blocks(&self, class: Class) -> Blocks {
-        Blocks::new(self.addr.get() / BLOCK, class.shape().blocks.into())
+    pub fn blocks(&self) -> Blocks {
+        Blocks::new(self.addr.get() / BLOCK, self.class().shape().blocks.into())
     }
 
     #[inline(always)]
@@ -114,6 +116,7 @@ impl Span {
     #[inline(always)]
     pub fn give(&self, index: usize, bits: u64, count: usize) {
         let word = index / 64 % WORDS;
+        invariant!(self.free.0[word].get() & bits == 0 && bits.count_ones() as usize == count);
         self.free.0[word].set(self.free.0[word].get() | bits);
         self.free_words.set(self.free_words.get() | 1 << word);
         self.free_count.set((self.free_count() + count) as u16);
@@ -122,23 +125,60 @@ impl Span {
     /// Frees neighbouring objects, of which there is at least one.
     #[inline]
     pub fn give_run(&self, run: Range<usize>) {
+        invariant!(self.free.next(true, run.start) >= run.end);
         let words = (1u32 << run.end.div_ceil(64)) - (1 << (run.start / 64));
         self.free_words.set(self.free_words.get() | words as u8);
         self.free_count.set((self.free_count() + run.len()) as u16);
         self.free.flip(run);
     }
 
+    /// The objects that reach into `blocks`, which are numbered from the span's first.
+    fn objects_on(&self, blocks: Range<usize>) -> Range<usize> {
+        let shape = self.class().shape();
+        shape.index_at(blocks.start * BLOCK)..shape.index_at(blocks.end * BLOCK - 1) + 1
+    }
+
+    /// The blocks on which every object is free, numbered from the span's first.
+    pub fn free_blocks(&self) -> impl Iterator<Item = usize> {
+        let shape = self.class().shape();
+        let blocks = if self.free_count() * shape.size as usize >= BLOCK { shape.blocks.into() } else { 0 };
+        (0..blocks).filter(|&block| self.free.contains(self.objects_on(block..block + 1)))
+    }
+
+    /// The objects that reach into those of the span's blocks that `is_chosen` accepts.
+    pub fn objects_where(&self, is_chosen: impl Fn(usize) -> bool) -> Objects {
+        let objects = Objects::empty();
+        let blocks = (0..self.class().shape().blocks.into()).filter(|&block| is_chosen(block));
+        blocks.for_each(|block| objects.insert(self.objects_on(block..block + 1)));
+        objects
+    }
+
+    /// Marks objects as free, or as not free. All of them must be the opposite now.
+    pub fn set_free(&self, objects: &Objects, is_free: bool) {
+        self.free.update(objects, |free, chosen| {
+            invariant!(free & chosen == if is_free { 0 } else { chosen });
+            free ^ chosen
+        });
+        self.free_count.set(self.free.count() as u16);
+        self.free_words
+            .set(self.free.0.iter().rfold(0, |words, word| words << 1 | u8::from(word.get() != 0)));
+    }
+
     /// Whether `object` is the address of one of the span's objects, and that is not free.
-    #[cfg(debug_assertions)]
-    pub fn has_lent(&self, object: usize, class: Class) -> bool {
-        let index = self.index_of(object);
-        self.class() == Some(class)
-            && index < class.shape().objects.into()
+    #[cfg(any(debug_assertions, test, fuzzing))]
+    pub fn has_lent(&self, object: usize) -> bool {
+        let (index, class) = (self.index_of(object), self.class());
+        index < class.shape().objects.into()
             && object == self.addr.get() + index * class.size()
             && self.free.next(false, index) == index
     }
 
-    pub fn free_extents(&self, size: usize) -> impl Iterator<Item = Extent> {
-        self.free.runs().map(move |run| Extent::new(self.addr.get() + run.start * size, run.len() * size))
+    #[cfg(any(test, fuzzing))]
+    pub fn audit(&self) {
+        assert_eq!(self.free_count(), self.free.count());
+        assert!(self.free_count() < self.class().shape().objects.into(), "an empty span was kept");
+        assert!(
+            (0..WORDS).all(|word| (self.free_words.get() >> word & 1 == 1) == (self.free.0[word].get() != 0))
+        );
     }
 }

@@ -5,13 +5,11 @@ use core::alloc::Layout;
 
 use super::*;
 use crate::meta::MBLOCK;
-use crate::testing::{Simulated, Thread, drive_heap, for_each_seed};
+use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, new_heap};
 use crate::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP, TICK_MS};
 
-fn with_heap(nodes: &[u32], helper: fn() -> bool, test: impl FnOnce(&'static Simulated, &'static Heap)) {
-    Simulated::run(nodes, |kernel| {
-        test(kernel, Heap::new(MBlocks::new(kernel).unwrap(), Backing::Thp, helper).unwrap())
-    });
+fn with_heap(nodes: &[u32], has_helper: bool, test: impl FnOnce(&'static Simulated, &'static Heap)) {
+    Simulated::run(nodes, |kernel| test(kernel, new_heap(kernel, has_helper)));
 }
 
 fn bytes(size: usize) -> Layout {
@@ -32,12 +30,17 @@ fn resize(thread: Thread, object: usize, from: usize, to: usize) -> usize {
     unsafe { thread.realloc(object as *mut u8, bytes(from), to) as usize }
 }
 
+fn touch(object: usize, len: usize) {
+    // SAFETY: the tests touch only what they hold.
+    (object..object + len).step_by(4096).for_each(|addr| unsafe { (addr as *mut u8).write(1) });
+}
+
 /// The MBlocks that are not back with the kernel.
 fn footprint(heap: &Heap) -> usize {
     heap.mblocks
-        .shelves()
+        .page_heaps()
         .iter()
-        .map(|shelf| shelf.usage())
+        .map(|page_heap| page_heap.usage())
         .map(|usage| usage.in_use + usage.cached)
         .sum::<usize>()
         / MBLOCK
@@ -50,128 +53,103 @@ fn random_calls_agree_with_the_model() {
 
 #[test]
 fn objects_come_out_dense_and_in_address_order() {
-    with_heap(
-        &[0],
-        || false,
-        |_, heap| {
-            let objects = take(Thread::new(heap).unwrap(), 64, 50_000);
-            assert!(objects.windows(2).all(|pair| pair[1] == pair[0] + 64));
-        },
-    );
+    with_heap(&[0], false, |_, heap| {
+        let objects = take(Thread::new(heap).unwrap(), 64, 50_000);
+        assert!(objects.windows(2).all(|pair| pair[1] == pair[0] + 64));
+    });
 }
 
 #[test]
 fn objects_that_are_freed_almost_in_order_free_no_neighbour() {
     for (size, stride) in [(8, 700), (16, 97), (48, 64), (1000, 13), (5000, 5)] {
-        with_heap(
-            &[0],
-            || false,
-            |_, heap| {
-                let thread = Thread::new(heap).unwrap();
-                let mut objects = take(thread, size, 6000);
-                // A stranger takes each survivor's place, so the ends of a run still look right.
-                let strangers = take(thread, size, 6000 / stride);
-                let mut held: Vec<_> = (objects.iter_mut().step_by(stride).zip(strangers))
-                    .map(|(object, stranger)| core::mem::replace(object, stranger))
-                    .collect();
-                free(thread, size, objects);
-                held.extend(take(thread, size, 7000));
-                held.sort_unstable();
-                assert!(held.windows(2).all(|pair| pair[0] + size <= pair[1]), "{size}: lent twice");
-                free(thread, size, held);
-                heap.trim();
-                assert_eq!(heap.mblocks.shelves().iter().map(|shelf| shelf.usage().in_use).sum::<usize>(), 0);
-            },
-        );
+        with_heap(&[0], false, |_, heap| {
+            let thread = Thread::new(heap).unwrap();
+            let mut objects = take(thread, size, 6000);
+            // A stranger takes each survivor's place, so the ends of a run still look right.
+            let strangers = take(thread, size, 6000 / stride);
+            let mut held: Vec<_> = (objects.iter_mut().step_by(stride).zip(strangers))
+                .map(|(object, stranger)| core::mem::replace(object, stranger))
+                .collect();
+            free(thread, size, objects);
+            held.extend(take(thread, size, 7000));
+            held.sort_unstable();
+            assert!(held.windows(2).all(|pair| pair[0] + size <= pair[1]), "{size}: lent twice");
+            free(thread, size, held);
+            heap.scavenger.trim();
+            assert_eq!(
+                heap.mblocks.page_heaps().iter().map(|page_heap| page_heap.usage().in_use).sum::<usize>(),
+                0
+            );
+        });
     }
 }
 
 #[test]
 fn a_sleeping_threads_cache_does_not_pin_hugepages() {
-    with_heap(
-        &[0],
-        || true,
-        |_, heap| {
-            let sleeper = Thread::new(heap).unwrap();
-            let mut objects = take(sleeper, 256, 256 << 10);
-            fastrand::Rng::with_seed(1).shuffle(&mut objects);
-            free(sleeper, 256, objects);
-            assert!(footprint(heap) >= 64);
-            let ticks = (1..100).find(|_| !heap.helper_tick()).expect("the helper never stops");
-            assert!(ticks <= IDLE_TICKS + 4, "{ticks} ticks");
-            assert!(footprint(heap) < 8);
-        },
-    );
+    with_heap(&[0], true, |_, heap| {
+        let sleeper = Thread::new(heap).unwrap();
+        let mut objects = take(sleeper, 256, 256 << 10);
+        fastrand::Rng::with_seed(1).shuffle(&mut objects);
+        free(sleeper, 256, objects);
+        assert!(footprint(heap) >= 64);
+        let ticks = (1..100).find(|_| !heap.scavenger.helper_tick()).expect("the helper never stops");
+        assert!(ticks <= IDLE_TICKS + 4, "{ticks} ticks");
+        assert!(footprint(heap) < 8);
+    });
 }
 
 #[test]
 fn without_a_helper_calls_that_miss_the_thread_cache_give_memory_back() {
-    with_heap(
-        &[0],
-        || false,
-        |kernel, heap| {
-            let thread = Thread::new(heap).unwrap();
-            free(thread, 1000, take(thread, 1000, 64 << 10));
-            for _ in 0..IDLE_TICKS + 4 {
-                kernel.machine().now_ms += TICK_MS;
-                free(thread, 16, take(thread, 16, 2 * MAX_BATCH + 1));
-            }
-            assert!(footprint(heap) < 8, "{} MiB", footprint(heap));
-        },
-    );
+    with_heap(&[0], false, |kernel, heap| {
+        let thread = Thread::new(heap).unwrap();
+        free(thread, 1000, take(thread, 1000, 64 << 10));
+        for _ in 0..IDLE_TICKS + 4 {
+            kernel.machine().now_ms += TICK_MS;
+            free(thread, 16, take(thread, 16, 2 * MAX_BATCH + 1));
+        }
+        assert!(footprint(heap) < 8, "{} MiB", footprint(heap));
+    });
 }
 
 #[test]
 fn holes_in_a_quiet_threads_arena_fill_before_the_heap_grows() {
-    with_heap(
-        &[0],
-        || true,
-        |kernel, heap| {
-            let [quiet, busy] = [(); 2].map(|()| Thread::new(heap).unwrap());
-            (0..100).for_each(|_| [quiet, busy].into_iter().for_each(|thread| _ = take(thread, 48, 500)));
-            assert_eq!(heap.arenas().count(), 2, "busy threads should have parted");
-            free(quiet, 128, take(quiet, 128, 256 << 10).into_iter().skip(1).step_by(2));
-            kernel.machine().now_ms += 1000;
-            let before = footprint(heap);
-            take(busy, 128, 120 << 10);
-            assert_eq!(footprint(heap), before);
-        },
-    );
+    with_heap(&[0], true, |kernel, heap| {
+        let [quiet, busy] = [(); 2].map(|()| Thread::new(heap).unwrap());
+        (0..100).for_each(|_| [quiet, busy].into_iter().for_each(|thread| _ = take(thread, 48, 500)));
+        assert_eq!(heap.arenas.iter().count(), 2, "busy threads should have parted");
+        free(quiet, 128, take(quiet, 128, 256 << 10).into_iter().skip(1).step_by(2));
+        kernel.machine().now_ms += 1000;
+        let before = footprint(heap);
+        take(busy, 128, 120 << 10);
+        assert_eq!(footprint(heap), before);
+    });
 }
 
 #[test]
 fn a_thread_gets_its_own_nodes_memory_after_foreign_frees_and_after_migrating() {
-    with_heap(
-        &[0, 3],
-        || true,
-        |kernel, heap| {
-            let on = |node, objects: &[usize]| {
-                objects
-                    .iter()
-                    .filter(|&object| heap.mblocks.shelf_of(object / MBLOCK).unwrap().node == node)
-                    .count()
-            };
-            let [first, second] = [(); 2].map(|()| Thread::new(heap).unwrap());
-            let objects = take(first, 64, 10_000);
-            kernel.machine().current_node = 3;
-            free(second, 64, objects);
-            assert_eq!(on(3, &take(second, 64, 10_000)), 10_000);
-            assert_eq!(on(3, &take(first, 64, 10_000)[256..]), 10_000 - 256);
-        },
-    );
+    with_heap(&[0, 3], true, |kernel, heap| {
+        let on = |node, objects: &[usize]| {
+            objects
+                .iter()
+                .filter(|&object| heap.mblocks.page_heap_of(object / MBLOCK).unwrap().context.node == node)
+                .count()
+        };
+        let [first, second] = [(); 2].map(|()| Thread::new(heap).unwrap());
+        let objects = take(first, 64, 10_000);
+        kernel.machine().current_node = 3;
+        free(second, 64, objects);
+        assert_eq!(on(3, &take(second, 64, 10_000)), 10_000);
+        assert_eq!(on(3, &take(first, 64, 10_000)[256..]), 10_000 - 256);
+    });
 }
 
 #[test]
 fn awkward_large_sizes_pack_without_gaps() {
     for size in [600 << 10, 1100 << 10, 2100 << 10] {
-        with_heap(
-            &[0],
-            || true,
-            |_, heap| {
-                take(Thread::new(heap).unwrap(), size, 100);
-                assert!(footprint(heap) <= 100 * size / MBLOCK + 4, "{size}: {} MiB", footprint(heap));
-            },
-        );
+        with_heap(&[0], true, |_, heap| {
+            take(Thread::new(heap).unwrap(), size, 100);
+            assert!(footprint(heap) <= 100 * size / MBLOCK + 4, "{size}: {} MiB", footprint(heap));
+        });
     }
 }
 
@@ -183,89 +161,72 @@ fn cycle(thread: Thread, size: usize) -> usize {
 
 #[test]
 fn a_thread_keeps_a_large_buffer_only_if_its_length_repeats() {
-    with_heap(
-        &[0],
-        || true,
-        |_, heap| {
-            let [owner, other] = [(); 2].map(|()| Thread::new(heap).unwrap());
-            (0..50).for_each(|step| _ = cycle(owner, 100_000 + step * 4096));
-            assert_eq!(owner.cache.scratch.kept().count(), 0);
-            (0..REQUESTS_TO_KEEP).for_each(|_| _ = cycle(owner, 64 << 10));
-            let kept = cycle(owner, 64 << 10);
-            assert!(!take(other, 64 << 10, 100).contains(&kept));
-            assert_eq!(take(owner, 64 << 10, 1), [kept]);
-        },
-    );
+    with_heap(&[0], true, |_, heap| {
+        let [owner, other] = [(); 2].map(|()| Thread::new(heap).unwrap());
+        (0..50).for_each(|step| _ = cycle(owner, 100_000 + step * 4096));
+        assert_eq!(owner.cache.large.kept().count(), 0);
+        (0..REQUESTS_TO_KEEP).for_each(|_| _ = cycle(owner, 64 << 10));
+        let kept = cycle(owner, 64 << 10);
+        assert!(!take(other, 64 << 10, 100).contains(&kept));
+        assert_eq!(take(owner, 64 << 10, 1), [kept]);
+    });
 }
 
 #[test]
 fn the_buffers_that_sleeping_threads_keep_go_back() {
-    with_heap(
-        &[0],
-        || true,
-        |_, heap| {
-            for sleeper in [(); 16].map(|()| Thread::new(heap).unwrap()) {
-                (0..=REQUESTS_TO_KEEP).for_each(|_| _ = cycle(sleeper, 4 * MBLOCK));
-            }
-            assert!(footprint(heap) >= 64);
-            (1..100).find(|_| !heap.helper_tick()).expect("the helper never stops");
-            assert!(footprint(heap) < 8);
-        },
-    );
+    with_heap(&[0], true, |_, heap| {
+        for sleeper in [(); 16].map(|()| Thread::new(heap).unwrap()) {
+            (0..=REQUESTS_TO_KEEP).for_each(|_| _ = cycle(sleeper, 4 * MBLOCK));
+        }
+        assert!(footprint(heap) >= 64);
+        (1..100).find(|_| !heap.scavenger.helper_tick()).expect("the helper never stops");
+        assert!(footprint(heap) < 8);
+    });
 }
 
 #[test]
 fn a_growing_buffer_stays_in_place_and_remaps_when_hemmed_in() {
-    with_heap(
-        &[0],
-        || true,
-        |_, heap| {
-            let thread = Thread::new(heap).unwrap();
-            let object = take(thread, 64 << 10, 1)[0];
-            (16..25).for_each(|shift| assert_eq!(resize(thread, object, 1 << shift, 2 << shift), object));
-            assert_eq!(take(thread, MBLOCK, 1), [object + (32 << 20)]);
-            assert_ne!(resize(thread, object, 32 << 20, 64 << 20), object);
-            assert_eq!(footprint(heap), 66, "a copy would have left the old pages cached");
-        },
-    );
+    with_heap(&[0], true, |_, heap| {
+        let thread = Thread::new(heap).unwrap();
+        let object = take(thread, 64 << 10, 1)[0];
+        for shift in 16..25 {
+            touch(object, 1 << shift);
+            assert_eq!(resize(thread, object, 1 << shift, 2 << shift), object);
+        }
+        touch(object, 32 << 20);
+        assert_eq!(take(thread, MBLOCK, 1), [object + (32 << 20)]);
+        assert_ne!(resize(thread, object, 32 << 20, 64 << 20), object);
+        assert_eq!(footprint(heap), 66, "a copy would have left the old pages cached");
+    });
 }
 
 #[test]
 fn spare_capacity_that_realloc_carries_around_does_not_look_freed() {
-    with_heap(
-        &[0],
-        || true,
-        |_, heap| {
-            let thread = Thread::new(heap).unwrap();
-            let first = take(thread, 3000, 1)[0];
-            take(thread, 100, 1);
-            free(thread, 3000, [first]);
-            heap.trim();
-            assert_eq!(take(thread, 40_000, 1), [first]);
-            let small = resize(thread, first, 40_000, 100);
-            assert_eq!(resize(thread, small, 100, 3000), first);
-            free(thread, 3000, [first]);
-        },
-    );
+    with_heap(&[0], true, |_, heap| {
+        let thread = Thread::new(heap).unwrap();
+        let first = take(thread, 3000, 1)[0];
+        take(thread, 100, 1);
+        free(thread, 3000, [first]);
+        heap.scavenger.trim();
+        assert_eq!(take(thread, 2000, 1), [first]);
+        let small = resize(thread, first, 2000, 100);
+        heap.scavenger.trim();
+        assert_eq!(resize(thread, small, 100, 3000), first);
+        free(thread, 3000, [first]);
+    });
 }
 
 #[test]
 fn exhaustion_gives_null_and_any_size_can_then_use_what_was_freed() {
-    with_heap(
-        &[0, 1],
-        || true,
-        |kernel, heap| {
-            kernel.machine().address_limit = 64 * MBLOCK;
-            let thread = Thread::new(heap).unwrap();
-            for (size, node) in [(200, 0), (3 << 20, 1), (20_000, 0), (60 << 20, 1)] {
-                kernel.machine().current_node = node;
-                let objects: Vec<_> = (0..)
-                    .map(|_| thread.alloc(bytes(size)) as usize)
-                    .take_while(|&object| object != 0)
-                    .collect();
-                assert!(objects.len() * size > 56 * MBLOCK, "{size}: {}", objects.len());
-                free(thread, size, objects);
-            }
-        },
-    );
+    with_heap(&[0, 1], true, |kernel, heap| {
+        kernel.machine().address_limit = 64 * MBLOCK;
+        let thread = Thread::new(heap).unwrap();
+        for (size, node) in [(200, 0), (3 << 20, 1), (20_000, 0), (60 << 20, 1)] {
+            kernel.machine().current_node = node;
+            let objects: Vec<_> =
+                (0..).map(|_| thread.alloc(bytes(size)) as usize).take_while(|&object| object != 0).collect();
+            assert!(objects.len() * size > 56 * MBLOCK, "{size}: {}", objects.len());
+            free(thread, size, objects);
+        }
+    });
 }

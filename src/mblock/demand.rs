@@ -1,30 +1,30 @@
-//! How much of a cache recent demand has left untouched.
+//! How much of a free list recent demand has left untouched.
 
-use crate::tuning::IDLE_TICKS;
+use crate::tuning::MAX_IDLE_TICKS;
 
-/// The lowest level of the cache in each of the last ticks.
+/// The lowest level of the list in each of the last ticks, newest first.
 pub(super) struct Demand {
-    past: [usize; IDLE_TICKS],
+    past: [usize; MAX_IDLE_TICKS],
     current: usize,
 }
 
 impl Demand {
-    pub const NEW: Self = Self { past: [0; IDLE_TICKS], current: 0 };
+    pub const NEW: Self = Self { past: [0; MAX_IDLE_TICKS], current: 0 };
 
-    /// Notes that the cache has fallen to `level`.
+    /// Notes that the list has fallen to `level`.
     pub fn observe(&mut self, level: usize) {
         self.current = self.current.min(level);
     }
 
-    /// Ends a period of `ticks` ticks, and returns how much was spare during all recent ones.
-    pub fn advance(&mut self, ticks: usize, level: usize) -> usize {
+    /// Ends a period of `ticks` ticks, and returns how much was spare during all of the last `window`.
+    pub fn advance(&mut self, ticks: usize, window: usize, level: usize) -> usize {
         self.observe(level);
-        for _ in 0..ticks.min(IDLE_TICKS) {
-            self.past.rotate_left(1);
-            self.past[IDLE_TICKS - 1] = self.current;
+        for _ in 0..ticks.min(MAX_IDLE_TICKS) {
+            self.past.rotate_right(1);
+            self.past[0] = self.current;
         }
         self.current = level;
-        self.past.into_iter().min().unwrap_or(0)
+        self.past.into_iter().take(window).min().unwrap_or(0)
     }
 
     /// Notes that `amount` was released, which is no sign of demand.
@@ -38,15 +38,16 @@ impl Demand {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tuning::IDLE_TICKS;
 
     #[test]
     fn memory_is_idle_only_after_a_full_window() {
         let mut demand = Demand::NEW;
-        let idle: Vec<_> = (0..=IDLE_TICKS).map(|_| demand.advance(1, 100)).collect();
+        let idle: Vec<_> = (0..=IDLE_TICKS).map(|_| demand.advance(1, IDLE_TICKS, 100)).collect();
         assert_eq!(idle[..IDLE_TICKS], [0; IDLE_TICKS]);
         assert_eq!(idle[IDLE_TICKS], 100);
         demand.forget(60);
-        assert_eq!(demand.advance(1, 40), 40);
+        assert_eq!(demand.advance(1, IDLE_TICKS, 40), 40);
     }
 
     #[test]
@@ -56,8 +57,8 @@ mod tests {
             if tick % IDLE_TICKS == 0 {
                 demand.observe(30);
             }
-            assert!(demand.advance(1, 100) <= 30);
+            assert!(demand.advance(1, IDLE_TICKS, 100) <= 30);
         }
-        assert_eq!(demand.advance(IDLE_TICKS, 100), 100);
+        assert_eq!(demand.advance(IDLE_TICKS, IDLE_TICKS, 100), 100);
     }
 }

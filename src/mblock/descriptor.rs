@@ -1,26 +1,108 @@
-//! What the layer knows about each MBlock. It is kept outside the MBlocks.
-#![allow(unsafe_code, reason = "declares the descriptor zeroable")]
+//! What the layer knows about each MBlock and each hugepage. It is kept outside the MBlocks.
+#![allow(unsafe_code, reason = "declares the records zeroable")]
 
-use super::Shelf;
-use crate::meta::{AddressMap, Flag, Link, Linked, Links, U32, Zeroable};
+use crate::meta::{Flag, Linked, Links, U8, U16, U32, Zeroable};
 
-pub(super) type Descriptors = AddressMap<Descriptor>;
+/// What memory is for. Each hugepage serves one placement, so that a small object that stays does
+/// not pin the hugepage of a buffer that has gone, and untouched capacity faults in no hugepage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// Large objects that are expected to be filled. A hugepage that is all free is `Dense` too.
+    Dense,
+    /// Spans of small objects.
+    Spans,
+    /// Large objects that are expected to stay mostly untouched. They lie on small pages.
+    Sparse,
+}
+
+impl Placement {
+    pub const COUNT: usize = 3;
+    pub const ALL: [Self; Self::COUNT] = [Self::Dense, Self::Spans, Self::Sparse];
+
+    #[inline]
+    pub fn from_index(index: u8) -> Self {
+        Self::ALL[usize::from(index).min(Self::COUNT - 1)]
+    }
+}
+
+/// The state of a mapped MBlock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// Free, with no page behind it. Only whole hugepages are retained.
+    Retained,
+    /// Handed out, or on its way to or from the kernel.
+    InUse,
+    /// On a free list, and perhaps resident.
+    Dirty,
+    /// On a free list, with no page behind it, while the rest of its hugepage is in use.
+    Released,
+}
+
+/// The record of a hugepage. Anyone may read it as a hint.
+pub(crate) struct Hugepage {
+    /// The lock of the free lists guards this, since it says which list the MBlocks go to.
+    pub(super) placement: U8,
+    /// The address space's lock guards the flags.
+    pub(super) is_reserved: Flag,
+    /// It may lie on small pages, and the scavenger collapses it once it is dense.
+    pub(super) is_split: Flag,
+    /// It has `MADV_NOHUGEPAGE`, which keeps both faults and khugepaged from filling it.
+    pub(super) is_advised_small: Flag,
+    /// It is retained and was split. Before Linux 6.14 its page table stays, and prevents a THP fault.
+    pub(super) has_page_table: Flag,
+    /// The scavenger's tick before which it is not collapsed. Only the scavenger uses this.
+    pub collapse_after: U32,
+}
+
+impl Hugepage {
+    #[inline]
+    pub fn placement(&self) -> Placement {
+        Placement::from_index(self.placement.get())
+    }
+
+    #[inline]
+    pub fn is_split(&self) -> bool {
+        self.is_split.get()
+    }
+
+    #[inline]
+    pub fn is_reserved(&self) -> bool {
+        self.is_reserved.get()
+    }
+}
 
 pub(super) struct Descriptor {
-    /// Set while the MBlock is mapped, under that shelf's address-space lock.
-    pub shelf: Link<Shelf>,
+    /// While the MBlock is mapped, its page heap's number plus one. That address space's lock guards it.
+    pub owner: U16,
+    state: U8,
     /// Whether the MBlock held only zeroes when it was last handed out, or does now if it is free.
     pub zeroed: Flag,
+    /// The tick at which the scavenger first saw the MBlock dirty, or zero.
+    pub idle_since: U32,
     /// At both ends of a free run, the id of the `FreeRuns` that holds it; elsewhere zero. Whoever
-    /// holds that set's lock and reads its id here may trust the fields below.
+    /// holds that set's lock and reads its id here may trust `start`, `len` and `links`.
     pub edge_of: U32,
     pub start: U32,
     pub len: U32,
     links: Links<Self>,
+    /// Used only in the first MBlock of a hugepage.
+    pub hugepage: Hugepage,
 }
 
 // SAFETY: every field is.
 unsafe impl Zeroable for Descriptor {}
+
+impl Descriptor {
+    #[inline]
+    pub fn state(&self) -> State {
+        [State::Retained, State::InUse, State::Dirty, State::Released][usize::from(self.state.get() % 4)]
+    }
+
+    #[inline]
+    pub fn set_state(&self, state: State) {
+        self.state.set(state as u8);
+    }
+}
 
 impl Linked for Descriptor {
     fn links(&self) -> &Links<Self> {

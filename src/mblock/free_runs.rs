@@ -3,9 +3,10 @@
 //! Both ends of a run are tagged, so merging takes constant time. Runs are listed by shape, so that
 //! a request fills hugepages that are partly used before it opens an empty one.
 
-use super::Run;
-use super::descriptor::{Descriptor, Descriptors};
-use crate::meta::Buckets;
+use super::descriptor::Descriptor;
+use super::run::Run;
+use crate::meta::{AddressMap, Buckets};
+use crate::sys::{OrAbort, invariant};
 
 #[derive(Clone, Copy)]
 enum Shape {
@@ -20,7 +21,7 @@ enum Shape {
 pub(super) struct FreeRuns {
     id: u32,
     granule: usize,
-    descriptors: &'static Descriptors,
+    descriptors: &'static AddressMap<Descriptor>,
     by_shape: [Buckets<Descriptor>; 3],
     len: usize,
     in_whole_granules: usize,
@@ -32,7 +33,7 @@ fn run_of(edge: &Descriptor) -> Run {
 
 impl FreeRuns {
     /// `id` is not zero, and no other set over these descriptors has it.
-    pub fn new(id: u32, granule: usize, descriptors: &'static Descriptors) -> Self {
+    pub fn new(id: u32, granule: usize, descriptors: &'static AddressMap<Descriptor>) -> Self {
         Self { id, granule, descriptors, by_shape: [Buckets::EMPTY; 3], len: 0, in_whole_granules: 0 }
     }
 
@@ -54,7 +55,7 @@ impl FreeRuns {
         self.with_edge_at(end.checked_sub(1)?).filter(|run| run.end() == end)
     }
 
-    fn with_edge_at(&self, index: usize) -> Option<Run> {
+    pub fn with_edge_at(&self, index: usize) -> Option<Run> {
         self.descriptors.get(index).filter(|edge| edge.edge_of.get() == self.id).map(run_of)
     }
 
@@ -72,6 +73,9 @@ impl FreeRuns {
 
     /// Removes `part` of the member `run`.
     pub fn cut(&mut self, run: Run, part: Run) {
+        invariant!(
+            self.starting_at(run.start) == Some(run) && run.start <= part.start && part.end() <= run.end()
+        );
         self.unlist(run);
         self.list(Run::between(run.start, part.start));
         self.list(Run::between(part.end(), run.end()));
@@ -79,6 +83,9 @@ impl FreeRuns {
 
     /// Removes `len` MBlocks at a multiple of `align`.
     pub fn take(&mut self, len: usize, align: usize) -> Option<Run> {
+        if self.len < len {
+            return None;
+        }
         let (run, part) = self.choose(len, align)?;
         self.cut(run, part);
         Some(part)
@@ -118,6 +125,13 @@ impl FreeRuns {
         self.shortest_with_granules(1, Some).map(|(run, _)| run)
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn audit(&self) {
+        assert_eq!(self.iter().map(|run| run.len).sum::<usize>(), self.len);
+        assert!(self.iter().all(|run| self.starting_at(run.end()).is_none()), "neighbours did not merge");
+    }
+
+    #[cfg(any(test, fuzzing))]
     pub fn iter(&self) -> impl Iterator<Item = Run> {
         self.by_shape.iter().flat_map(Buckets::iter).map(run_of)
     }
@@ -130,12 +144,15 @@ impl FreeRuns {
         }
     }
 
-    fn edges(&self, run: Run) -> Option<[&'static Descriptor; 2]> {
-        Some([self.descriptors.get(run.start)?, self.descriptors.get(run.indices().next_back()?)?])
+    fn edges(&self, run: Run) -> [&'static Descriptor; 2] {
+        [run.start, run.end() - 1].map(|edge| self.descriptors.get(edge).or_abort("a free run is mapped"))
     }
 
     fn list(&mut self, run: Run) {
-        let Some(edges @ [first, _]) = self.edges(run) else { return };
+        if run.len == 0 {
+            return;
+        }
+        let edges @ [first, _] = self.edges(run);
         for edge in edges {
             edge.start.set(run.start as u32);
             edge.len.set(run.len as u32);
@@ -147,7 +164,7 @@ impl FreeRuns {
     }
 
     fn unlist(&mut self, run: Run) {
-        let Some(edges @ [first, _]) = self.edges(run) else { return };
+        let edges @ [first, _] = self.edges(run);
         edges.iter().for_each(|edge| edge.edge_of.set(0));
         self.by_shape[self.shape(run) as usize].remove(first, run.len);
         self.len -= run.len;

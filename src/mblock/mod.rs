@@ -1,185 +1,144 @@
-//! The MBlock layer: address space, hugepages, free lists for each node, and release.
+//! The MBlock layer: address space, the state of each hugepage, free lists for each node, and release.
 //!
-//! Memory comes from the kernel and goes back to it only in whole hugepages. Each node has a
-//! [`Shelf`] for each backing, with locks of its own; no lock spans nodes.
+//! | Word | Meaning |
+//! |---|---|
+//! | MBlock | 1 MiB of address space, aligned |
+//! | page heap | one node's MBlocks of one backing, with locks of its own; no lock spans nodes |
+//! | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
+//! | dirty run | free MBlocks that may be resident |
+//! | retained run | free hugepages that are mapped and not resident |
+//! | split | said of a transparent hugepage that may lie on small pages |
+//!
+//! Each file uses only those before it: `run`, `descriptor`, `context`, `free_runs`, `demand`,
+//! `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
+mod address_space;
+mod advice;
+mod context;
 mod demand;
 mod descriptor;
 mod fallbacks;
+mod free_lists;
 mod free_runs;
-mod grow;
-mod mapping;
-mod release;
+mod node;
+mod page_heap;
 mod run;
-mod shelf;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use core::ptr;
 
-pub(crate) use fallbacks::Fallbacks;
-pub(crate) use release::OnRelease;
+use context::{Context, SharedContext};
+pub(crate) use descriptor::{Hugepage, Placement, State};
+use fallbacks::Fallbacks;
+pub(crate) use node::{MAX_BYTES, Node, Reach};
+pub(crate) use page_heap::{Hints, PageHeap, Usage};
 pub(crate) use run::{Run, round_up};
-use shelf::Ground;
-pub(crate) use shelf::{Shelf, Usage};
 
-use crate::meta::{ADDRESS_BITS, AddressMap, MBLOCK, Store};
+use crate::meta::{AddressMap, MBLOCK, MetadataAllocator};
 use crate::sync::HeldLocks;
-use crate::sys::{Backing, Kernel};
-use crate::tuning::{STARTER, WORTH_REPLACING};
-
-/// No request or alignment may be larger, so sums of a few of them cannot overflow.
-pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
-
-/// How far a request may go for memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// Only to the cache, whose memory needs no system call and is likely to be resident.
-    Cache,
-    Kernel,
-}
-
-/// One NUMA node's shelves.
-#[derive(Clone, Copy)]
-pub(crate) struct Node(&'static [Shelf]);
-
-impl Node {
-    pub fn id(self) -> u32 {
-        self.0.first().map_or(0, |shelf| shelf.node)
-    }
-
-    pub fn shelf(self, backing: Backing) -> &'static Shelf {
-        &self.0[backing as usize]
-    }
-
-    /// Where one THP is larger than the starter, as on some Arm kernels, a heap stays on small pages
-    /// until it would fill half of one.
-    fn is_too_small_for_thp(self, len: usize) -> bool {
-        let (thp, small) = (self.shelf(Backing::Thp), self.shelf(Backing::Small));
-        thp.granule > STARTER / MBLOCK
-            && matches!(thp.usage(), Usage { in_use: 0, cached: 0, .. })
-            && small.usage().in_use / MBLOCK + len <= thp.granule / 2
-    }
-
-    /// The shelves of `backing` and of those below it.
-    fn shelves_from(self, backing: Backing) -> impl Iterator<Item = &'static Shelf> {
-        self.0.iter().skip(backing as usize)
-    }
-}
+use crate::sys::{Backing, Extent, Kernel};
+use crate::tuning::WORTH_REPLACING;
 
 pub(crate) struct MBlocks {
-    ground: &'static Ground,
-    /// Each node's shelves in turn.
-    shelves: &'static [Shelf],
-    pub fallbacks: Fallbacks,
+    shared: &'static SharedContext,
+    /// Each node's page heaps in turn.
+    page_heaps: &'static [PageHeap],
+    pub fallbacks: &'static Fallbacks,
 }
 
 impl MBlocks {
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        let store = Store::new(kernel)?;
-        let descriptors = AddressMap::new(store)?;
-        let ground = store.place(|| Ground { kernel, store, descriptors })?;
-        let count = (0..).map_while(|position| kernel.node(position)).count() * Backing::COUNT;
-        let shelves = (0..count).map_while(|number| {
-            Some(Shelf::new(
-                ground,
-                number,
-                kernel.node(number / Backing::COUNT)?,
-                Backing::from_index(number),
-            ))
+        let metadata = MetadataAllocator::new(kernel)?;
+        let descriptors = AddressMap::new(metadata)?;
+        let shared = metadata.place(|| SharedContext { kernel, metadata, descriptors })?;
+        let nodes = (0..).map_while(|position| kernel.node(position)).count();
+        let page_heaps = (0..nodes * Backing::COUNT).map_while(|number| {
+            let (node, backing) = (kernel.node(number / Backing::COUNT)?, Backing::from_index(number));
+            let page = if backing == Backing::Thp { Some(kernel.thp_size()) } else { backing.hugetlb_size() };
+            let granule = page.map_or(1, |size| size.div_ceil(MBLOCK));
+            Some(PageHeap::new(Context { shared, owner: number as u16 + 1, node, backing, granule }, nodes))
         });
-        let shelves = store.place_slice(count, shelves)?;
-        store.place(|| Self { ground, shelves, fallbacks: Fallbacks::default() })
+        let page_heaps = metadata.place_slice(nodes * Backing::COUNT, page_heaps)?;
+        let fallbacks = metadata.place(Fallbacks::default)?;
+        metadata.place(|| Self { shared, page_heaps, fallbacks })
     }
 
     pub fn kernel(&self) -> &'static dyn Kernel {
-        self.ground.kernel
+        self.shared.kernel
     }
 
-    pub fn store(&self) -> &'static Store {
-        self.ground.store
+    pub fn metadata(&self) -> &'static MetadataAllocator {
+        self.shared.metadata
     }
 
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node> + use<> {
-        self.shelves.chunks_exact(Backing::COUNT).map(Node)
+        let fallbacks = self.fallbacks;
+        self.page_heaps.as_chunks().0.iter().map(move |page_heaps| Node { page_heaps, fallbacks })
     }
 
-    pub fn shelves(&self) -> &'static [Shelf] {
-        self.shelves
+    pub fn page_heaps(&self) -> &'static [PageHeap] {
+        self.page_heaps
     }
 
-    /// The shelf that an MBlock belongs to, which gives its node and its backing.
-    pub fn shelf_of(&self, mblock: usize) -> Option<&'static Shelf> {
-        self.ground.descriptors.get(mblock)?.shelf.get()
+    /// The page heap that an MBlock belongs to, which gives its node and its backing.
+    #[inline]
+    pub fn page_heap_of(&self, mblock: usize) -> Option<&'static PageHeap> {
+        self.page_heaps.get(usize::from(self.shared.descriptors.get(mblock)?.owner.get()).wrapping_sub(1))
     }
 
-    /// Takes `len` MBlocks at a multiple of `align` MBlocks, on `backing` or the best one below it.
-    pub fn allocate(
-        &self,
-        node: Node,
-        backing: Backing,
-        (len, align): (usize, usize),
-        reach: Reach,
-    ) -> Option<Run> {
-        if len == 0 || len.max(align) > MAX_BYTES / MBLOCK {
-            return None;
-        }
-        let backing =
-            if backing == Backing::Thp && node.is_too_small_for_thp(len) { Backing::Small } else { backing };
-        let cached = node.shelves_from(backing).find_map(|shelf| shelf.take_cached(len, align));
-        if cached.is_some() || reach == Reach::Cache {
-            return cached;
-        }
-        let mut refusals = [None; Backing::COUNT];
-        for shelf in node.shelves_from(backing) {
-            match shelf.take_or_grow(len, align) {
-                Ok(run) => {
-                    self.fallbacks.record(&refusals, round_up(len, shelf.granule) * MBLOCK);
-                    return Some(run);
+    /// The first mapped hugepage that starts at or after the MBlock `from` and is not retained. A hint.
+    pub fn next_hugepage(&self, mut from: usize) -> Option<(&'static PageHeap, Run)> {
+        loop {
+            let is_open =
+                |one: &descriptor::Descriptor| one.owner.get() != 0 && one.state() != State::Retained;
+            let start = self.shared.descriptors.find_from(from, is_open)?;
+            match self.page_heap_of(start) {
+                Some(heap) if start.is_multiple_of(heap.context.granule) => {
+                    return Some((heap, Run::new(start, heap.context.granule)));
                 }
-                Err(cause) => refusals[shelf.backing as usize] = Some(cause),
+                _ => from = start + 1,
             }
         }
-        None
     }
 
+    /// Returns the run's page heap.
+    ///
     /// # Safety
     ///
-    /// The caller holds the run, which is all or part of one that this layer gave out, with any
-    /// extensions. Nothing uses it again.
-    pub unsafe fn free(&self, run: Run) {
-        match self.shelf_of(run.start) {
-            _ if run.len == 0 => {}
-            Some(shelf) => shelf.put_back(run),
-            // SAFETY: the caller's promise. See `Shelf::remap` for how a run comes to have no shelf.
-            None => drop(unsafe { self.ground.kernel.unmap(run.extent()) }),
+    /// The caller holds the run, which is not empty, and is all or part of one that this layer gave
+    /// out, with any extensions. Nothing uses it again.
+    pub unsafe fn free(&self, run: Run) -> Option<&'static PageHeap> {
+        let heap = self.page_heap_of(run.start);
+        match heap {
+            // SAFETY: the caller's promise.
+            Some(heap) => unsafe { heap.put_back(run) },
+            // SAFETY: the caller's promise. `AddressSpace::remap` says how a run comes to have no owner.
+            None => drop(unsafe { self.kernel().unmap(run.extent()) }),
         }
+        heap
     }
 
     /// Takes the `len` MBlocks that follow `last`, which the caller holds, if they can be had.
     pub fn extend(&self, last: usize, len: usize, reach: Reach) -> Option<Run> {
-        let (shelf, wanted) = (self.shelf_of(last)?, Run::new(last + 1, len));
-        shelf.take_exactly(wanted.start, wanted).or_else(|| match reach {
-            Reach::Cache => None,
-            Reach::Kernel => shelf.stretch_and_take(&mut shelf.space.lock(), wanted.start, wanted),
-        })
+        self.page_heap_of(last)?.extend(last, len, reach == Reach::Kernel)
     }
 
-    /// Grows a run by moving its pages. That needs whole hugepages that are not hugetlb.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the run, and after success nothing uses its old addresses.
-    pub unsafe fn remap(&self, old: Run, (len, align): (usize, usize)) -> Option<Run> {
-        let shelf = self.shelf_of(old.start)?;
-        // SAFETY: the caller's promise.
-        unsafe { shelf.remap(old, len, align) }
-    }
-
-    /// Whether an MBlock held only zeroes when `allocate` or `extend` gave it out.
+    /// Whether an MBlock held only zeroes when it was given out.
     pub fn was_zeroed(&self, mblock: usize) -> bool {
-        self.ground.descriptors.get(mblock).is_some_and(|descriptor| descriptor.zeroed.get())
+        self.shared.descriptors.get(mblock).is_some_and(|descriptor| descriptor.zeroed.get())
+    }
+
+    /// For each MBlock that a range reaches into: whether it lies on small pages that may be discarded.
+    pub fn on_small_pages(&self, extent: Extent) -> impl Iterator<Item = bool> {
+        (extent.addr / MBLOCK..extent.end().div_ceil(MBLOCK)).map(|mblock| {
+            self.page_heap_of(mblock).is_some_and(|heap| {
+                let hugepage = heap.context.hugepage(mblock);
+                (hugepage.is_split() && hugepage.is_advised_small.get())
+                    || (heap.context.backing == Backing::Small && !hugepage.is_reserved())
+            })
+        })
     }
 
     /// Zeroes a run, without touching what is fresh from the kernel.
@@ -189,11 +148,11 @@ impl MBlocks {
     /// The caller has just been given the run.
     pub unsafe fn zero(&self, run: Run) {
         let replaced = self
-            .shelf_of(run.start)
-            .filter(|shelf| run.len >= WORTH_REPLACING / MBLOCK && shelf.may_split())
-            .map(|shelf| run.whole_granules(shelf.granule))
+            .page_heap_of(run.start)
+            .filter(|heap| run.len >= WORTH_REPLACING / MBLOCK && heap.may_discard(run))
+            .map(|heap| run.whole_granules(heap.context.granule))
             // SAFETY: the caller holds the run, and wants zeroes in it.
-            .filter(|whole| unsafe { self.ground.kernel.discard(whole.extent()) }.is_ok())
+            .filter(|whole| whole.len > 0 && unsafe { self.kernel().discard(whole.extent()) }.is_ok())
             .map_or(0..0, Run::indices);
         for mblock in run.indices().filter(|mblock| !replaced.contains(mblock) && !self.was_zeroed(*mblock)) {
             // SAFETY: as above.
@@ -201,68 +160,50 @@ impl MBlocks {
         }
     }
 
-    /// Faults in about `bytes`, spread over the nodes, and keeps that much. Returns how much it got.
+    /// Faults in about `bytes`, spread over the nodes, and keeps them. Returns how much it got.
     pub fn reserve(&self, bytes: usize, backing: Backing) -> usize {
         let (wanted, mut got) = (bytes.min(MAX_BYTES).div_ceil(MBLOCK), 0);
         if wanted > 0 {
             // A program with a reserve is not tiny, on any node.
-            self.shelves.iter().for_each(|shelf| shelf.end_starter(&mut shelf.space.lock()));
+            self.page_heaps.iter().for_each(PageHeap::end_starter);
         }
         for (nodes_left, node) in (1..=self.nodes().len()).rev().zip(self.nodes()) {
-            let goal = got + wanted.saturating_sub(got).div_ceil(nodes_left);
-            let mut refusals = [None; Backing::COUNT];
-            for shelf in node.shelves_from(backing) {
-                // Take what a short pool has before stepping down.
-                let mut piece = goal;
-                while got < goal {
-                    piece = round_up(piece.min(goal - got), shelf.granule);
-                    match shelf.reserve(piece) {
-                        Ok(()) => {
-                            got += piece;
-                            self.fallbacks.record(&refusals, piece * MBLOCK);
-                        }
-                        Err(_) if piece > shelf.granule => piece /= 2,
-                        Err(cause) => {
-                            refusals[shelf.backing as usize] = Some(cause);
-                            break;
-                        }
-                    }
-                }
-            }
+            got += node.reserve(wanted.saturating_sub(got).div_ceil(nodes_left), backing);
         }
         got * MBLOCK
     }
 
-    /// Ends a period of `ticks` ticks, and releases what recent demand has not needed.
-    pub fn release_idle(&self, ticks: usize, on_release: OnRelease<'_>) -> usize {
-        self.shelves.iter().map(|shelf| shelf.release_idle(ticks, on_release) * MBLOCK).sum()
-    }
-
-    /// After growth: releases what would take a node's footprint far beyond its highest use.
-    pub fn release_overshoot(&self, node: Node, on_release: OnRelease<'_>) {
-        node.0
+    /// The sum of one of the hints over all page heaps, in bytes.
+    #[inline]
+    pub fn total(&self, figure: impl Fn(&Hints) -> usize) -> usize {
+        self.page_heaps
             .iter()
-            .filter(|shelf| shelf.surplus() > 0)
-            .for_each(|shelf| shelf.release_overshoot(on_release));
-    }
-
-    /// Releases every free hugepage that is not reserved, and returns their size in bytes.
-    pub fn release_all(&self, on_release: OnRelease<'_>) -> usize {
-        self.shelves.iter().map(|shelf| shelf.release(shelf.surplus(), on_release) * MBLOCK).sum()
-    }
-
-    pub fn unmap_vacant(&self) {
-        self.shelves.iter().for_each(Shelf::unmap_all_vacant);
-    }
-
-    /// Frees the pages of cached MBlocks even where that splits a transparent hugepage.
-    pub fn discard_cached(&self) {
-        self.shelves.iter().for_each(Shelf::discard_cached);
+            .fold(0, |sum: usize, heap| sum.wrapping_add(figure(&heap.hints)))
+            .wrapping_mul(MBLOCK)
     }
 
     pub fn hold_locks(&self, held: &mut HeldLocks) {
-        self.shelves.iter().for_each(|shelf| shelf.hold_locks(held));
-        self.ground.descriptors.hold_locks(held);
-        self.ground.store.hold_locks(held);
+        self.page_heaps.iter().for_each(|heap| heap.hold_locks(held));
+        self.shared.descriptors.hold_locks(held);
+        self.shared.metadata.hold_locks(held);
+    }
+
+    /// Unmaps all memory and all records, of this layer and of the heap above it.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses any of them again.
+    #[cfg(any(test, fuzzing))]
+    pub unsafe fn destroy(this: *const Self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (shared, mut from) = ((*this).shared, 0);
+            while let Some(start) = shared.descriptors.find_from(from, |one| one.owner.get() != 0) {
+                let granule = (*this).page_heap_of(start).map_or(1, |heap| heap.context.granule);
+                let _ = shared.kernel.unmap(Run::new(start, granule).extent());
+                from = start + granule;
+            }
+            MetadataAllocator::destroy(shared.metadata);
+        }
     }
 }

@@ -37,6 +37,11 @@ impl Run {
         Self::between(round_up(self.start, granule), self.end() & !(granule - 1))
     }
 
+    /// The smallest run around this one whose ends are multiples of `granule`, a power of two.
+    pub const fn widened(self, granule: usize) -> Self {
+        Self::between(self.start & !(granule - 1), round_up(self.end(), granule))
+    }
+
     /// The first `len` MBlocks that start at a multiple of `align`, a power of two.
     pub fn first_fit(self, len: usize, align: usize) -> Option<Self> {
         Some(Self::new(round_up(self.start, align), len)).filter(|part| part.end() <= self.end())

@@ -24,16 +24,20 @@ impl Rig {
 
     fn take_on(&self, position: usize, len: usize) -> Run {
         let node = self.mblocks.nodes().nth(position).unwrap();
-        self.mblocks.allocate(node, self.backing, (len, 1), Reach::Kernel).unwrap()
+        node.allocate(self.backing, Placement::Dense, (len, 1), Reach::Kernel).unwrap()
     }
 
     fn free(&self, run: Run) {
         // SAFETY: the tests free only what they took, and never touch it.
-        unsafe { self.mblocks.free(run) }
+        unsafe { self.mblocks.free(run) };
     }
 
     fn trim(&self) -> usize {
-        self.mblocks.release_all(&|_| ())
+        self.mblocks.page_heaps().iter().map(|heap| heap.release(usize::MAX, &|_| ())).sum()
+    }
+
+    fn page_heap(&self) -> &'static PageHeap {
+        self.mblocks.nodes().next().unwrap().page_heap(self.backing)
     }
 
     fn mapped(&self) -> usize {
@@ -41,7 +45,7 @@ impl Rig {
     }
 
     fn backing_of(&self, run: Run) -> Backing {
-        self.mblocks.shelf_of(run.start).unwrap().backing
+        self.mblocks.page_heap_of(run.start).unwrap().context.backing
     }
 }
 
@@ -110,7 +114,7 @@ fn a_freed_run_goes_to_its_own_node() {
     with_rig(&[1, 5], Backing::Huge2M, |rig| {
         let first = rig.take_on(0, 8);
         rig.free(first);
-        assert_eq!(rig.mblocks.shelf_of(rig.take_on(1, 8).start).unwrap().node, 5);
+        assert_eq!(rig.mblocks.page_heap_of(rig.take_on(1, 8).start).unwrap().context.node, 5);
         assert_eq!(rig.take_on(0, 8), first);
     });
 }
@@ -121,10 +125,10 @@ fn only_what_demand_has_left_alone_is_released() {
         rig.free(rig.take(100));
         let round = |_| {
             rig.free(rig.take(40));
-            rig.mblocks.release_idle(1, &|_| ())
+            rig.page_heap().release_idle(1, IDLE_TICKS, &|_| ())
         };
         assert_eq!((0..3 * IDLE_TICKS).map(round).sum::<usize>(), 60 * MBLOCK);
-        assert_eq!(rig.mblocks.release_idle(IDLE_TICKS, &|_| ()), 40 * MBLOCK);
+        assert_eq!(rig.page_heap().release_idle(IDLE_TICKS, IDLE_TICKS, &|_| ()), 40 * MBLOCK);
     });
 }
 
@@ -136,7 +140,7 @@ fn a_reserve_is_spread_takes_what_a_short_pool_has_and_stays() {
         rig.free(rig.take(500));
         rig.trim();
         let cached: Vec<_> =
-            rig.mblocks.shelves().iter().map(|shelf| shelf.usage().cached / MBLOCK).collect();
+            rig.mblocks.page_heaps().iter().map(|heap| heap.usage().cached / MBLOCK).collect();
         assert_eq!(cached, [0, 64, 0, 0, 0, 22, 42, 0]);
     });
 }
@@ -147,7 +151,7 @@ fn growing_past_runs_that_are_too_short_releases_them() {
         let runs: Vec<_> = (0..100).map(|_| rig.take(4)).collect();
         runs.into_iter().step_by(2).for_each(|run| rig.free(run));
         rig.take(200);
-        rig.mblocks.release_overshoot(rig.mblocks.nodes().next().unwrap(), &|_| ());
+        rig.page_heap().release_overshoot(&|_| ());
         assert!(rig.mapped() <= 510 * MBLOCK, "{} MiB", rig.mapped() / MBLOCK);
     });
 }

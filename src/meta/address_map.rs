@@ -1,6 +1,8 @@
 //! A record for each MBlock of the address space, found in two loads and with no lock.
 
-use super::{Link, Store, Zeroable};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Link, MetadataAllocator, Zeroable};
 use crate::sync::{HeldLocks, Mutex};
 
 pub(crate) const MBLOCK_SHIFT: u32 = 20;
@@ -17,11 +19,15 @@ const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
 pub(crate) struct AddressMap<T: 'static> {
     root: &'static [Link<[T; LEAF_LEN]>; ROOT_LEN],
     adding_leaf: Mutex<()>,
+    /// The lowest MBlock that was ever covered, and one past the highest.
+    start: AtomicUsize,
+    end: AtomicUsize,
 }
 
 impl<T: Zeroable> AddressMap<T> {
-    pub fn new(store: &Store) -> Option<Self> {
-        Some(Self { root: store.zeroed_pages()?, adding_leaf: Mutex::new(()) })
+    pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
+        let (start, end) = (usize::MAX.into(), 0.into());
+        Some(Self { root: metadata.zeroed_pages()?, adding_leaf: Mutex::new(()), start, end })
     }
 
     #[inline(always)]
@@ -30,16 +36,29 @@ impl<T: Zeroable> AddressMap<T> {
     }
 
     /// Makes sure that `get` finds the records of `first..=last`.
-    pub fn cover(&self, first: usize, last: usize, store: &Store) -> Option<()> {
+    pub fn cover(&self, first: usize, last: usize, metadata: &MetadataAllocator) -> Option<()> {
         for link in self.root.get(first / LEAF_LEN..=last / LEAF_LEN)? {
             if link.get().is_none() {
                 let _adding = self.adding_leaf.lock();
                 if link.get().is_none() {
-                    link.set(Some(store.zeroed_pages()?));
+                    link.set(Some(metadata.zeroed_pages()?));
                 }
             }
         }
+        if first < self.start.load(Relaxed) || last >= self.end.load(Relaxed) {
+            self.start.fetch_min(first, Relaxed);
+            self.end.fetch_max(last + 1, Relaxed);
+        }
         Some(())
+    }
+
+    /// The first MBlock at or after `from` whose record `is_wanted` accepts.
+    pub fn find_from(&self, from: usize, is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
+        let (from, end) = (from.max(self.start.load(Relaxed)), self.end.load(Relaxed));
+        (from / LEAF_LEN..end.div_ceil(LEAF_LEN)).find_map(|index| {
+            let (leaf, first) = (self.root.get(index)?.get()?, index * LEAF_LEN);
+            (from.max(first)..end.min(first + LEAF_LEN)).find(|mblock| is_wanted(&leaf[mblock % LEAF_LEN]))
+        })
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {

@@ -4,6 +4,7 @@
 use core::{iter, ptr};
 
 use super::{Link, Zeroable};
+use crate::sys::{OrAbort, invariant};
 
 /// A member's place in a [`List`]. The lock of the list guards it.
 pub(crate) struct Links<T> {
@@ -48,9 +49,9 @@ impl<T: Linked> List<T> {
 
     #[inline]
     pub fn remove(&mut self, member: &'static T) {
-        let (Some(previous), Some(next)) = (member.links().previous.get(), member.links().next.get()) else {
-            return;
-        };
+        let links = member.links();
+        let (previous, next) = links.previous.get().zip(links.next.get()).or_abort("a member is linked");
+        invariant!(self.0.is_some() && previous.links().next.is(member) && next.links().previous.is(member));
         previous.links().next.set(Some(next));
         next.links().previous.set(Some(previous));
         if self.0.is_some_and(|first| ptr::eq(first, member)) {

@@ -41,6 +41,6 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    super::heap().inspect(|heap| heap.forget_helper());
     in_parent();
+    super::heap().inspect(|heap| heap.scavenger.after_fork());
 }

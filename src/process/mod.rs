@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 pub(crate) use thread::{ThisThread, own_cache};
 
-use crate::heap::Heap;
+use crate::heap::{Heap, Policy};
 use crate::mblock::MBlocks;
 use crate::meta::Link;
 use crate::settings::Settings;
@@ -37,9 +37,11 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
         return Some(heap);
     }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
-    let mblocks = MBlocks::new(KERNEL.get_or_init(Linux::detect))?;
+    let kernel = || if settings.background { Linux::detect() } else { Linux::detect().without_polling() };
+    let mblocks = MBlocks::new(KERNEL.get_or_init(kernel))?;
     let start_helper = if settings.background { helper::start } else { || false };
-    let heap = Heap::new(mblocks, settings.pages, start_helper)?;
+    let policy = Policy { may_split: settings.split, limit: settings.limit, start_helper };
+    let heap = Heap::new(mblocks, settings.pages, policy)?;
     reserve(mblocks, settings);
     if settings.print_stats {
         process::at_exit(print_stats);

@@ -32,7 +32,7 @@ thread_local! {
 #[repr(transparent)]
 pub(crate) struct ThisThread<'a>(pub &'a Settings);
 
-// SAFETY: there is one heap, and a cache is in one thread's locals from `take_cache` until that
+// SAFETY: there is one heap, and a cache is in one thread's locals from `start_caching` until that
 // thread retires it.
 unsafe impl Caller for ThisThread<'_> {
     #[inline(always)]
@@ -65,7 +65,7 @@ fn start_caching(heap: &Heap) -> Option<&'static ThreadCache> {
     if !matches!(STATE.replace(State::Uncached), State::New) || !(*EXIT_HOOK.get()?)?.arm() {
         return None;
     }
-    let cache = heap.take_cache();
+    let cache = heap.caches.take();
     STATE.set(cache.map_or(State::New, State::Caching));
     cache.inspect(|cache| BINS.set(&cache.bins))
 }
@@ -74,7 +74,7 @@ extern "C" fn stop_caching(_: *mut c_void) {
     BINS.set(&CLOSED);
     if let (State::Caching(cache), Some(heap)) = (STATE.replace(State::Uncached), super::heap()) {
         // SAFETY: the cache was this thread's, which no longer knows of it.
-        unsafe { heap.retire_cache(cache) };
-        heap.poll_upkeep();
+        unsafe { heap.caches.retire(cache) };
+        heap.scavenger.poll();
     }
 }

@@ -44,6 +44,7 @@ impl Display for Stats {
             let times = if count == 1 { "time" } else { "times" };
             writeln!(f, "  fell back from {from} to {to} {count} {times}, for {}: {cause}", Size(bytes))?;
         }
+        self.limit.map_or(Ok(()), |limit| writeln!(f, "  the soft limit is {}", Size(limit)))?;
         let Some(kernel) = self.kernel else {
             return f.write_str("  the kernel's figures are unknown: /proc/self/smaps cannot be read");
         };

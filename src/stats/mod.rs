@@ -23,6 +23,8 @@ pub struct Stats {
     pub fallbacks: Vec<Fallback>,
     /// What the kernel says of the heap's memory, or `None` if `/proc` cannot be read.
     pub kernel: Option<Resident>,
+    /// The soft limit that is in force, in bytes, whether it was set or comes from a cgroup.
+    pub limit: Option<usize>,
 }
 
 /// Bytes, by what they are used for.
@@ -31,7 +33,7 @@ pub struct Stats {
 pub struct Usage {
     /// Held by the program, with each object rounded up to the size that it really takes.
     pub in_use: usize,
-    /// Free, and kept for reuse.
+    /// Free, and not given back to the kernel.
     pub cached: usize,
     /// Given back to the kernel since the start. Memory that goes back twice counts twice.
     pub returned: usize,
@@ -116,10 +118,14 @@ impl Stats {
 /// This allocates, so it is never called with a lock of the heap held.
 pub(crate) fn gather(heap: Option<&Heap>) -> Stats {
     let Some(heap) = heap else { return Stats::default() };
-    let parts = heap.mblocks.shelves().iter().filter_map(|shelf| {
-        let crate::mblock::Usage { in_use, cached, returned } = heap.usage(shelf);
+    let parts = heap.mblocks.page_heaps().iter().filter_map(|page_heap| {
+        let crate::mblock::Usage { in_use, cached, returned } = heap.usage(page_heap);
         let usage = Usage { in_use, cached, returned };
-        (usage != Usage::default()).then_some(Part { node: shelf.node, backing: shelf.backing, usage })
+        (usage != Usage::default()).then_some(Part {
+            node: page_heap.context.node,
+            backing: page_heap.context.backing,
+            usage,
+        })
     });
     let steps = Backing::ALL.into_iter().flat_map(|from| FallbackCause::ALL.map(|cause| (from, cause)));
     let fallbacks = steps.filter_map(|(from, cause)| {
@@ -127,11 +133,12 @@ pub(crate) fn gather(heap: Option<&Heap>) -> Stats {
         (count > 0).then_some(Fallback { from, to: from.next_down()?, cause, count, bytes })
     });
     let stats = Stats {
-        preferred: Some(heap.backing),
+        preferred: Some(heap.backing()),
         total: Usage::default(),
         parts: parts.collect(),
         fallbacks: fallbacks.collect(),
         kernel: resident(heap),
+        limit: heap.scavenger.limit(),
     };
     Stats { total: stats.sum(|_| true), ..stats }
 }
@@ -143,7 +150,7 @@ fn resident(heap: &Heap) -> Option<Resident> {
     smaps::for_each(|Mapping { extent, rss, thp, hugetlb }| {
         let Some(whole) = extent.aligned_within(MBLOCK).filter(|_| rss + hugetlb > 0) else { return };
         let mblocks = whole.addr >> MBLOCK_SHIFT..whole.end() >> MBLOCK_SHIFT;
-        let is_ours = |mblock: &usize| heap.mblocks.shelf_of(*mblock).is_some();
+        let is_ours = |mblock: &usize| heap.mblocks.page_heap_of(*mblock).is_some();
         if whole.len > WORTH_SEARCHING && ![mblocks.start, mblocks.end - 1].iter().any(is_ours) {
             return;
         }

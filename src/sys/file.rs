@@ -6,7 +6,10 @@ use core::fmt::{self, Write};
 
 use super::Errno;
 use super::errno::checked;
-use super::report::Line;
+use super::report::Text;
+
+/// Room for the deep cgroup paths of container runtimes. A longer path counts as missing.
+const MAX_PATH: usize = 1024;
 
 /// A file that is open for reading.
 pub(crate) struct File(c_int);
@@ -27,6 +30,11 @@ impl File {
             }
         }
     }
+
+    pub fn read_at(&self, buffer: &mut [u8], offset: usize) -> Result<usize, Errno> {
+        // SAFETY: the buffer is writable for its length.
+        checked(|| unsafe { libc::pread(self.0, buffer.as_mut_ptr().cast(), buffer.len(), offset as _) })
+    }
 }
 
 impl Drop for File {
@@ -36,9 +44,9 @@ impl Drop for File {
     }
 }
 
-/// The start of a one-line sysfs file, without surrounding white space.
+/// The start of a short file in `/sys` or `/proc`, without surrounding white space.
 pub(crate) fn read_line<'a>(path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Option<&'a str> {
-    let mut text = Line::new();
+    let mut text = Text::<MAX_PATH>::new();
     write!(text, "{path}\0").ok()?;
     let path = CStr::from_bytes_with_nul(text.as_bytes()).ok()?;
     let len = File::open(path).ok()?.read(buffer).ok()?;

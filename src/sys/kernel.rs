@@ -70,8 +70,26 @@ pub(crate) unsafe trait Kernel: Sync {
     /// Asks for transparent hugepages on a range, or for none.
     fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno>;
 
-    /// Tries to move what a range already holds onto transparent hugepages.
-    fn collapse(&self, extent: Extent);
+    /// Lets the parts of a new THP mapping merge again after they have had different advice.
+    ///
+    /// # Safety
+    ///
+    /// The range is the first hugepage of a mapping that the caller has just made.
+    unsafe fn keep_mergeable(&self, extent: Extent);
+
+    /// Moves what a range holds onto transparent hugepages. `EINVAL` means that trying again is futile.
+    fn collapse(&self, extent: Extent) -> Result<(), Errno>;
+
+    /// Tries to split the transparent hugepage at `addr` into small pages. Since Linux 6.12 that
+    /// also frees those of them that hold only zeroes.
+    fn split(&self, addr: usize);
+
+    /// How many bytes of a range have a page, if known. A hint: a page that was only read counts,
+    /// one that is swapped out does not, and a THP counts whole.
+    fn resident(&self, extent: Extent) -> Option<usize>;
+
+    /// Like `resident`, but slower, and without pages that were only read or that `fork` has shared.
+    fn written(&self, extent: Extent) -> Option<usize>;
 
     /// Tries to make a range prefer a node.
     fn prefer_node(&self, extent: Extent, node: u32);
@@ -88,6 +106,12 @@ pub(crate) unsafe trait Kernel: Sync {
 
     /// The size of the machine's memory in bytes.
     fn total_memory(&self) -> usize;
+
+    /// The lowest memory limit of the process's cgroups, or `usize::MAX`. `None` if it is unknown now.
+    fn memory_limit(&self) -> Option<usize>;
+
+    /// How many mappings the process may have.
+    fn max_mappings(&self) -> usize;
 
     /// The ids of the nodes that memory may come from, by position. There is at least one.
     fn node(&self, position: usize) -> Option<u32>;

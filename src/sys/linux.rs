@@ -1,21 +1,56 @@
 //! The real kernel behind the [`Kernel`] interface.
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
+use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
 use super::numa::{self, Topology};
-use super::{Backing, Errno, Extent, FallbackCause, Kernel, file, memory, thp, thread};
+use super::{Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, residency, thp, thread};
 
 const WINDOW_DISTANCE: usize = 1 << 40;
 const WINDOW_LEN: usize = 256 << 30;
+const DEFAULT_MAX_MAPPINGS: usize = 65_530;
+
+/// What is known about `MADV_DONTNEED`.
+const UNTESTED: u8 = 0;
+const WORKS: u8 = 1;
+const IGNORED: u8 = 2;
 
 pub(crate) struct Linux {
     thp_size: usize,
     topology: Topology,
     has_windows: bool,
+    max_mappings: usize,
+    discard: AtomicU8,
+    /// Set when the cgroup's limit and the page tables are not to be read again after the start.
+    fixed_limit: Option<usize>,
 }
 
 impl Linux {
     pub fn detect() -> Self {
-        Self { thp_size: thp::size(), topology: Topology::detect(), has_windows: true }
+        let max_mappings = file::read_line(format_args!("/proc/sys/vm/max_map_count"), &mut [0; 32])
+            .and_then(|line| line.parse().ok());
+        Self {
+            thp_size: thp::size(),
+            topology: Topology::detect(),
+            has_windows: true,
+            max_mappings: max_mappings.unwrap_or(DEFAULT_MAX_MAPPINGS),
+            discard: AtomicU8::new(UNTESTED),
+            fixed_limit: None,
+        }
+    }
+
+    /// For a program that has turned the helper thread off, as one in a sandbox does.
+    pub fn without_polling(self) -> Self {
+        Self { fixed_limit: Some(cgroup::memory_limit().unwrap_or(usize::MAX)), ..self }
+    }
+
+    /// A seccomp filter can come at any time, so the test is repeated where its cost does not show.
+    fn check_discard(&self, len: usize) -> Result<(), Errno> {
+        let known = self.discard.load(Relaxed);
+        if known == UNTESTED || (known == WORKS && len >= self.thp_size) {
+            self.discard.fetch_max(if memory::discard_works()? { WORKS } else { IGNORED }, Relaxed);
+        }
+        if self.discard.load(Relaxed) == WORKS { Ok(()) } else { Err(Errno(libc::ENOSYS)) }
     }
 
     /// For a second MBlock layer, which must leave the heap's addresses to the heap.
@@ -25,7 +60,8 @@ impl Linux {
     }
 }
 
-// SAFETY: private anonymous mappings are zeroed and exclusive, and MADV_DONTNEED zeroes them again.
+// SAFETY: private anonymous mappings are zeroed and exclusive, and MADV_DONTNEED is used only once it
+// has been seen to zero them again.
 unsafe impl Kernel for Linux {
     fn map(&self, hint: usize, len: usize, align: usize, backing: Backing) -> Result<usize, Errno> {
         memory::map(hint, len, align, backing)
@@ -51,6 +87,7 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
+        self.check_discard(extent.len)?;
         // SAFETY: the caller's promise.
         unsafe { memory::discard(extent) }
     }
@@ -68,9 +105,31 @@ unsafe impl Kernel for Linux {
         memory::advise_thp(extent, wanted)
     }
 
-    fn collapse(&self, extent: Extent) {
+    unsafe fn keep_mergeable(&self, extent: Extent) {
+        // Mappings merge only if they share an `anon_vma`, and a mapping gets one at its first fault.
+        // SAFETY: the caller's promise.
+        unsafe {
+            (extent.addr as *const u8).read_volatile();
+            let _ = memory::discard(extent);
+        }
+    }
+
+    fn collapse(&self, extent: Extent) -> Result<(), Errno> {
         // Before Linux 6.1 this fails, and khugepaged does the same later.
-        let _ = memory::collapse(extent);
+        memory::collapse(extent)
+    }
+
+    fn split(&self, addr: usize) {
+        // Before Linux 5.4 this fails, and the kernel splits the page once it is short of memory.
+        let _ = memory::split(addr);
+    }
+
+    fn resident(&self, extent: Extent) -> Option<usize> {
+        residency::resident(extent)
+    }
+
+    fn written(&self, extent: Extent) -> Option<usize> {
+        self.fixed_limit.is_none().then(|| residency::written(extent))?
     }
 
     fn prefer_node(&self, extent: Extent, node: u32) {
@@ -101,6 +160,14 @@ unsafe impl Kernel for Linux {
 
     fn total_memory(&self) -> usize {
         memory::total_memory()
+    }
+
+    fn memory_limit(&self) -> Option<usize> {
+        self.fixed_limit.or_else(cgroup::memory_limit)
+    }
+
+    fn max_mappings(&self) -> usize {
+        self.max_mappings
     }
 
     fn node(&self, position: usize) -> Option<u32> {

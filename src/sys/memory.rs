@@ -8,6 +8,7 @@ use super::errno::checked;
 use super::{Backing, Errno, Extent};
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+const MADV_COLD: c_int = 20;
 const MADV_POPULATE_WRITE: c_int = 23;
 const MADV_COLLAPSE: c_int = 25;
 
@@ -93,6 +94,26 @@ unsafe fn madvise(extent: Extent, advice: c_int) -> Result<(), Errno> {
 pub(crate) unsafe fn discard(extent: Extent) -> Result<(), Errno> {
     // SAFETY: the caller's promise.
     unsafe { madvise(extent, libc::MADV_DONTNEED) }
+}
+
+/// Whether `discard` zeroes memory. Some emulators report success and do nothing.
+pub(super) fn discard_works() -> Result<bool, Errno> {
+    let page = Extent::new(mmap(0, page_size(), READ_WRITE, 0)?, page_size());
+    let byte = page.addr as *mut u8;
+    // SAFETY: the page was just mapped, and nothing else knows of it.
+    unsafe {
+        byte.write_volatile(1);
+        let works = discard(page).map(|()| byte.read_volatile() == 0);
+        let _ = unmap(page);
+        works
+    }
+}
+
+/// Splits the THP under one small page at once. `discard` alone leaves the split for later, and the
+/// whole THP charged to the cgroup until then.
+pub(super) fn split(addr: usize) -> Result<(), Errno> {
+    // SAFETY: this advice keeps contents.
+    unsafe { madvise(Extent::new(addr, page_size()), MADV_COLD) }
 }
 
 pub(crate) fn populate(extent: Extent) -> Result<(), Errno> {

@@ -2,19 +2,23 @@
 //! found it, because a drop may run between a caller's failed call and its look at `errno`.
 
 mod backing;
+pub(crate) mod cgroup;
 mod errno;
 pub(crate) mod file;
+mod invariant;
 mod kernel;
 mod linux;
 pub(crate) mod memory;
 pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;
+pub(crate) mod residency;
 pub(crate) mod smaps;
 pub(crate) mod thp;
 pub(crate) mod thread;
 
 pub use backing::{Backing, FallbackCause};
 pub(crate) use errno::Errno;
+pub(crate) use invariant::{OrAbort, invariant};
 pub(crate) use kernel::{Extent, Kernel};
 pub(crate) use linux::Linux;

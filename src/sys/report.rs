@@ -9,14 +9,16 @@ use super::errno::checked;
 const CAPACITY: usize = 256;
 
 /// A short text. What does not fit is dropped.
-pub(crate) struct Line {
-    bytes: [u8; CAPACITY],
+pub(crate) struct Text<const N: usize> {
+    bytes: [u8; N],
     len: usize,
 }
 
-impl Line {
+pub(crate) type Line = Text<CAPACITY>;
+
+impl<const N: usize> Text<N> {
     pub const fn new() -> Self {
-        Self { bytes: [0; CAPACITY], len: 0 }
+        Self { bytes: [0; N], len: 0 }
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -31,7 +33,7 @@ impl Line {
     }
 }
 
-impl Write for Line {
+impl<const N: usize> Write for Text<N> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         text.bytes().for_each(|byte| self.push(byte));
         Ok(())
@@ -60,7 +62,6 @@ pub(crate) fn warn(message: fmt::Arguments<'_>) {
 
 /// Prints one line and ends the process without unwinding.
 #[cold]
-#[cfg(debug_assertions)]
 pub(crate) fn abort(message: fmt::Arguments<'_>) -> ! {
     warn(message);
     // SAFETY: the call has no preconditions.

@@ -2,15 +2,22 @@
 #![allow(unsafe_code, reason = "calls the allocator and uses its memory")]
 
 use core::alloc::Layout;
-use std::collections::BTreeMap;
 
 use super::Simulated;
 use super::script::Script;
-use crate::heap::{Bins, Caller, Class, Context, Heap, ThreadCache};
+use crate::heap::{Bins, Caller, Class, Context, Heap, Policy, ThreadCache};
 use crate::mblock::MBlocks;
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
-use crate::sys::Backing;
+use crate::sys::{Backing, Extent};
 use crate::tuning::TICK_MS;
+
+/// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
+#[cfg(test)]
+pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
+    let policy =
+        Policy { may_split: true, limit: None, start_helper: if has_helper { || true } else { || false } };
+    Heap::new(MBlocks::new(kernel).unwrap(), Backing::Thp, policy).unwrap()
+}
 
 /// A thread of a test. Only one real thread may use it at a time.
 #[derive(Clone, Copy)]
@@ -23,12 +30,12 @@ pub(crate) struct Thread {
 
 impl Thread {
     pub fn new(heap: &'static Heap) -> Option<Self> {
-        Some(Self { heap, cache: heap.take_cache()?, is_exiting: false })
+        Some(Self { heap, cache: heap.caches.take()?, is_exiting: false })
     }
 
     pub fn exit(self) {
         // SAFETY: the cache is this thread's, and tests do not use a thread after its exit.
-        unsafe { self.heap.retire_cache(self.cache) };
+        unsafe { self.heap.caches.retire(self.cache) };
     }
 }
 
@@ -72,28 +79,31 @@ struct Model {
     heap: &'static Heap,
     threads: [Thread; 4],
     objects: Vec<Object>,
-    /// The end of each object, by its start.
-    ends: BTreeMap<usize, usize>,
 }
 
 impl Model {
     fn hold(&mut self, addr: usize, layout: Layout) {
         let end = addr + layout.size();
         assert!(addr.is_multiple_of(layout.align()), "{addr:#x} for {layout:?}");
-        assert!(self.ends.range(..end).next_back().is_none_or(|(_, &before)| before <= addr), "overlap");
-        self.ends.insert(addr, end);
+        self.kernel.machine().check_unused(Extent::new(addr, layout.size()));
+        self.kernel.machine().live.insert(addr, end);
         let stamp = (self.objects.len() + layout.size()) as u8 | 1;
         // SAFETY: the object is ours.
         Object::stamped(addr, layout.size())
             .chain([(end - 1) as *mut u8])
             .for_each(|byte| unsafe { byte.write(stamp) });
+        // Some large objects are filled, so that both forecasts come up.
+        if layout.size() < 5 * MBLOCK && layout.size().ilog2().is_multiple_of(3) {
+            // SAFETY: as above.
+            Object::samples(addr, layout.size(), 4096).for_each(|byte| unsafe { byte.write(stamp) });
+        }
         self.objects.push(Object { addr, layout, stamp });
     }
 
     fn let_go(&mut self, index: usize) -> Option<Object> {
         let object = (index < self.objects.len()).then(|| self.objects.swap_remove(index))?;
         object.check(object.layout.size());
-        self.ends.remove(&object.addr);
+        self.kernel.machine().live.remove(&object.addr);
         Some(object)
     }
 
@@ -141,7 +151,7 @@ impl Model {
     fn step(&mut self, script: &mut Script<'_>) {
         let (heap, which) = (self.heap, script.below(4));
         let thread = self.threads[which];
-        match script.below(32) {
+        match script.below(35) {
             0..=7 => self.alloc(thread, layout(script), script.below(3) == 0),
             8 => {
                 let size = script.pick(&[33_000, 40_000, 64 << 10, MBLOCK, MBLOCK + 1, 4 << 20]);
@@ -164,32 +174,41 @@ impl Model {
             }
             20..=25 => self.realloc(thread, script),
             26 => self.kernel.machine().now_ms += TICK_MS * script.below(8) as u64,
-            27 if script.below(2) == 0 => _ = heap.trim(),
-            27 => {
-                self.kernel.machine().may_split_thp = true;
-                heap.discard_free_pages();
-                self.kernel.machine().may_split_thp = false;
-            }
+            27 if script.below(2) == 0 => _ = heap.scavenger.trim(),
+            27 => heap.scavenger.release_free_pages(),
             28 if !thread.is_exiting => {
                 thread.exit();
                 self.threads[which] = Thread::new(heap).unwrap();
             }
             28..=29 => self.kernel.disturb(script),
-            _ => self.check_books(),
+            30..=31 => (0..script.below(12)).for_each(|_| _ = heap.scavenger.helper_tick()),
+            32 => heap.scavenger.after_fork(),
+            _ => self.check_counts(),
         }
+        heap.audit();
     }
 
-    /// The statistics count exactly what is lent.
-    fn check_books(&self) {
+    /// The statistics count exactly what is lent, and the page map knows each object by its address.
+    fn check_counts(&self) {
         let taken = |object: &Object| match Class::of(object.layout) {
-            _ if self.heap.mblocks.shelf_of(object.addr >> MBLOCK_SHIFT).is_none() => 0,
             Some(class) => class.size(),
             None if object.layout.size() < 16 << 20 => object.layout.size().next_multiple_of(4096),
             None => object.layout.size().next_multiple_of(2 << 20),
         };
-        let in_use: usize =
-            self.heap.mblocks.shelves().iter().map(|shelf| self.heap.usage(shelf).in_use).sum();
-        assert_eq!(in_use, self.objects.iter().map(taken).sum::<usize>());
+        let mut expected = 0;
+        for object in &self.objects {
+            // After a failure, a remapped object may have no records.
+            let Some(page_heap) = self.heap.mblocks.page_heap_of(object.addr >> MBLOCK_SHIFT) else {
+                continue;
+            };
+            match self.heap.object_at(object.addr) {
+                Some(found) => assert_eq!((found.size, found.node), (taken(object), page_heap.context.node)),
+                None => assert!(self.heap.has_lost_a_length()),
+            }
+            expected += taken(object);
+        }
+        let page_heaps = self.heap.mblocks.page_heaps().iter();
+        assert_eq!(page_heaps.map(|page_heap| self.heap.usage(page_heap).in_use).sum::<usize>(), expected);
     }
 }
 
@@ -215,18 +234,30 @@ pub fn drive_heap(bytes: &[u8]) {
     Simulated::run_scripted(&mut Script(bytes), |kernel, script| {
         let backing =
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
-        let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, || false).unwrap();
+        let policy = Policy { may_split: script.below(8) > 0, limit: None, start_helper: || false };
+        let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
+        let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =
             [false, false, false, true].map(|is_exiting| Thread { is_exiting, ..Thread::new(heap).unwrap() });
-        let mut model = Model { kernel, heap, threads, objects: Vec::new(), ends: BTreeMap::new() };
+        let mut model = Model { kernel, heap, threads, objects: Vec::new() };
         while !script.is_over() {
             model.step(script);
         }
-        model.check_books();
-        (0..model.objects.len()).rev().for_each(|index| model.free(model.threads[index / 50 % 4], index));
+        model.check_counts();
+        let mapped = || Backing::ALL.map(|backing| kernel.machine().mapped(backing)).iter().sum::<usize>();
+        let has_records = |object: &Object| heap.mblocks.page_heap_of(object.addr >> MBLOCK_SHIFT).is_some();
         kernel.machine().failures = 0;
-        heap.trim();
-        heap.mblocks.unmap_vacant();
-        assert_eq!(Backing::ALL.map(|backing| kernel.machine().mapped(backing)), [0; 4], "memory was lost");
+        // A heap that is dropped with objects in it must give back all of its memory too.
+        if bytes.last().is_some_and(|last| last % 4 == 0) && model.objects.iter().all(has_records) {
+            kernel.machine().live.clear();
+        } else {
+            (0..model.objects.len()).rev().for_each(|index| model.free(model.threads[index / 50 % 4], index));
+            heap.scavenger.make_room();
+            assert_eq!(mapped(), reserved, "memory was lost");
+        }
+        // SAFETY: nothing uses the heap again.
+        unsafe { MBlocks::destroy(heap.mblocks) };
+        let metadata_mappings = kernel.machine().metadata_mappings;
+        assert_eq!((mapped(), metadata_mappings), (0, 0), "a dropped heap left something behind");
     });
 }

@@ -3,9 +3,10 @@
 
 use super::Simulated;
 use super::script::Script;
-use crate::mblock::{MBlocks, Reach, Run};
+use crate::mblock::{MBlocks, PageHeap, Placement, Reach, Run, State};
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
+use crate::tuning::IDLE_TICKS;
 
 /// A run, and the number that its MBlocks are stamped with.
 type Held = (Run, usize);
@@ -37,8 +38,8 @@ impl Model {
 
     fn check_new(&self, run: Run) {
         for (mblock, word) in words(run) {
-            let shelf = self.mblocks.shelf_of(mblock).unwrap();
-            assert_eq!(Some(shelf.backing), self.kernel.machine().backing_at(mblock * MBLOCK));
+            let page_heap = self.mblocks.page_heap_of(mblock).unwrap();
+            assert_eq!(Some(page_heap.context.backing), self.kernel.machine().backing_at(mblock * MBLOCK));
             // SAFETY: the run is ours.
             assert!(!self.mblocks.was_zeroed(mblock) || unsafe { word.read() } == 0);
         }
@@ -57,10 +58,14 @@ impl Model {
     fn allocate(&mut self, script: &mut Script<'_>, backing: Backing) {
         let node = self.mblocks.nodes().nth(script.below(self.mblocks.nodes().len())).unwrap();
         let (len, align) = (length(script), script.pick(&[1, 1, 1, 1, 1, 2, 2, 4, 64, 1024]));
-        if let Some(run) = self.mblocks.allocate(node, backing, (len, align), reach(script)) {
+        let placement = script.pick(&Placement::ALL);
+        let (len, align) = if placement == Placement::Spans { (1, 1) } else { (len, align) };
+        if let Some(run) = node.allocate(backing, placement, (len, align), reach(script)) {
             assert!(run.len == len && run.start.is_multiple_of(align));
-            let shelf = self.mblocks.shelf_of(run.start).unwrap();
-            assert!(shelf.node == node.id() && shelf.backing as usize >= backing as usize);
+            let page_heap = self.mblocks.page_heap_of(run.start).unwrap();
+            assert!(
+                page_heap.context.node == node.id() && page_heap.context.backing as usize >= backing as usize
+            );
             self.check_new(run);
             self.hold(run);
         }
@@ -73,7 +78,9 @@ impl Model {
             match script.below(3) {
                 0 => {
                     let kept = Run::new(run.start, 1 + script.below(run.len));
-                    self.mblocks.free(Run::between(kept.end(), run.end()));
+                    if kept != run {
+                        self.mblocks.free(Run::between(kept.end(), run.end()));
+                    }
                     Some(kept)
                 }
                 1 => self.mblocks.extend(run.end() - 1, more, reach(script)).map(|added| {
@@ -81,7 +88,12 @@ impl Model {
                     self.check_new(added);
                     Run::new(run.start, run.len + more)
                 }),
-                _ => self.mblocks.remap(run, (run.len + more, 1)),
+                _ => {
+                    let placement = script.pick(&[Placement::Dense, Placement::Sparse]);
+                    self.mblocks
+                        .page_heap_of(run.start)
+                        .and_then(|heap| heap.remap(run, (run.len + more, 1), placement))
+                }
             }
         };
         let resized = resized.unwrap_or(run);
@@ -89,22 +101,40 @@ impl Model {
         self.hold(resized);
     }
 
-    /// Every MBlock that the kernel has mapped is held, cached or vacant.
-    fn check_books(&self) {
+    /// Splits or collapses a hugepage of a held run, or releases a free MBlock beside it.
+    fn reshape(&self, script: &mut Script<'_>) {
+        let Some((run, _)) = self.held.get(script.below(self.held.len())) else { return };
+        let Some(heap) = self.mblocks.page_heap_of(run.start) else { return };
+        let hugepage = Run::new(script.pick(&[run.start, run.end() - 1]), 1).widened(heap.context.granule);
+        match script.below(3) {
+            0 => _ = heap.make_small(hugepage),
+            1 => _ = heap.collapse(hugepage),
+            _ => {
+                let dirty = hugepage.indices().find(|&mblock| heap.context.state(mblock) == State::Dirty);
+                dirty
+                    .filter(|_| heap.may_discard(hugepage))
+                    .map(|mblock| heap.release_mblock(mblock, &|_| ()));
+            }
+        }
+    }
+
+    /// Every MBlock that the kernel has mapped is held, listed or retained.
+    fn check_counts(&self) {
         for backing in Backing::ALL {
-            let shelves = || self.mblocks.shelves().iter().filter(|shelf| shelf.backing == backing);
+            let page_heaps =
+                || self.mblocks.page_heaps().iter().filter(|page_heap| page_heap.context.backing == backing);
             let on_backing =
                 |run: &Run| self.kernel.machine().backing_at(run.start * MBLOCK) == Some(backing);
             let held = || self.held.iter().map(|(run, _)| *run).filter(on_backing);
-            let bytes = |has_shelf: bool| -> usize {
+            let bytes = |has_owner: bool| -> usize {
                 held()
-                    .filter(|run| self.mblocks.shelf_of(run.start).is_some() == has_shelf)
+                    .filter(|run| self.mblocks.page_heap_of(run.start).is_some() == has_owner)
                     .map(|run| run.len * MBLOCK)
                     .sum()
             };
-            assert_eq!(shelves().map(|shelf| shelf.usage().in_use).sum::<usize>(), bytes(true));
-            let booked = shelves().map(|shelf| shelf.audit()).sum::<usize>() + bytes(false);
-            assert_eq!(booked, self.kernel.machine().mapped(backing));
+            assert_eq!(page_heaps().map(|page_heap| page_heap.usage().in_use).sum::<usize>(), bytes(true));
+            let counted = page_heaps().map(|page_heap| page_heap.audit()).sum::<usize>() + bytes(false);
+            assert_eq!(counted, self.kernel.machine().mapped(backing));
         }
     }
 }
@@ -115,7 +145,7 @@ fn length(script: &mut Script<'_>) -> usize {
 }
 
 fn reach(script: &mut Script<'_>) -> Reach {
-    script.pick(&[Reach::Kernel, Reach::Kernel, Reach::Kernel, Reach::Cache])
+    script.pick(&[Reach::Kernel, Reach::Kernel, Reach::Kernel, Reach::Lists])
 }
 
 pub fn drive_mblocks(bytes: &[u8]) {
@@ -124,8 +154,10 @@ pub fn drive_mblocks(bytes: &[u8]) {
         let mut model = Model { kernel, mblocks, held: Vec::new(), stamps: 0 };
         let usual = script.pick(&Backing::ALL);
         let reserved = mblocks.reserve(script.pick(&[0, 0, 0, 5, 40]) * MBLOCK, usual);
+        let page_heaps = || mblocks.page_heaps().iter();
+        let release_all = || page_heaps().for_each(|heap| _ = heap.release(usize::MAX, &|_| ()));
         while !script.is_over() {
-            match script.below(20) {
+            match script.below(22) {
                 0..=5 => model.allocate(script, usual),
                 6 => script
                     .pick(&Backing::ALL)
@@ -133,22 +165,29 @@ pub fn drive_mblocks(bytes: &[u8]) {
                     .take(1)
                     .for_each(|backing| model.allocate(script, backing)),
                 // SAFETY: the run was ours.
-                7..=12 => model.let_go(script).into_iter().for_each(|(run, _)| unsafe { mblocks.free(run) }),
+                7..=12 => {
+                    model.let_go(script).into_iter().for_each(|(run, _)| _ = unsafe { mblocks.free(run) })
+                }
                 13..=15 => model.let_go(script).into_iter().for_each(|held| model.resize(script, held)),
-                16 => _ = mblocks.release_idle(1 + script.below(8), &|_| ()),
-                17 if script.below(2) == 0 => mblocks.unmap_vacant(),
-                17 => _ = mblocks.release_all(&|_| ()),
+                16 => {
+                    let ticks = 1 + script.below(8);
+                    page_heaps().for_each(|heap| _ = heap.release_idle(ticks, IDLE_TICKS, &|_| ()));
+                }
+                17 if script.below(2) == 0 => page_heaps().for_each(PageHeap::unmap_retained),
+                17 => release_all(),
                 18 => kernel.disturb(script),
-                _ => model.check_books(),
+                19..=20 => model.reshape(script),
+                _ => model.check_counts(),
             }
+            page_heaps().for_each(|heap| _ = heap.audit());
         }
-        model.check_books();
+        model.check_counts();
         while let Some((run, _)) = model.let_go(script) {
             // SAFETY: the run was ours.
             unsafe { mblocks.free(run) };
         }
-        mblocks.release_all(&|_| ());
-        mblocks.unmap_vacant();
+        release_all();
+        page_heaps().for_each(PageHeap::unmap_retained);
         assert_eq!(
             Backing::ALL.map(|backing| kernel.machine().mapped(backing)).iter().sum::<usize>(),
             reserved

@@ -3,6 +3,7 @@
 #![allow(missing_docs, reason = "exists only in test and fuzz builds")]
 
 mod heap_driver;
+mod machine;
 mod mblock_driver;
 mod parsers;
 #[cfg(feature = "dma")]
@@ -12,9 +13,9 @@ pub(crate) mod pool_rig;
 mod script;
 mod simulated;
 
-#[cfg(test)]
-pub(crate) use heap_driver::Thread;
 pub use heap_driver::drive_heap;
+#[cfg(test)]
+pub(crate) use heap_driver::{Thread, new_heap};
 pub use mblock_driver::drive_mblocks;
 #[cfg(all(feature = "storage", not(loom)))]
 pub use parsers::drive_block_stack;

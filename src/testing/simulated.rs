@@ -1,13 +1,14 @@
 //! A kernel with pools, limits, nodes, a clock and failures that a test controls.
 //!
-//! Its memory is real, and inaccessible unless mapped. It panics when the allocator breaks a rule,
-//! such as releasing part of a hugepage.
+//! Its memory is real, and inaccessible unless mapped. It lies on small pages, and `Machine` models
+//! the THPs above them. It panics when the allocator breaks a rule, such as releasing a live byte.
 #![allow(unsafe_code, reason = "manages real memory")]
 
 use core::ffi::c_void;
 use core::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
+use super::machine::{Machine, NO_MEMORY};
 use super::script::Script;
 use crate::meta::MBLOCK;
 use crate::sys::{Backing, Errno, Extent, FallbackCause, Kernel, memory};
@@ -17,65 +18,11 @@ const WINDOW: usize = 16 * GIB;
 /// Records come first, then mappings whose hint was of no use, then the windows.
 const UNHINTED: Range<usize> = WINDOW..4 * WINDOW;
 const LEN: usize = 16 * WINDOW;
-const NO_MEMORY: Errno = Errno(libc::ENOMEM);
 
 pub(crate) struct Simulated {
     base: usize,
     nodes: Vec<u32>,
     machine: Mutex<Machine>,
-}
-
-pub(crate) struct Machine {
-    /// The backing of each mapped MBlock, from the base up.
-    mapped: std::collections::BTreeMap<usize, Backing>,
-    metadata_len: usize,
-    /// The size in bytes of each hugetlb pool, and what a cgroup lets the process have of it.
-    pub pools: [usize; 2],
-    pub hugetlb_limit: usize,
-    pub address_limit: usize,
-    pub thp: Result<(), FallbackCause>,
-    pub thp_size: usize,
-    pub uses_hints: bool,
-    /// Each call that can fail takes the lowest bit, and fails if it is set.
-    pub failures: u64,
-    pub may_split_thp: bool,
-    pub current_node: u32,
-    pub now_ms: u64,
-}
-
-impl Machine {
-    fn may_fail(&mut self) -> Result<(), Errno> {
-        let fails = self.failures & 1 == 1;
-        self.failures >>= 1;
-        if fails { Err(NO_MEMORY) } else { Ok(()) }
-    }
-
-    pub fn mapped(&self, backing: Backing) -> usize {
-        self.mapped.values().filter(|&&found| found == backing).count() * MBLOCK
-    }
-
-    pub fn backing_at(&self, addr: usize) -> Option<Backing> {
-        self.mapped.get(&(addr & !(MBLOCK - 1))).copied()
-    }
-
-    fn last_mapped_in(&self, extent: Extent) -> Option<usize> {
-        self.mapped.range(extent.addr..extent.end()).next_back().map(|(addr, _)| *addr)
-    }
-
-    fn check_whole_pages(&self, extent: Extent) {
-        assert!(extent.len > 0);
-        assert!(
-            (extent.addr..extent.end()).step_by(MBLOCK).all(|addr| self.backing_at(addr).is_some()),
-            "not mapped"
-        );
-        for (edge, inside) in [(extent.addr, extent.addr), (extent.end(), extent.end() - 1)] {
-            let page = match self.backing_at(inside).expect("not mapped") {
-                Backing::Thp if !self.may_split_thp => self.thp_size,
-                backing => backing.hugetlb_size().unwrap_or(memory::page_size()),
-            };
-            assert!(edge.is_multiple_of(page), "{extent:x?} splits a page of {page} bytes");
-        }
-    }
 }
 
 fn protect(extent: Extent, protection: i32) {
@@ -92,20 +39,7 @@ impl Simulated {
         assert_ne!(start, libc::MAP_FAILED, "the simulated kernel needs 272 GiB of address space");
         // SAFETY: the advice keeps contents. Tests touch their memory sparsely.
         unsafe { libc::madvise(start, LEN + WINDOW, libc::MADV_NOHUGEPAGE) };
-        let machine = Machine {
-            mapped: Default::default(),
-            metadata_len: 0,
-            pools: [4 * GIB, GIB],
-            hugetlb_limit: usize::MAX,
-            address_limit: 8 * GIB,
-            thp: Ok(()),
-            thp_size: 2 << 20,
-            uses_hints: true,
-            failures: 0,
-            may_split_thp: false,
-            current_node: nodes[0],
-            now_ms: 0,
-        };
+        let machine = Machine::new(nodes[0]);
         let base = (start as usize).next_multiple_of(WINDOW);
         let kernel = Self { base, nodes: nodes.to_vec(), machine: Mutex::new(machine) };
         // SAFETY: this is test code, whose callers keep no reference beyond the call.
@@ -120,6 +54,8 @@ impl Simulated {
         Self::run(script.pick(&[&[0][..], &[0], &[1, 4], &[0, 2, 700]]), |kernel| {
             kernel.machine().uses_hints = script.below(4) > 0;
             kernel.machine().pools = [script.below(4) * GIB, script.below(64) * 8 * MBLOCK];
+            kernel.machine().max_mappings = script.pick(&[65_530, 65_530, 200]);
+            kernel.machine().page_size *= script.pick(&[1, 1, 1, 4]);
             test(kernel, script);
         });
     }
@@ -127,12 +63,14 @@ impl Simulated {
     /// Changes one thing about the machine, as the script says.
     pub(super) fn disturb(&self, script: &mut Script<'_>) {
         let machine = &mut *self.machine();
-        match script.below(8) {
+        match script.below(10) {
             0 => machine.failures = script.below(1 << 16) as u64,
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
             3 => machine.hugetlb_limit = script.pick(&[usize::MAX, 0, 16 * MBLOCK, GIB]),
             4 => machine.address_limit = script.pick(&[8 * GIB, 8 * GIB, 64 * MBLOCK, GIB]),
+            5 => machine.memory_limit = script.pick(&[usize::MAX, usize::MAX, 16 * MBLOCK, 200 * MBLOCK]),
+            6 => machine.refuses_discard = script.below(4) == 0,
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
@@ -171,7 +109,8 @@ impl Simulated {
     }
 
     fn remove(machine: &mut Machine, extent: Extent) {
-        (extent.addr..extent.end()).step_by(MBLOCK).for_each(|addr| _ = machine.mapped.remove(&addr));
+        machine.check_unused(extent);
+        machine.forget(extent);
         // SAFETY: the allocator has given the range up.
         unsafe { memory::discard(extent) }.unwrap();
         protect(extent, libc::PROT_NONE);
@@ -198,25 +137,37 @@ unsafe impl Kernel for Simulated {
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
         let machine = &mut *self.machine();
         machine.may_fail()?;
-        let extent = Extent::new(self.base + machine.metadata_len, len.next_multiple_of(memory::page_size()));
+        let extent = Extent::new(self.base + machine.metadata_len, len.next_multiple_of(machine.page_size));
         machine.metadata_len += extent.len;
+        machine.metadata_mappings += 1;
         protect(extent, libc::PROT_READ | libc::PROT_WRITE);
         Ok(extent.addr)
     }
 
     unsafe fn unmap(&self, extent: Extent) -> Result<(), Errno> {
         let machine = &mut *self.machine();
-        machine.check_whole_pages(extent);
+        if extent.addr < self.base + UNHINTED.start {
+            machine.metadata_mappings -= 1;
+        } else {
+            machine.check_whole_pages(extent);
+        }
         Self::remove(machine, extent);
         Ok(())
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
         let machine = &mut *self.machine();
-        if extent.addr >= self.base + UNHINTED.start {
-            machine.check_whole_pages(extent);
-        }
         machine.may_fail()?;
+        if machine.refuses_discard {
+            return Err(Errno(libc::EINVAL));
+        }
+        assert!(
+            (extent.addr | extent.len).is_multiple_of(machine.page_size),
+            "{extent:x?} is not whole pages"
+        );
+        if extent.addr >= self.base + UNHINTED.start {
+            machine.note_discard(extent);
+        }
         // SAFETY: the caller's promise.
         unsafe { memory::discard(extent) }
     }
@@ -226,7 +177,9 @@ unsafe impl Kernel for Simulated {
         machine.check_whole_pages(old);
         let backing =
             machine.backing_at(old.addr).filter(|backing| backing.hugetlb_size().is_none()).unwrap();
+        let advice = machine.uniform_advice(old).ok_or(Errno(libc::EFAULT))?;
         let addr = self.place(machine, hint, len, align, backing)?;
+        machine.advise(Extent::new(addr, len), advice);
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
         // SAFETY: both ranges are the caller's, and they are apart.
         unsafe {
@@ -247,14 +200,33 @@ unsafe impl Kernel for Simulated {
         machine.may_fail()
     }
 
-    fn advise_thp(&self, extent: Extent, _: bool) -> Result<(), Errno> {
+    fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno> {
         let machine = &mut *self.machine();
         machine.check_whole_pages(extent);
-        machine.may_fail()
+        machine.may_fail().map(|()| machine.advise(extent, wanted))
     }
 
-    fn collapse(&self, extent: Extent) {
-        self.machine().check_whole_pages(extent);
+    unsafe fn keep_mergeable(&self, extent: Extent) {
+        self.machine().check_unused(extent);
+    }
+
+    fn collapse(&self, extent: Extent) -> Result<(), Errno> {
+        let machine = &mut *self.machine();
+        machine.check_whole_pages(extent);
+        machine.may_fail().map(|()| machine.collapse(extent))
+    }
+
+    fn split(&self, addr: usize) {
+        self.machine().split(addr);
+    }
+
+    fn resident(&self, extent: Extent) -> Option<usize> {
+        let machine = &mut *self.machine();
+        machine.may_fail().ok().map(|()| machine.resident(extent))
+    }
+
+    fn written(&self, extent: Extent) -> Option<usize> {
+        self.resident(extent)
     }
 
     fn prefer_node(&self, _: Extent, node: u32) {
@@ -274,7 +246,15 @@ unsafe impl Kernel for Simulated {
     }
 
     fn page_size(&self) -> usize {
-        memory::page_size()
+        self.machine().page_size
+    }
+
+    fn memory_limit(&self) -> Option<usize> {
+        Some(self.machine().memory_limit)
+    }
+
+    fn max_mappings(&self) -> usize {
+        self.machine().max_mappings
     }
 
     fn total_memory(&self) -> usize {

@@ -15,7 +15,7 @@
 
 use core::ops::Range;
 
-use super::class::Class;
+use crate::heap::class::Class;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
 
@@ -60,9 +60,9 @@ impl Bin {
     ///
     /// The calling thread owns the bin, or the bin is never opened.
     #[inline(always)]
-    pub(super) unsafe fn pop(&self) -> Option<usize> {
+    pub(in crate::heap) unsafe fn pop(&self) -> Option<usize> {
         let top = self.top.load(Relaxed);
-        // Release: a thief who reads this value must see the slots that earlier pushes wrote.
+        // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
         self.top.store(top.wrapping_sub(SLOT), Release);
         light_fence();
         if top <= self.floor.load(Relaxed) {
@@ -77,7 +77,7 @@ impl Bin {
     ///
     /// As for `pop`. The object is of the bin's class, and nothing else uses it again.
     #[inline(always)]
-    pub(super) unsafe fn push(&self, object: usize) -> bool {
+    pub(in crate::heap) unsafe fn push(&self, object: usize) -> bool {
         // SAFETY: the caller's promise.
         unsafe { self.push_below(&self.ceiling, object) }
     }
@@ -86,7 +86,7 @@ impl Bin {
     ///
     /// As for `push`, once the caller has checked that the object's node suits the bin.
     #[inline(always)]
-    pub(super) unsafe fn push_checked(&self, object: usize) -> bool {
+    pub(in crate::heap) unsafe fn push_checked(&self, object: usize) -> bool {
         // SAFETY: the caller's promise.
         unsafe { self.push_below(&self.checked_ceiling, object) }
     }
@@ -112,7 +112,7 @@ impl Bin {
     /// # Safety
     ///
     /// The calling thread owns the bin, and those slots hold free objects that suit it.
-    pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, check_nodes: bool) {
+    pub(in crate::heap) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, check_nodes: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
         self.floor.store(start as usize, Relaxed);
@@ -120,14 +120,14 @@ impl Bin {
         self.checked_ceiling.store(end as usize, Relaxed);
     }
 
-    pub(super) fn close(&self) {
+    pub(in crate::heap) fn close(&self) {
         self.floor.store(usize::MAX, Relaxed);
         self.ceiling.store(0, Relaxed);
         self.checked_ceiling.store(0, Relaxed);
     }
 
     /// The position of `top` in the slots that the bin was last opened on.
-    pub(super) fn height(&self, slots: &[AtomicUsize]) -> usize {
+    pub(in crate::heap) fn height(&self, slots: &[AtomicUsize]) -> usize {
         (self.top.load(Acquire).saturating_sub(slots.as_ptr() as usize) / SLOT).min(slots.len())
     }
 }

@@ -1,0 +1,245 @@
+//! How an arena shares its chunks out in blocks.
+//!
+//! It fills the chunk whose longest free run is the shortest that fits, so that others can empty.
+#![allow(unsafe_code, reason = "gives MBlocks back")]
+
+use core::ops::Range;
+
+use super::LockedArena;
+use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use crate::heap::chunk::Chunk;
+use crate::mblock::{Placement, Reach, Run};
+use crate::meta::MBLOCK;
+use crate::sys::invariant;
+use crate::tuning::WORTH_WATCHING;
+
+/// `len` blocks at a multiple of `align` blocks.
+#[derive(Clone, Copy)]
+pub(in crate::heap) struct Request {
+    pub len: usize,
+    pub align: usize,
+    pub placement: Placement,
+}
+
+impl Request {
+    /// The length and alignment of a run of MBlocks that is sure to hold it.
+    pub fn in_mblocks(self) -> (usize, usize) {
+        (self.len.div_ceil(BLOCKS_PER_MBLOCK), self.align.div_ceil(BLOCKS_PER_MBLOCK))
+    }
+
+    /// Whether it may start in the free end of the chunk before its MBlocks. That packs sizes such
+    /// as 0.6 or 1.1 MiB with no gaps.
+    fn may_straddle(self) -> bool {
+        self.placement != Placement::Spans && self.align == 1 && !self.len.is_multiple_of(BLOCKS_PER_MBLOCK)
+    }
+}
+
+/// Blocks that were just taken.
+#[derive(Clone, Copy)]
+pub(in crate::heap) struct Taken {
+    pub blocks: Blocks,
+    /// Whether `Blocks::head` and `Blocks::tail` are known to hold only zeroes.
+    pub fresh: [bool; 2],
+}
+
+impl LockedArena<'_> {
+    /// Takes blocks from a chunk, or else from the free lists.
+    pub fn take_blocks(&mut self, request: Request) -> Option<Taken> {
+        self.take_from_chunk(request).or_else(|| {
+            let (shared, last_tail) = (self.shared, self.state.last_tail[request.placement as usize]);
+            let after_last_tail = self.free_end_of(last_tail, request).and_then(|(_, overlap)| {
+                shared.mblocks.extend(
+                    last_tail,
+                    (request.len - overlap).div_ceil(BLOCKS_PER_MBLOCK),
+                    Reach::Lists,
+                )
+            });
+            let listed = || {
+                self.arena.node.allocate(
+                    shared.backing,
+                    request.placement,
+                    request.in_mblocks(),
+                    Reach::Lists,
+                )
+            };
+            self.take_from_run(request, after_last_tail.or_else(listed)?)
+        })
+    }
+
+    /// Like `take_blocks`, with a run that the caller got while the lock was dropped.
+    ///
+    /// # Safety
+    ///
+    /// The caller has just been given the run, for this request, and gives it up.
+    pub unsafe fn take_blocks_with(&mut self, request: Request, run: Run) -> Option<Taken> {
+        // Another thread may have added a chunk meanwhile.
+        let Some(taken) = self.take_from_chunk(request) else { return self.take_from_run(request, run) };
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.free_mblocks(run) };
+        Some(taken)
+    }
+
+    fn take_from_chunk(&mut self, Request { len, align, placement }: Request) -> Option<Taken> {
+        let chunks =
+            Some(&self.state.chunks[placement as usize]).filter(|_| len.max(align) < BLOCKS_PER_MBLOCK)?;
+        let (chunk, blocks) = chunks.find(len, |chunk| Some((chunk, chunk.first_fit(len, align)?)))?;
+        Some(Taken { blocks, fresh: [self.mark_used(chunk, blocks); 2] })
+    }
+
+    /// The chunk at `mblock`, if the request can start in its free end, and with how many blocks.
+    fn free_end_of(&self, mblock: usize, request: Request) -> Option<(&'static Chunk, usize)> {
+        let chunk = request.may_straddle().then(|| self.shared.page_map.chunk(mblock))??;
+        (self.owns(chunk) && chunk.placement() == request.placement)
+            .then(|| (chunk, chunk.trailing_free().min(request.len - 1)))
+            .filter(|&(_, overlap)| overlap > 0)
+    }
+
+    fn take_from_run(&mut self, request: Request, run: Run) -> Option<Taken> {
+        let before = self.free_end_of(run.start - 1, request);
+        let blocks =
+            Blocks::new(run.start * BLOCKS_PER_MBLOCK - before.map_or(0, |(_, len)| len), request.len);
+        let fresh_tail = self.keep_run(run, blocks.end, request.placement)?;
+        if request.may_straddle() {
+            self.state.last_tail[request.placement as usize] = blocks.end / BLOCKS_PER_MBLOCK;
+        }
+        let fresh_head =
+            before.zip(blocks.head()).is_some_and(|((chunk, _), head)| self.mark_used(chunk, head));
+        Some(Taken { blocks, fresh: [fresh_head, fresh_tail] })
+    }
+
+    /// Keeps a run that was just taken up to the block `end`, and says whether its tail is fresh.
+    /// On failure the whole run goes back.
+    fn keep_run(&mut self, run: Run, end: usize, placement: Placement) -> Option<bool> {
+        let shared = self.shared;
+        if let Some(heap) = shared
+            .mblocks
+            .page_heap_of(run.start)
+            .filter(|heap| heap.hints.split.get() * MBLOCK >= WORTH_WATCHING)
+        {
+            // A split hugepage that is put to use may become dense.
+            shared.pacer.notice_if(
+                [run.start, run.end() - 1].iter().any(|&end| heap.context.hugepage(end).is_split()),
+            );
+        }
+        let tail = Blocks { start: run.start * BLOCKS_PER_MBLOCK, end }.tail();
+        let fresh = tail.is_some_and(|tail| shared.mblocks.was_zeroed(tail.mblock()));
+        let kept = tail.map_or(Some(()), |tail| self.add_chunk(tail, placement, fresh));
+        let kept_end = kept.map_or(run.start, |()| end.div_ceil(BLOCKS_PER_MBLOCK));
+        // SAFETY: the run was just taken, and this part of it is not handed on.
+        unsafe { shared.free_mblocks(Run::between(kept_end, run.end())) };
+        kept.map(|()| fresh)
+    }
+
+    /// Makes a chunk of an MBlock whose first blocks are `used` and whose others are free.
+    pub fn add_chunk(&mut self, used: Blocks, placement: Placement, fresh: bool) -> Option<()> {
+        let (mblock, free) = (used.mblock(), used.len()..BLOCKS_PER_MBLOCK);
+        let context = self.shared.mblocks.page_heap_of(mblock)?.context;
+        let chunk = self.shared.page_map.record(mblock)?;
+        invariant!(chunk.arena.get() == 0 && context.node == self.arena.node_id);
+        chunk.mblock.set(mblock as u32);
+        chunk.node.set(context.node as u16);
+        chunk.backing.set(context.backing as u8);
+        chunk.placement.set(placement as u8);
+        chunk.fresh_from.set(if fresh { free.start } else { free.end } as u16);
+        chunk.longest.set(free.len() as u16);
+        chunk.free_blocks.reset_to(free.clone());
+        chunk.has_changed.set(true);
+        chunk.marked_at.set(0);
+        chunk.arena.set(self.arena.id);
+        self.count_free(chunk, (free.len() * BLOCK) as isize);
+        self.state.chunks[placement as usize].insert(chunk, free.len());
+        Some(())
+    }
+
+    /// Lets go of a chunk that is all free, or that one object has come to cover.
+    fn remove_chunk(&mut self, chunk: &'static Chunk) {
+        let free = usize::from(chunk.longest.get());
+        invariant!(self.owns(chunk) && (free == 0 || free == BLOCKS_PER_MBLOCK));
+        self.state.chunks[chunk.placement() as usize].remove(chunk, free);
+        self.count_free(chunk, -((free * BLOCK) as isize));
+        self.note_use(chunk, 0..BLOCKS_PER_MBLOCK);
+        chunk.has_idle.set(false);
+        if chunk.placement() == Placement::Spans {
+            chunk.clear_entries();
+        }
+        chunk.arena.set(0);
+    }
+
+    /// Marks free blocks as used, and says whether they hold only zeroes.
+    pub fn mark_used(&mut self, chunk: &'static Chunk, blocks: Blocks) -> bool {
+        let (within, fresh_from) = (blocks.within_mblock(), usize::from(chunk.fresh_from.get()));
+        chunk.fresh_from.set(fresh_from.max(within.end) as u16);
+        self.count_free(chunk, -((blocks.len() * BLOCK) as isize));
+        self.relist_chunk(chunk, chunk.take(within.clone()));
+        let released = self.note_use(chunk, within.clone());
+        within.start >= fresh_from || released == within.len()
+    }
+
+    /// Notes that blocks are no longer idle, and returns how many of them were released.
+    #[inline]
+    pub(super) fn note_use(&mut self, chunk: &Chunk, within: Range<usize>) -> usize {
+        if !chunk.has_idle.get() || chunk.idle.remove(within.clone()) == 0 {
+            return 0;
+        }
+        let released = chunk.released.remove(within);
+        self.count_released(chunk, -((released * BLOCK) as isize));
+        released
+    }
+
+    /// Extends an object to the block `end`. It already has the rest of its last MBlock.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the object, and gives up `added`: the MBlocks that it has just been given
+    /// behind it. If the object's last MBlock is a chunk, that is this arena's.
+    pub unsafe fn finish_extending(
+        &mut self,
+        object: Blocks,
+        added: Run,
+        end: usize,
+        placement: Placement,
+    ) -> Option<()> {
+        if added.len > 0 {
+            self.keep_run(added, end, placement)?;
+        }
+        let is_covered = Blocks { start: object.start, end }.whole().indices().contains(&(added.start - 1));
+        if let Some(chunk) = self.shared.page_map.chunk(added.start - 1).filter(|_| is_covered) {
+            self.remove_chunk(chunk);
+        }
+        Some(())
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the blocks, which lie in this chunk of this arena. Nothing uses them again.
+    pub unsafe fn give_blocks(&mut self, chunk: &'static Chunk, blocks: Blocks) {
+        self.count_free(chunk, (blocks.len() * BLOCK) as isize);
+        chunk.note_change();
+        // SAFETY: the caller's promise.
+        unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
+    }
+
+    /// # Safety
+    ///
+    /// As for `give_blocks`. The blocks already count as free.
+    pub(super) unsafe fn list_blocks(&mut self, chunk: &'static Chunk, within: Range<usize>) {
+        invariant!(self.owns(chunk));
+        self.relist_chunk(chunk, chunk.give(within));
+        if usize::from(chunk.longest.get()) == BLOCKS_PER_MBLOCK {
+            self.remove_chunk(chunk);
+            // SAFETY: every block of the MBlock is free, and the arena has let go of it.
+            unsafe { self.shared.free_mblocks(Run::new(chunk.mblock.get() as usize, 1)) };
+        }
+    }
+
+    #[inline]
+    pub(super) fn relist_chunk(&mut self, chunk: &'static Chunk, longest: usize) {
+        let before = chunk.longest.get().into();
+        if longest != before {
+            let chunks = &mut self.state.chunks[chunk.placement() as usize];
+            chunk.longest.set(longest as u16);
+            chunks.remove(chunk, before);
+            chunks.insert(chunk, longest);
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Moves small objects between spans and arrays of addresses, a batch for each taking of the lock.
+//!
+//! Objects come from the fullest spans, so that the others can empty.
+#![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
+
+use super::{LockedArena, Request};
+use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use crate::heap::chunk::Chunk;
+use crate::heap::class::Class;
+use crate::heap::span::Span;
+use crate::mblock::{Placement, Run};
+use crate::meta::List;
+use crate::sync::{AtomicUsize, Ordering::Relaxed};
+use crate::sys::{OrAbort, invariant};
+use crate::tuning::SPAN_LISTS;
+
+/// Copies the addresses from `from` onwards to the front.
+pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
+    for (target, source) in slots.iter().zip(slots.iter().skip(from)) {
+        target.store(source.load(Relaxed), Relaxed);
+    }
+}
+
+/// Whether the addresses go up from `first` in steps of `size`.
+#[inline]
+fn is_sequence(slots: &[AtomicUsize], first: usize, size: usize) -> bool {
+    let error = |(index, slot): (usize, &AtomicUsize)| slot.load(Relaxed) ^ (first + index * size);
+    let mut errors = slots.iter().enumerate().map(error);
+    // Looking at the last address first rules most arrays out at once.
+    errors.next_back().is_none_or(|last| last == 0 && errors.fold(0, |all, one| all | one) == 0)
+}
+
+impl Request {
+    pub fn for_span(class: Class) -> Self {
+        Self { len: class.shape().blocks.into(), align: 1, placement: Placement::Spans }
+    }
+}
+
+impl LockedArena<'_> {
+    /// Fills the front of `slots` with objects, the first to use last. Returns how many, if any.
+    pub fn take_objects(&mut self, class: Class, slots: &[AtomicUsize]) -> Option<usize> {
+        let mut wanted = slots;
+        while !wanted.is_empty()
+            && let Some(span) = self.fullest_span(class).or_else(|| self.new_span(class))
+        {
+            let count = self.take_from_span(span, class, wanted);
+            wanted = wanted.get(..wanted.len() - count).or_abort("a span gives no more than is wanted");
+        }
+        if !wanted.is_empty() {
+            shift_down(slots, wanted.len());
+        }
+        Some(slots.len() - wanted.len()).filter(|&count| count > 0)
+    }
+
+    /// Takes one object, with a run that the caller got while the lock was dropped.
+    ///
+    /// # Safety
+    ///
+    /// The caller has just been given the run, for a span, and gives it up.
+    pub unsafe fn take_object_with(&mut self, class: Class, run: Run) -> Option<usize> {
+        // SAFETY: the caller's promise, and the blocks are taken here.
+        let span = unsafe {
+            let blocks = self.take_blocks_with(Request::for_span(class), run)?.blocks;
+            self.add_span(class, blocks)?
+        };
+        let slot = [AtomicUsize::new(0)];
+        self.take_from_span(span, class, &slot);
+        Some(slot[0].load(Relaxed))
+    }
+
+    #[inline]
+    fn fullest_span(&self, class: Class) -> Option<&'static Span> {
+        self.state.partial[class.index()].iter().find_map(List::front)
+    }
+
+    #[inline]
+    fn take_from_span(&mut self, span: &'static Span, class: Class, slots: &[AtomicUsize]) -> usize {
+        let (shape, free) = (class.shape(), span.free_count());
+        let count = span.take(class.size(), slots);
+        let taken = slots.get(slots.len() - count..).and_then(|taken| taken.last().zip(taken.first()));
+        let (lowest, highest) = taken.or_abort("a listed span has a free object");
+        let chunk = self.shared.page_map.chunk_at(lowest.load(Relaxed));
+        self.count_free(chunk, -((count * class.size()) as isize));
+        if chunk.has_idle.get() {
+            let block = |addr: usize| addr / BLOCK % BLOCKS_PER_MBLOCK;
+            self.note_use(
+                chunk,
+                block(lowest.load(Relaxed))..block(highest.load(Relaxed) + class.size() - 1) + 1,
+            );
+        }
+        let (from, to) = (shape.list_for(free), shape.list_for(free - count));
+        if from != to {
+            self.span_list(class, from).remove(span);
+            if to > 0 {
+                self.span_list(class, to).push_front(span);
+            }
+        }
+        count
+    }
+
+    /// `list` is a result of `Shape::list_for`, and not zero.
+    #[inline(always)]
+    fn span_list(&mut self, class: Class, list: usize) -> &mut List<Span> {
+        invariant!((1..=SPAN_LISTS).contains(&list));
+        &mut self.state.partial[class.index()][list.wrapping_sub(1) % SPAN_LISTS]
+    }
+
+    #[inline(never)]
+    fn new_span(&mut self, class: Class) -> Option<&'static Span> {
+        let blocks = self.take_blocks(Request::for_span(class))?.blocks;
+        // SAFETY: the blocks were just taken, for this.
+        unsafe { self.add_span(class, blocks) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller has just taken the blocks from this arena, for a span of this class.
+    unsafe fn add_span(&mut self, class: Class, blocks: Blocks) -> Option<&'static Span> {
+        let chunk = self.shared.page_map.chunk_at(blocks.addr());
+        let Some(table) = chunk.spans.get().or_else(|| self.shared.mblocks.metadata().zeroed_pages()) else {
+            // SAFETY: the caller's promise.
+            unsafe { self.give_blocks(chunk, blocks) };
+            return None;
+        };
+        chunk.spans.set(Some(table));
+        let span = chunk.add_span(table, blocks);
+        span.begin(blocks.addr(), class);
+        self.count_free(chunk, (blocks.len() * BLOCK) as isize);
+        self.span_list(class, SPAN_LISTS).push_back(span);
+        Some(span)
+    }
+
+    /// Frees the objects that are this arena's, and returns the others, moved to the front.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds each of the small objects, and nothing uses them again.
+    pub unsafe fn give_own_objects<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
+        let (mut rest, mut keep) = (objects.iter(), objects.iter());
+        let mut next = rest.next().map(|slot| slot.load(Relaxed));
+        while let Some(object) = next {
+            next = rest.next().map(|slot| slot.load(Relaxed));
+            let chunk = self.shared.page_map.chunk_at(object);
+            if !self.owns(chunk) {
+                keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
+                continue;
+            }
+            let span = chunk.span_at(object);
+            let (class, index, free) = (span.class(), span.index_of(object), span.free_count());
+            let (shape, mut count) = (class.shape(), 1);
+            if next == Some(object + class.size())
+                && let Some(most) = usize::from(shape.objects).checked_sub(index + 2)
+                && let others = rest.as_slice().get(..most).unwrap_or(rest.as_slice())
+                && is_sequence(others, object + 2 * class.size(), class.size())
+            {
+                // A collection is mostly dropped in the order in which it was built.
+                count = others.len() + 2;
+                next = rest.nth(others.len()).map(|slot| slot.load(Relaxed));
+                span.give_run(index..index + count);
+            } else {
+                // Neighbours tend to be freed together, so gather all that share a word of the bitmap.
+                let first = span.word_addr(index, class.size());
+                let len = usize::from(shape.objects).wrapping_sub(index & !63).min(64) * class.size();
+                let mut bits = 1u64 << (index % 64);
+                while let Some(offset) =
+                    next.map(|object| object.wrapping_sub(first)).filter(|&offset| offset < len)
+                {
+                    bits |= 1 << (shape.index_at(offset) % 64);
+                    count += 1;
+                    next = rest.next().map(|slot| slot.load(Relaxed));
+                }
+                span.give(index, bits, count);
+            }
+            self.count_free(chunk, (count * class.size()) as isize);
+            chunk.note_change();
+            if shape.list_for(free) != shape.list_for(free + count) || free + count == shape.objects.into() {
+                // SAFETY: the span's bitmap says which objects are free, and the caller gave these up.
+                unsafe { self.relist_span(chunk, span, class, free) };
+            }
+        }
+        objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
+    }
+
+    /// Moves a span that had `was_free` free objects to the back of the list that now suits it, or
+    /// frees its blocks if it is empty.
+    ///
+    /// # Safety
+    ///
+    /// The span lies in this chunk of this arena, and nothing uses the objects that it calls free.
+    #[inline]
+    pub(super) unsafe fn relist_span(
+        &mut self,
+        chunk: &'static Chunk,
+        span: &'static Span,
+        class: Class,
+        was_free: usize,
+    ) {
+        let shape = class.shape();
+        if was_free > 0 {
+            self.span_list(class, shape.list_for(was_free)).remove(span);
+        }
+        match span.free_count() {
+            0 => {}
+            // SAFETY: the caller's promise, and all of the span's objects are free.
+            free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
+            free => self.span_list(class, shape.list_for(free)).push_back(span),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The span is on no list, and none of its objects is lent.
+    #[inline(never)]
+    unsafe fn remove_span(&mut self, chunk: &'static Chunk, span: &'static Span) {
+        let blocks = span.blocks();
+        #[cfg(debug_assertions)]
+        // SAFETY: the caller's promise.
+        unsafe {
+            crate::heap::marks::wipe_free_marks(chunk, span);
+        }
+        chunk.remove_span(blocks);
+        // SAFETY: the blocks were the span's, and the caller says that it is unused.
+        unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
+    }
+}

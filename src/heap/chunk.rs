@@ -1,0 +1,182 @@
+//! The page map's record of one MBlock.
+//!
+//! An MBlock that is shared out in blocks is a *chunk*. It holds either spans or large objects, and
+//! belongs to an arena, whose lock guards the record. Whoever holds an object may read the arena, the
+//! node and that object's entry with no lock. An MBlock that one object covers fully is no chunk, and
+//! uses only the entry of an object that starts in it.
+#![allow(unsafe_code, reason = "declares the record zeroable")]
+
+use core::ops::Range;
+
+use super::bitmap::Bitmap;
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::span::{Span, SpanTable};
+use crate::mblock::{Placement, round_up};
+use crate::meta::{Flag, Link, Linked, Links, U8, U16, U32, U64, Zeroable};
+use crate::sys::{OrAbort, invariant};
+
+/// A set of one MBlock's blocks, or of the entries of its span table.
+pub(super) type BlockSet = Bitmap<{ BLOCKS_PER_MBLOCK / 64 }>;
+
+/// The entry of a large object whose length is in `long_lens`.
+const LONG: u8 = u8::MAX;
+
+#[repr(C, align(64))]
+pub(super) struct Chunk {
+    /// Made when the MBlock first holds a span, and kept for good.
+    pub spans: Link<SpanTable>,
+    /// The id of the chunk's arena, or zero if the MBlock is no chunk.
+    pub arena: U16,
+    pub node: U16,
+    pub mblock: U32,
+    pub backing: U8,
+    pub placement: U8,
+    /// Whether anything was freed here since `idle` was last worked out.
+    pub has_changed: Flag,
+    /// False only if `idle` is empty, so that allocation need not look at it.
+    pub has_idle: Flag,
+    /// The length of the longest run of free blocks.
+    pub longest: U16,
+    /// Blocks from this one up were never handed out since the kernel zeroed them.
+    pub fresh_from: U16,
+    /// The scavenger's tick at which `idle` was last worked out.
+    pub marked_at: U32,
+    links: Links<Self>,
+    /// Two objects of `LONG` blocks or more can start in one MBlock only at its two ends.
+    long_lens: [U64; 2],
+    pub free_blocks: BlockSet,
+    used_entries: BlockSet,
+    /// Blocks, free or inside spans, that no object has used since `marked_at`.
+    pub idle: BlockSet,
+    /// The idle blocks that have gone back to the kernel. They hold only zeroes.
+    pub released: BlockSet,
+    /// For each block of a span, its entry in the span table. For the first block of a large object,
+    /// its length. Otherwise zero, unless the chunk holds spans.
+    entries: [U8; BLOCKS_PER_MBLOCK],
+}
+
+// SAFETY: every field is.
+unsafe impl Zeroable for Chunk {}
+
+impl Linked for Chunk {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
+impl Chunk {
+    #[inline]
+    pub fn placement(&self) -> Placement {
+        Placement::from_index(self.placement.get())
+    }
+
+    pub fn blocks(&self, within: Range<usize>) -> Blocks {
+        Blocks::new(self.mblock.get() as usize * BLOCKS_PER_MBLOCK + within.start, within.len())
+    }
+
+    /// The lowest `len` free blocks at a multiple of `align`.
+    pub fn first_fit(&self, len: usize, align: usize) -> Option<Blocks> {
+        if usize::from(self.longest.get()) < len {
+            return None;
+        }
+        self.free_blocks.runs().find_map(|run| {
+            let start = round_up(run.start, align);
+            (start + len <= run.end).then(|| self.blocks(start..start + len))
+        })
+    }
+
+    pub fn is_free(&self, blocks: Blocks) -> bool {
+        self.free_blocks.contains(blocks.within_mblock())
+    }
+
+    /// The number of free blocks at the end of the MBlock.
+    pub fn trailing_free(&self) -> usize {
+        self.free_blocks.run_around(BLOCKS_PER_MBLOCK..BLOCKS_PER_MBLOCK)
+    }
+
+    /// Marks free blocks as used, and returns the length of the longest free run after that.
+    pub fn take(&self, within: Range<usize>) -> usize {
+        invariant!(self.free_blocks.contains(within.clone()));
+        let longest = self.longest.get().into();
+        let was_longest = self.free_blocks.run_around(within.clone()) == longest;
+        self.free_blocks.flip(within);
+        if was_longest { self.free_blocks.runs().map(|run| run.len()).max().unwrap_or(0) } else { longest }
+    }
+
+    /// The reverse of `take`, with the same result.
+    pub fn give(&self, within: Range<usize>) -> usize {
+        invariant!(self.free_blocks.next(true, within.start) >= within.end);
+        self.free_blocks.flip(within.clone());
+        self.free_blocks.run_around(within).max(self.longest.get().into())
+    }
+
+    /// Other threads read this cache line, so it is written only when that changes it.
+    #[inline(always)]
+    pub fn note_change(&self) {
+        if !self.has_changed.get() {
+            self.has_changed.set(true);
+        }
+    }
+
+    /// Gives `blocks` an entry in the span table.
+    pub fn add_span(&self, table: &'static SpanTable, blocks: Blocks) -> &'static Span {
+        let entry = self.used_entries.next(false, 0);
+        let span = table.get(entry).or_abort("there are as many entries as blocks");
+        self.used_entries.flip(entry..entry + 1);
+        let slots = self.entries.get(blocks.within_mblock()).or_abort("a span lies in one MBlock");
+        slots.iter().for_each(|slot| slot.set(entry as u8));
+        span
+    }
+
+    pub fn remove_span(&self, blocks: Blocks) {
+        let entry = self.entry_at(blocks.addr());
+        invariant!(self.used_entries.contains(entry..entry + 1));
+        self.used_entries.flip(entry..entry + 1);
+    }
+
+    /// Readies a chunk that held spans for any other use.
+    pub fn clear_entries(&self) {
+        invariant!(self.used_entries.count() == 0);
+        self.entries.iter().for_each(|entry| entry.set(0));
+    }
+
+    /// The chunk's spans, each with its entry.
+    pub fn each_span(&self) -> impl Iterator<Item = (usize, &'static Span)> {
+        self.used_entries.runs().flatten().map(|entry| (entry, self.span(entry)))
+    }
+
+    #[inline(always)]
+    pub fn span(&self, entry: usize) -> &'static Span {
+        &self.spans.get().or_abort("a small object's chunk has spans")[entry % BLOCKS_PER_MBLOCK]
+    }
+
+    /// The span of a small object.
+    #[inline(always)]
+    pub fn span_at(&self, object: usize) -> &'static Span {
+        self.span(self.entry_at(object))
+    }
+
+    #[inline(always)]
+    fn entry_at(&self, addr: usize) -> usize {
+        self.entries[addr / BLOCK % BLOCKS_PER_MBLOCK].get().into()
+    }
+
+    /// Records the length of the large object that starts at a block, or with zero that none does.
+    #[inline]
+    pub fn set_large_len(&self, start: usize, len: usize) {
+        let block = start % BLOCKS_PER_MBLOCK;
+        if len >= LONG.into() {
+            self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].set(len as u64);
+        }
+        self.entries[block].set(len.min(LONG.into()) as u8);
+    }
+
+    #[cfg(any(debug_assertions, test, fuzzing))]
+    pub fn large_len(&self, start: usize) -> usize {
+        let block = start % BLOCKS_PER_MBLOCK;
+        match self.entries[block].get() {
+            LONG => self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].get() as usize,
+            len => len.into(),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Moves a split hugepage back onto a THP, if the kernel agrees that it is dense.
+
+use super::arenas::Arenas;
+use crate::mblock::{PageHeap, Run};
+use crate::tuning::COLLAPSE_DIVISOR;
+
+/// Whether a hugepage with `missing` bytes that are not resident should be collapsed.
+pub(super) fn is_dense(arenas: &Arenas, hugepage: Run, missing: usize) -> bool {
+    // Near the limit, a collapse must add nothing to the footprint.
+    missing <= (hugepage.extent().len / COLLAPSE_DIVISOR).min(arenas.shared.gauges.headroom.get())
+}
+
+/// `resident` is what `Kernel::resident` says of the hugepage. Returns whether it is whole now.
+pub(super) fn collapse_if_dense(
+    arenas: &Arenas,
+    page_heap: &PageHeap,
+    hugepage: Run,
+    resident: usize,
+) -> bool {
+    let (shared, extent) = (arenas.shared, hugepage.extent());
+    let is_dense = |bytes: usize| is_dense(arenas, hugepage, extent.len - bytes);
+    // Pages that were only read, or that a fork shares, cost nothing until they are collapsed.
+    if !(is_dense(resident)
+        && shared.kernel.written(extent).is_none_or(is_dense)
+        && page_heap.collapse(hugepage))
+    {
+        return false;
+    }
+    for chunk in hugepage.indices().filter_map(|mblock| shared.page_map.chunk(mblock)) {
+        if let Some(mut arena) = arenas.lock_chunk(chunk) {
+            arena.forget_released(chunk);
+        }
+    }
+    true
+}

@@ -1,0 +1,187 @@
+//! Objects that are too large, or too strictly aligned, for a class.
+//!
+//! Such an object is a range of blocks. The MBlocks that it covers fully come straight from the
+//! MBlock layer, and its ends lie in chunks. It is *dense* and lies on hugepages, or *sparse* and lies
+//! on small pages, as the `forecast` for its size says. The `sampler` keeps that up to date.
+#![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
+
+mod contents;
+mod forecast;
+mod resize;
+mod sampler;
+
+use core::alloc::Layout;
+
+use forecast::{History, Outlook};
+use sampler::Sampler;
+
+use super::arena::{Request, Taken};
+use super::arenas::{Arenas, Client};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::class::MAX_SMALL;
+use super::shared::Shared;
+use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
+use crate::meta::MBLOCK;
+use crate::sys::Backing;
+use crate::tuning::{REMAPPABLE, SAMPLES, SPARSE_PERCENT, WORTH_DISCARDING};
+
+/// The hugepage that `mremap` moves whole.
+const REMAP_UNIT: usize = 2 << 20;
+
+/// The request for a dense object, unless it is beyond the address space.
+#[inline]
+fn request_for(layout: Layout) -> Option<Request> {
+    let unit = if layout.size() >= REMAPPABLE { REMAP_UNIT } else { BLOCK };
+    (layout.size().max(layout.align()) <= MAX_BYTES).then(|| Request {
+        len: round_up(layout.size().max(1), unit) / BLOCK,
+        align: layout.align().max(unit) / BLOCK,
+        placement: Placement::Dense,
+    })
+}
+
+#[inline]
+pub(super) fn blocks_of(object: usize, layout: Layout) -> Blocks {
+    Blocks::new(object / BLOCK, request_for(layout).map_or(0, |request| request.len))
+}
+
+fn sparse(request: Request) -> Request {
+    Request { placement: Placement::Sparse, ..request }
+}
+
+pub(super) struct LargeObjects {
+    shared: &'static Shared,
+    arenas: &'static Arenas,
+    pub sampler: Sampler,
+    /// Whether objects may lie on small pages when THPs could be had.
+    predicts: bool,
+}
+
+impl LargeObjects {
+    pub fn new(arenas: &'static Arenas, may_split: bool) -> Option<&'static Self> {
+        let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
+        let predicts = may_split && shared.backing == Backing::Thp;
+        shared.mblocks.metadata().place(|| Self { shared, arenas, sampler, predicts })
+    }
+
+    fn history(&self, request: Request, is_zeroed: bool) -> Option<&'static History> {
+        let is_predicted = self.predicts && request.len > MAX_SMALL / BLOCK;
+        is_predicted.then(|| &self.sampler.forecast.histories(request.len)[usize::from(is_zeroed)])
+    }
+
+    /// The caller holds no lock.
+    #[inline]
+    pub fn allocate(&self, client: Client<'_>, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
+        let request = request_for(layout)?;
+        let dense =
+            |reach| self.arenas.take_blocks(client, request, reach).map(|taken| self.ready(taken, is_zeroed));
+        let Some(history) = self.history(request, is_zeroed) else { return dense(Reach::Kernel) };
+        let warm = match history.outlook() {
+            Outlook::Dense => dense(Reach::Lists),
+            Outlook::Sparse if !self.has_head(request) => {
+                let reused = self.arenas.take_blocks(client, sparse(request), Reach::Lists);
+                reused.map(|taken| self.ready_sparse(taken, history, is_zeroed, false))
+            }
+            Outlook::Sparse | Outlook::Unknown => None,
+        };
+        warm.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed))
+    }
+
+    /// Whether an object is so large that only its first whole hugepage is sampled.
+    fn has_head(&self, request: Request) -> bool {
+        request.len * BLOCK >= 2 * self.shared.kernel.thp_size()
+    }
+
+    /// The heap may have to grow, so this is the time to look at the samples, and to take another.
+    #[inline(never)]
+    fn allocate_by_forecast(
+        &self,
+        client: Client<'_>,
+        request: Request,
+        history: &History,
+        is_zeroed: bool,
+    ) -> Option<Blocks> {
+        let (shared, bytes) = (self.shared, request.len * BLOCK);
+        let (thp, mblocks) =
+            (client.node.first.node.page_heap(Backing::Thp), request.len.div_ceil(BLOCKS_PER_MBLOCK));
+        let take = |request| self.arenas.take_blocks(client, request, Reach::Kernel);
+        // The starter lies on small pages anyway, and the reserve is resident anyway.
+        if thp.fits_starter(mblocks) || thp.hints.free_in_reserve.get() >= mblocks {
+            return take(request).map(|taken| self.ready(taken, is_zeroed));
+        }
+        self.sampler.refresh(history, is_zeroed);
+        let is_sample = history.wants_sample(bytes.max(thp.context.granule * MBLOCK), shared.kernel.now_ms());
+        let is_sparse = history.outlook() == Outlook::Sparse || bytes > shared.gauges.headroom.get();
+        if is_sparse || (is_sample && !self.has_head(request)) {
+            return take(sparse(request)).map(|taken| self.ready_sparse(taken, history, is_zeroed, true));
+        }
+        let object = self.ready(take(request)?, is_zeroed);
+        if is_sample {
+            // SAFETY: the object was just taken, and a discard leaves zeroes.
+            unsafe { self.sampler.add_by_head(history, object) };
+        }
+        Some(object)
+    }
+
+    /// The last resort of `allocate`.
+    pub fn allocate_anywhere(&self, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
+        let request = request_for(layout)?;
+        let mut requests = [request, sparse(request)].into_iter().take(1 + usize::from(self.predicts));
+        requests
+            .find_map(|request| self.arenas.take_blocks_anywhere(request))
+            .map(|taken| self.ready(taken, is_zeroed))
+    }
+
+    #[inline]
+    fn ready(&self, taken: Taken, is_zeroed: bool) -> Blocks {
+        if is_zeroed {
+            // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
+            unsafe { contents::zero(self.shared, taken) };
+        }
+        taken.blocks
+    }
+
+    /// Reused memory still has the pages that earlier objects touched, and inside a sparse object
+    /// they would stay for good. So free them, as far as the budget for system calls goes.
+    fn ready_sparse(&self, taken: Taken, history: &History, is_zeroed: bool, wants_sample: bool) -> Blocks {
+        let (shared, object) = (self.shared, taken.blocks);
+        let (extent, forecast) = (object.extent(), self.sampler.forecast);
+        let may_call =
+            |calls: usize| wants_sample || forecast.try_spend(calls as u64, shared.kernel.now_ms());
+        let is_fresh = contents::is_fresh(shared, taken);
+        let wants_discard = !is_fresh
+            && if is_zeroed {
+                extent.len >= WORTH_DISCARDING || may_call(1)
+            } else {
+                // What the object would touch anyway may stay, so that work in rounds takes no faults.
+                let (least, most) =
+                    (history.percents().min().unwrap_or(0), history.percents().max().unwrap_or(0));
+                let usual =
+                    (extent.len * (most + most / 4) / 100 + 2 * BLOCK).min(extent.len * SPARSE_PERCENT / 100);
+                (wants_sample || least < SPARSE_PERCENT)
+                    && may_call(1)
+                    && shared.kernel.resident(extent).is_some_and(|stale| stale > usual)
+            };
+        // SAFETY: the blocks were just taken.
+        let is_discarded = wants_discard && unsafe { contents::discard(shared, object) };
+        if is_discarded && !wants_sample && may_call(SAMPLES) {
+            self.sampler.refresh(history, is_zeroed);
+            self.sampler.add(history, object, false);
+        } else if wants_sample
+            && (is_discarded || !wants_discard)
+            && shared.mblocks.on_small_pages(extent).all(|is_small| is_small)
+        {
+            self.sampler.add(history, object, false);
+        }
+        self.ready(taken, is_zeroed && !is_discarded)
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the large object, and nothing uses it again.
+    #[inline]
+    pub unsafe fn free(&self, object: Blocks) {
+        self.sampler.retire(object);
+        // SAFETY: the caller's promise.
+        unsafe { self.arenas.give_blocks(object) };
+    }
+}

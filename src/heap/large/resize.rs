@@ -1,0 +1,192 @@
+//! Gives a large object another large size.
+//!
+//! Faulting memory in costs more than copying it, so for a dense object what is resident is tried
+//! first. A sparse object stays sparse: its pages move, or only those that hold anything are copied.
+#![allow(unsafe_code, reason = "moves objects")]
+
+use core::alloc::Layout;
+use core::ptr;
+
+use super::forecast::Outlook;
+use super::{LargeObjects, blocks_of, contents, request_for, sparse};
+use crate::heap::arena::{Request, Taken};
+use crate::heap::arenas::Client;
+use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use crate::heap::pacer::Check;
+use crate::mblock::{Placement, Reach, Run};
+use crate::tuning::{DENSE_PERCENT, MAX_ORGANIC_GROWTH, REMAPPABLE};
+
+impl LargeObjects {
+    /// Returns the object's new blocks.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the object, whose layout is `old`, and no lock. The alignment stays. After
+    /// success nothing uses the old address.
+    pub unsafe fn resize(
+        &self,
+        client: Client<'_>,
+        object: usize,
+        old: Layout,
+        new: Layout,
+    ) -> Option<Blocks> {
+        let (blocks, request) = (blocks_of(object, old), request_for(new)?);
+        let resized = Blocks::new(blocks.start, request.len);
+        if resized == blocks {
+            return Some(blocks);
+        }
+        self.sampler.retire(blocks);
+        // SAFETY: the caller's promise, and the target was just taken.
+        let copy_to = |target| unsafe { self.move_contents(blocks, target, old.size().min(new.size())) };
+        if resized.end < blocks.end {
+            // SAFETY: the caller gives up the end.
+            let shrunk = unsafe { self.shrink(client, blocks, resized) };
+            return shrunk.or_else(|| self.allocate(client, new, false).map(copy_to));
+        }
+        let is_sparse = self.is_mostly_untouched(blocks);
+        let is_jump = request.len > MAX_ORGANIC_GROWTH * blocks.len() && blocks.len() * BLOCK < REMAPPABLE;
+        if !is_sparse
+            && is_jump
+            && self.history(request, false).is_some_and(|history| history.outlook() != Outlook::Dense)
+        {
+            // The old contents say little about so much new capacity.
+            return self.allocate(client, new, false).map(copy_to);
+        }
+        let request = if is_sparse { sparse(request) } else { request };
+        let in_place = |reach| self.grow_in_place(client, blocks, resized, request.placement, reach);
+        let elsewhere = |reach| {
+            let taken = self.arenas.take_blocks(client, request, reach)?;
+            // SAFETY: as for `copy_to`.
+            Some(if is_sparse {
+                unsafe { self.move_sparsely(blocks, taken, old.size()) }
+            } else {
+                copy_to(taken.blocks)
+            })
+        };
+        in_place(Reach::Lists)
+            .or_else(|| (!is_sparse).then(|| elsewhere(Reach::Lists))?)
+            .or_else(|| in_place(Reach::Kernel))
+            // SAFETY: the caller's promise.
+            .or_else(|| unsafe { self.remap(blocks, request) })
+            .or_else(|| elsewhere(Reach::Kernel))
+    }
+
+    /// A THP is resident as a whole, so a short object on THPs is not worth asking about.
+    fn is_mostly_untouched(&self, object: Blocks) -> bool {
+        let extent = object.extent();
+        self.predicts
+            && (extent.len >= REMAPPABLE
+                || self.shared.mblocks.on_small_pages(extent).any(|is_small| is_small))
+            && self.sampler.percent_resident(extent) < DENSE_PERCENT
+    }
+
+    /// Copies `len` bytes to `target`, frees `object`, and returns `target`.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds both, and they are at least that long. Nothing uses `object` again.
+    pub unsafe fn move_contents(&self, object: Blocks, target: Blocks, len: usize) -> Blocks {
+        // SAFETY: the caller's promise.
+        unsafe {
+            ptr::copy_nonoverlapping(object.addr() as *const u8, target.addr() as *mut u8, len);
+            self.free(object);
+        }
+        target
+    }
+
+    /// # Safety
+    ///
+    /// As for `move_contents`. The caller has just taken `target`.
+    unsafe fn move_sparsely(&self, object: Blocks, target: Taken, len: usize) -> Blocks {
+        // SAFETY: the caller's promise, and the sparse copy goes only to memory that holds zeroes.
+        unsafe {
+            if !(contents::is_fresh(self.shared, target) || contents::discard(self.shared, target.blocks)) {
+                return self.move_contents(object, target.blocks, len);
+            }
+            contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
+            self.free(object);
+        }
+        target.blocks
+    }
+
+    fn grow_in_place(
+        &self,
+        client: Client<'_>,
+        object: Blocks,
+        resized: Blocks,
+        placement: Placement,
+        reach: Reach,
+    ) -> Option<Blocks> {
+        let (shared, last) = (self.shared, (object.end - 1) / BLOCKS_PER_MBLOCK);
+        let context = shared.mblocks.page_heap_of(last)?.context;
+        let more = resized.end.div_ceil(BLOCKS_PER_MBLOCK) - (last + 1);
+        // New MBlocks get the placement of the last one.
+        if more > 0
+            && (context.hugepage(last).placement() == Placement::Sparse) != (placement == Placement::Sparse)
+        {
+            return None;
+        }
+        let chunk = shared.page_map.chunk(last);
+        let arena = chunk.map_or_else(
+            || client.binding.arena_on(self.arenas.on_node(context.node)),
+            |chunk| self.arenas.of(chunk),
+        );
+        // The rest of the last MBlock comes first, so that nobody takes it while the lock is dropped.
+        let rest = Blocks { start: object.end, end: resized.end }.head().zip(chunk);
+        if let Some((rest, chunk)) = rest {
+            let mut arena = arena.lock();
+            chunk.is_free(rest).then(|| arena.mark_used(chunk, rest))?;
+        }
+        let added =
+            if more == 0 { Some(Run::new(last + 1, 0)) } else { shared.mblocks.extend(last, more, reach) };
+        let mut arena = arena.lock();
+        // SAFETY: the caller holds the object, the MBlocks were just taken, and the arena is the chunk's.
+        if added
+            .and_then(|added| unsafe { arena.finish_extending(object, added, resized.end, placement) })
+            .is_none()
+        {
+            // SAFETY: these blocks were taken above, and not handed on.
+            rest.inspect(|&(rest, chunk)| unsafe { arena.give_blocks(chunk, rest) });
+            return None;
+        }
+        if reach == Reach::Kernel {
+            shared.pacer.ask_for(Check::Grew);
+        }
+        Some(resized)
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds `object`, and nothing uses what lies beyond `kept` again.
+    unsafe fn shrink(&self, client: Client<'_>, object: Blocks, kept: Blocks) -> Option<Blocks> {
+        let mut dropped = Blocks { start: kept.end, end: object.end };
+        if let Some(tail) = kept.tail().filter(|tail| object.whole().indices().contains(&tail.mblock())) {
+            let context = self.shared.mblocks.page_heap_of(tail.mblock())?.context;
+            let arena = client.binding.arena_on(self.arenas.on_node(context.node));
+            arena.lock().add_chunk(tail, context.hugepage(tail.mblock()).placement(), false)?;
+            dropped.start = tail.start + BLOCKS_PER_MBLOCK;
+        }
+        // SAFETY: the caller's promise, and the new end now lies in a chunk or on a boundary.
+        unsafe { self.arenas.give_blocks(dropped) };
+        Some(kept)
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds `object`, and after success nothing uses its old addresses.
+    unsafe fn remap(&self, object: Blocks, request: Request) -> Option<Blocks> {
+        if object.len() * BLOCK < REMAPPABLE || object.head().or(object.tail()).is_some() {
+            return None;
+        }
+        let (shared, old) = (self.shared, object.whole());
+        // Discard the span tables first: after `mremap`, another thread may map these addresses.
+        shared.page_map.discard_span_tables(old);
+        // SAFETY: the caller's promise.
+        let new = unsafe {
+            shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
+        }?;
+        shared.pacer.ask_for(Check::Grew);
+        shared.pacer.notice_if(request.placement == Placement::Sparse);
+        Some(Blocks::new(new.start * BLOCKS_PER_MBLOCK, request.len))
+    }
+}

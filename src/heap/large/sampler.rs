@@ -1,0 +1,199 @@
+//! Measures how much of a sampled object has been touched, and moves it to the pages that suit it.
+#![allow(unsafe_code, reason = "discards parts of objects that were just taken")]
+
+use super::forecast::{Forecast, History, Sample};
+use crate::heap::arenas::Arenas;
+use crate::heap::blocks::{BLOCK, Blocks};
+use crate::heap::collapse::collapse_if_dense;
+use crate::heap::shared::Shared;
+use crate::mblock::{PageHeap, Run};
+use crate::meta::MBLOCK;
+use crate::sys::{Backing, Extent};
+use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SETTLED_PERCENT, SPARSE_PERCENT};
+
+pub(in crate::heap) struct Sampler {
+    shared: &'static Shared,
+    arenas: &'static Arenas,
+    pub(super) forecast: &'static Forecast,
+}
+
+/// The whole hugepages of an object that is too large to sample all of.
+struct Hugepages {
+    page_heap: &'static PageHeap,
+    head: Run,
+    body: Run,
+}
+
+impl Sampler {
+    pub fn new(arenas: &'static Arenas) -> Option<Self> {
+        Some(Self {
+            shared: arenas.shared,
+            arenas,
+            forecast: arenas.shared.mblocks.metadata().zeroed_pages()?,
+        })
+    }
+
+    fn hugepages_of(&self, object: Blocks) -> Option<Hugepages> {
+        let page_heap = self.shared.mblocks.page_heap_of(object.whole().start)?;
+        let granule = page_heap.context.granule;
+        let whole = object.whole().whole_granules(granule);
+        (page_heap.context.backing == Backing::Thp && object.len() * BLOCK >= 2 * granule * MBLOCK).then(
+            || {
+                let head = Run::new(whole.start, granule);
+                Hugepages { page_heap, head, body: Run::between(head.end(), whole.end()) }
+            },
+        )
+    }
+
+    /// Where the kernel will not say, everything counts as touched.
+    pub(super) fn percent_resident(&self, extent: Extent) -> usize {
+        self.shared.kernel.resident(extent).map_or(100, |bytes| bytes * 100 / extent.len)
+    }
+
+    fn measure(&self, history: &History, sample: &Sample, is_zeroed: bool) {
+        let Some(object) = sample.object() else { return };
+        let extent = self.hugepages_of(object).map_or(object.extent(), |hugepages| hugepages.head.extent());
+        let mut percent = self.percent_resident(extent);
+        if is_zeroed && percent >= SPARSE_PERCENT {
+            // A program may read zeroes that it never writes.
+            percent = self.shared.kernel.written(extent).map_or(percent, |bytes| bytes * 100 / extent.len);
+        }
+        history.record(sample, percent);
+        if percent >= SETTLED_PERCENT {
+            self.collapse_under(extent);
+        }
+    }
+
+    fn collapse_under(&self, extent: Extent) {
+        let run = Run::between(extent.addr / MBLOCK, extent.end().div_ceil(MBLOCK));
+        let (mut mblock, kernel) = (run.start, self.shared.kernel);
+        while mblock < run.end()
+            && let Some(page_heap) = self.shared.mblocks.page_heap_of(mblock)
+        {
+            let hugepage = Run::new(mblock, 1).widened(page_heap.context.granule);
+            if page_heap.context.hugepage(mblock).is_split() {
+                let resident = kernel.resident(hugepage.extent()).unwrap_or(hugepage.extent().len);
+                collapse_if_dense(self.arenas, page_heap, hugepage, resident);
+            }
+            mblock = hugepage.end();
+        }
+    }
+
+    /// Brings a history up to date.
+    pub(super) fn refresh(&self, history: &History, is_zeroed: bool) {
+        let unsettled = history.samples.iter().filter(|sample| sample.is_unsettled());
+        unsettled.for_each(|sample| self.measure(history, sample, is_zeroed));
+    }
+
+    /// Makes a sample of an object that lies on small pages, none of which is resident.
+    pub(super) fn add(&self, history: &History, object: Blocks, has_huge_body: bool) {
+        history.push(object, has_huge_body, self.shared.footprint().used, self.shared.kernel.now_ms());
+    }
+
+    /// Moves the first whole hugepage of an object onto small pages, and makes a sample of that.
+    ///
+    /// # Safety
+    ///
+    /// The caller has just taken the object, and has no use for its contents.
+    pub(super) unsafe fn add_by_head(&self, history: &History, object: Blocks) {
+        let Some(Hugepages { page_heap, head, .. }) = self.hugepages_of(object) else { return };
+        // SAFETY: the caller's promise.
+        if page_heap.make_small(head) && unsafe { self.shared.kernel.discard(head.extent()) }.is_ok() {
+            self.add(history, object, true);
+            self.shared.pacer.notice_if(object.len() * BLOCK >= REMAPPABLE);
+        }
+    }
+
+    /// Takes a last look at an object that is about to be freed or resized, if it is a sample.
+    #[inline]
+    pub(super) fn retire(&self, object: Blocks) {
+        if let Some((sample, history, is_zeroed)) = self.forecast.find(object) {
+            self.retire_sample(object, sample, history, is_zeroed);
+        }
+    }
+
+    #[cold]
+    fn retire_sample(&self, object: Blocks, sample: &Sample, history: &History, is_zeroed: bool) {
+        if sample.is_unsettled() {
+            self.measure(history, sample, is_zeroed);
+        }
+        sample.retire();
+        // Memory that was never touched is not warm, and as split memory nobody will take it for that.
+        if let Some(Hugepages { page_heap, body, .. }) = self.suspect(object, sample)
+            && self.percent_resident(body.extent()) < DENSE_PERCENT
+        {
+            page_heap.make_small(body);
+        }
+    }
+
+    /// The hugepages of a sample whose head is barely touched, while its body is on THPs.
+    fn suspect(&self, object: Blocks, sample: &Sample) -> Option<Hugepages> {
+        let is_suspect =
+            sample.has_huge_body.get() && sample.percent().is_some_and(|percent| percent < SPARSE_PERCENT);
+        is_suspect.then(|| self.hugepages_of(object))?.filter(|hugepages| hugepages.body.len > 0)
+    }
+
+    /// For the scavenger: looks at the samples whose bodies are on THPs, for as long as `may_go_on`.
+    /// Returns the bytes of those that need another look later.
+    pub fn examine_bodies(&self, may_go_on: &dyn Fn() -> bool) -> usize {
+        let mut watched = 0;
+        for (history, is_zeroed) in self.forecast.all() {
+            for sample in
+                history.samples.iter().filter(|sample| sample.has_huge_body.get() && sample.is_unsettled())
+            {
+                // The first look may come before the program has had time to fill the object.
+                let is_first_look = sample.percent().is_none();
+                self.measure(history, sample, is_zeroed);
+                if let Some(hugepages) = sample.object().and_then(|object| self.suspect(object, sample)) {
+                    let is_done = !is_first_look && self.split_body(&hugepages, may_go_on);
+                    sample.has_huge_body.set(!is_done);
+                    watched += if is_done { 0 } else { hugepages.body.extent().len };
+                }
+            }
+        }
+        watched
+    }
+
+    /// The first table of its size gets THPs before anyone knows that it will hold little, and each
+    /// entry then faults one in. Splitting them frees their zero pages, where the kernel does that.
+    /// Returns whether there is nothing more to do.
+    fn split_body(
+        &self,
+        &Hugepages { page_heap, head, body }: &Hugepages,
+        may_go_on: &dyn Fn() -> bool,
+    ) -> bool {
+        let (kernel, context) = (self.shared.kernel, page_heap.context);
+        let Some(written_in_head) = kernel.written(head.extent()) else { return true };
+        let hugepages = || body.indices().step_by(head.len).map(|start| Run::new(start, head.len));
+        let is_resident = |hugepage: &Run| self.percent_resident(hugepage.extent()) >= SETTLED_PERCENT;
+        // A hash table writes its control bytes, at its end, before it has any entry.
+        let filled_end =
+            if written_in_head == 0 { hugepages().rev().take_while(is_resident).count() } else { 0 };
+        let is_ours = |hugepage: &Run| {
+            self.shared
+                .mblocks
+                .page_heap_of(hugepage.start)
+                .is_some_and(|found| core::ptr::eq(found, page_heap))
+        };
+        let (mut has_freed, mut full_in_a_row) = (false, 0);
+        for hugepage in hugepages().take(body.len / head.len - filled_end).take_while(is_ours) {
+            if context.hugepage(hugepage.start).is_split() || !is_resident(&hugepage) {
+                continue;
+            }
+            if !may_go_on() {
+                return false;
+            }
+            let extent = hugepage.extent();
+            let is_full = !page_heap.split_at(extent.addr)
+                || kernel.written(extent).is_none_or(|bytes| bytes * 100 / extent.len >= DENSE_PERCENT);
+            (has_freed, full_in_a_row) = if is_full { (has_freed, full_in_a_row + 1) } else { (true, 0) };
+            if full_in_a_row == 2 {
+                break;
+            }
+        }
+        if has_freed {
+            page_heap.make_small(body);
+        }
+        has_freed || full_in_a_row > 0
+    }
+}

@@ -1,0 +1,99 @@
+//! From any address to its chunk, and so to an object's size and node, with no lock.
+#![allow(unsafe_code, reason = "discards span tables")]
+
+use super::blocks::Blocks;
+use super::chunk::Chunk;
+use super::span::SpanTable;
+use crate::mblock::{MBlocks, Run};
+use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
+use crate::sync::HeldLocks;
+use crate::sys::{Extent, OrAbort};
+
+pub(super) struct PageMap {
+    mblocks: &'static MBlocks,
+    records: AddressMap<Chunk>,
+    /// Set once a large object's length could not be recorded for want of memory.
+    pub is_incomplete: Flag,
+}
+
+/// What the page map knows about an object that the program holds.
+#[cfg(any(debug_assertions, test, fuzzing))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Object {
+    pub is_small: bool,
+    /// The bytes that it really takes.
+    pub size: usize,
+    pub node: u32,
+}
+
+impl PageMap {
+    pub fn new(mblocks: &'static MBlocks) -> Option<Self> {
+        Some(Self { mblocks, records: AddressMap::new(mblocks.metadata())?, is_incomplete: Flag::default() })
+    }
+
+    /// The record of an MBlock, made if need be.
+    #[inline]
+    pub fn record(&self, mblock: usize) -> Option<&'static Chunk> {
+        self.records.get(mblock).or_else(|| {
+            self.records.cover(mblock, mblock, self.mblocks.metadata())?;
+            self.records.get(mblock)
+        })
+    }
+
+    /// The MBlock's record, if it is a chunk. A hint, unless the caller holds a part of it.
+    #[inline]
+    pub fn chunk(&self, mblock: usize) -> Option<&'static Chunk> {
+        self.records.get(mblock).filter(|chunk| chunk.arena.get() != 0)
+    }
+
+    /// The chunk of an address that the caller holds, in a span or in an end of a large object.
+    #[inline(always)]
+    pub fn chunk_at(&self, addr: usize) -> &'static Chunk {
+        self.records.get(addr >> MBLOCK_SHIFT).or_abort("an object lies in the heap")
+    }
+
+    /// Records a large object that the program is given, or with `len` zero that it has given it up.
+    #[inline]
+    pub fn set_large(&self, object: Blocks) {
+        match self.record(object.mblock()) {
+            Some(record) => record.set_large_len(object.start, object.len()),
+            None => self.is_incomplete.set(true),
+        }
+    }
+
+    /// The object that starts at an address. One that lies in a thread's bin counts as held.
+    #[cfg(any(debug_assertions, test, fuzzing))]
+    pub fn object_at(&self, addr: usize) -> Option<Object> {
+        use super::blocks::BLOCK;
+        let record = self.records.get(addr >> MBLOCK_SHIFT)?;
+        let node = self.mblocks.page_heap_of(addr >> MBLOCK_SHIFT).map_or(0, |heap| heap.context.node);
+        let is_small = record.arena.get() != 0 && record.placement() == crate::mblock::Placement::Spans;
+        let size = if is_small {
+            Some(record.span_at(addr)).filter(|span| span.has_lent(addr))?.class().size()
+        } else {
+            Some(record.large_len(addr / BLOCK) * BLOCK)
+                .filter(|&size| size > 0 && addr.is_multiple_of(BLOCK))?
+        };
+        Some(Object { is_small, size, node })
+    }
+
+    /// Frees the pages of the span tables of MBlocks that hold no span, and that the caller holds.
+    pub fn discard_span_tables(&self, run: Run) {
+        let kernel = self.mblocks.kernel();
+        let len = size_of::<SpanTable>().next_multiple_of(kernel.page_size());
+        let tables = run.indices().filter_map(|mblock| self.records.get(mblock)?.spans.get());
+        let mut tables = tables.map(|table| table.as_ptr() as usize).peekable();
+        while let Some(addr) = tables.next() {
+            let mut extent = Extent::new(addr, len);
+            while tables.next_if_eq(&extent.end()).is_some() {
+                extent.len += len;
+            }
+            // SAFETY: each table has its pages to itself, is unused, and is valid as zeroes.
+            let _ = unsafe { kernel.discard(extent) };
+        }
+    }
+
+    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+        self.records.hold_locks(held);
+    }
+}

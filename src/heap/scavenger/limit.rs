@@ -1,0 +1,147 @@
+//! How much free memory must go back at once, under a limit or as the heap grows. This is policy alone.
+//!
+//! Threads share it with no lock. A race makes one check early or late.
+
+use crate::heap::shared::Footprint;
+use crate::meta::{U64, Word};
+use crate::tuning::{
+    CGROUP_PERCENT, GROWTH_SLACK_FLOOR, LIMIT_REFRESH_MS, MIN_RECLAIM_STEP, NEAR_LIMIT_PERCENT,
+    OVERSHOOT_DIVISOR, PEAK_LIFE_MS, RECLAIM_STEP_DIVISOR,
+};
+
+pub(super) const NO_LIMIT: usize = usize::MAX;
+
+/// Bytes that must go back at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Excess {
+    pub bytes: usize,
+    /// Whether the limit demands it. Otherwise the heap has grown past memory that it could not use.
+    pub is_for_limit: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Limit {
+    /// The program's own choice, which wins over the cgroup's.
+    chosen: Option<usize>,
+    bytes: Word,
+    /// When the cgroup's limit was last read, and the footprint at that time.
+    read_ms: U64,
+    read_at_resident: Word,
+    /// The highest recent footprint, and when that was.
+    peak: Word,
+    peak_ms: U64,
+    most_used: Word,
+    /// The slack that was left when nothing more could be released, or zero.
+    floor: Word,
+}
+
+impl Limit {
+    pub fn new(chosen: Option<usize>) -> Self {
+        let limit = Self { chosen, ..Self::default() };
+        limit.bytes.set(chosen.unwrap_or(NO_LIMIT));
+        limit
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
+    /// Calls `read` if the cgroup's limit is due to be read: it may change, and the process may move.
+    pub fn follow_cgroup(&self, resident: usize, now_ms: u64, read: impl FnOnce() -> Option<usize>) {
+        let is_due = now_ms.saturating_sub(self.read_ms.get()) >= LIMIT_REFRESH_MS
+            || resident > 4 * self.read_at_resident.get();
+        if self.chosen.is_none() && is_due {
+            self.read_ms.set(now_ms);
+            self.read_at_resident.set(resident);
+            if let Some(bytes) = read() {
+                self.bytes.set(if bytes == NO_LIMIT { bytes } else { bytes / 100 * CGROUP_PERCENT });
+            }
+        }
+    }
+
+    /// How far the heap may grow before it is near the limit.
+    pub fn headroom(&self, footprint: Footprint) -> usize {
+        (self.bytes() / 100 * NEAR_LIMIT_PERCENT).saturating_sub(footprint.used)
+    }
+
+    pub fn excess(&self, footprint: Footprint, has_grown: bool, now_ms: u64) -> Option<Excess> {
+        let (resident, slack) = (footprint.resident(), footprint.slack);
+        if resident > self.peak.get() || now_ms.saturating_sub(self.peak_ms.get()) > PEAK_LIFE_MS {
+            self.peak.set(resident);
+            self.peak_ms.set(now_ms);
+        }
+        if footprint.used > self.most_used.get() {
+            self.most_used.set(footprint.used);
+        }
+        if slack < self.floor.get() {
+            self.floor.set(slack);
+        }
+        let step = (resident / RECLAIM_STEP_DIVISOR).max(MIN_RECLAIM_STEP);
+        if slack < self.floor.get() + step {
+            return None;
+        }
+        // The rest of the process may need as much as the heap had a moment ago, so the heap keeps
+        // only half of what that leaves.
+        let allowed = self.bytes().saturating_sub(self.peak.get()) / 2;
+        if slack > allowed {
+            return Some(Excess { bytes: (slack - allowed).max(step), is_for_limit: true });
+        }
+        let highest = self.most_used.get() + self.most_used.get() / OVERSHOOT_DIVISOR + GROWTH_SLACK_FLOOR;
+        (has_grown && resident > highest).then(|| Excess { bytes: resident - highest, is_for_limit: false })
+    }
+
+    /// Notes that none of this much slack can be released, so that it is not searched again and again.
+    pub fn note_exhausted(&self, slack: usize) {
+        self.floor.set(slack);
+    }
+
+    /// Frees may empty pages without adding to the slack, so each tick allows another search.
+    pub fn forget_floor(&self) {
+        self.floor.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn excess(limit: &Limit, used: usize, slack: usize, has_grown: bool) -> Option<(usize, bool)> {
+        let excess = limit.excess(Footprint { used: used * MIB, slack: slack * MIB }, has_grown, 0);
+        excess.map(|excess| (excess.bytes / MIB, excess.is_for_limit))
+    }
+
+    #[test]
+    fn far_from_the_limit_slack_stays_and_near_it_slack_goes() {
+        let limit = Limit::new(Some(300 * MIB));
+        assert_eq!(excess(&limit, 0, 100, false), None);
+        assert_eq!(excess(&limit, 280, 0, true), None);
+        assert_eq!(excess(&limit, 0, 280, false), Some((270, true)));
+        limit.note_exhausted(50 * MIB);
+        assert_eq!(excess(&limit, 200, 51, false), None);
+    }
+
+    #[test]
+    fn only_growth_far_beyond_the_highest_use_releases_without_a_limit() {
+        let limit = Limit::new(None);
+        assert_eq!(excess(&limit, 400, 0, true), None);
+        assert_eq!(excess(&limit, 200, 300, true), None);
+        assert_eq!(excess(&limit, 300, 300, false), None);
+        assert_eq!(excess(&limit, 300, 300, true), Some((100 - GROWTH_SLACK_FLOOR / MIB, false)));
+    }
+
+    #[test]
+    fn the_cgroup_is_followed_unless_a_limit_was_chosen() {
+        let (followed, chosen) = (Limit::new(None), Limit::new(Some(5)));
+        for (now_ms, read, expected) in [
+            (5000, Some(1000), 900),
+            (5001, Some(100), 900),
+            (9000, None, 900),
+            (20_000, Some(NO_LIMIT), NO_LIMIT),
+        ] {
+            [&followed, &chosen].iter().for_each(|limit| limit.follow_cgroup(0, now_ms, || read));
+            assert_eq!((followed.bytes(), chosen.bytes()), (expected, 5));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy alone.
+
+use crate::tuning::{IDLE_ALLOWANCE_DIVISOR, MIN_IDLE_ALLOWANCE, SPLIT_SIXTEENTHS};
+
+/// How much of a hugepage is idle, in sixteenths.
+pub(super) fn sixteenths(idle: usize, len: usize) -> usize {
+    (idle * 16 / len).min(16)
+}
+
+/// The idle bytes of whole hugepages, by the sixteenths of each that they make up.
+#[derive(Default)]
+pub(super) struct Histogram([usize; 17]);
+
+impl Histogram {
+    pub fn add(&mut self, idle: usize, len: usize) {
+        self.0[sixteenths(idle, len)] += idle;
+    }
+}
+
+/// Release up to `quota` bytes from whole hugepages of which at least `least` sixteenths are idle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Plan {
+    pub least: usize,
+    pub quota: usize,
+}
+
+impl Plan {
+    /// The plan that leaves a heap with `used` bytes in use no more than its allowance.
+    pub fn new(histogram: &Histogram, used: usize) -> Self {
+        let candidates = histogram.0.iter().enumerate().skip(SPLIT_SIXTEENTHS).rev();
+        let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(MIN_IDLE_ALLOWANCE);
+        let quota = candidates.clone().map(|(_, bytes)| bytes).sum::<usize>().saturating_sub(allowance);
+        let mut covered = 0;
+        let enough = candidates.into_iter().find(|(_, bytes)| {
+            covered += *bytes;
+            covered >= quota
+        });
+        Self { least: enough.map_or(SPLIT_SIXTEENTHS, |(least, _)| least), quota }
+    }
+
+    pub fn allows(&self, idle: usize, len: usize) -> bool {
+        self.quota > 0 && sixteenths(idle, len) >= self.least
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LEN: usize = 2 << 20;
+
+    fn plan(pages: &[(usize, usize)], used: usize) -> Plan {
+        let mut histogram = Histogram::default();
+        pages
+            .iter()
+            .for_each(|&(count, percent)| (0..count).for_each(|_| histogram.add(LEN * percent / 100, LEN)));
+        Plan::new(&histogram, used)
+    }
+
+    #[test]
+    fn small_holes_and_a_few_empty_hugepages_split_nothing() {
+        assert_eq!(plan(&[(500, 20)], 400 * LEN).quota, 0);
+        assert_eq!(plan(&[(10, 90)], 400 * LEN).quota, 0);
+    }
+
+    #[test]
+    fn the_emptiest_go_first() {
+        let plan = plan(&[(100, 90), (20, 30)], 160 * LEN);
+        assert!(plan.allows(LEN * 9 / 10, LEN) && !plan.allows(LEN * 3 / 10, LEN), "{plan:?}");
+    }
+}

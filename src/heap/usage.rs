@@ -1,0 +1,46 @@
+//! Counts the heap's bytes when asked, so that the fast path counts nothing.
+
+use core::ptr;
+
+use super::arenas::Arenas;
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
+use super::cache::CacheRegistry;
+use crate::mblock::{PageHeap, Placement, Usage};
+use crate::meta::MBLOCK_SHIFT;
+
+/// A page heap's figures, with free blocks and objects counted as cached rather than in use.
+pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, page_heap: &PageHeap) -> Usage {
+    let (usage, context) = (page_heap.usage(), page_heap.context);
+    if usage.in_use == 0 {
+        return usage;
+    }
+    let (mut free, mut released) = (bytes_in_caches(arenas, caches, page_heap), 0);
+    for in_arena in arenas.on_node(context.node).iter().map(|arena| arena.lock().free_bytes(context.backing))
+    {
+        (free, released) = (free + in_arena.all, released + in_arena.released);
+    }
+    // Other threads go on meanwhile, so the parts may not add up.
+    let free = free.min(usage.in_use);
+    Usage { in_use: usage.in_use - free, cached: usage.cached + free.saturating_sub(released), ..usage }
+}
+
+fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, page_heap: &PageHeap) -> usize {
+    let shared = arenas.shared;
+    let is_counted =
+        |mblock| shared.mblocks.page_heap_of(mblock).is_some_and(|found| ptr::eq(found, page_heap));
+    let mut bytes = 0;
+    for cache in caches.iter() {
+        let blocks = cache.large.kept().flat_map(|kept| kept.start..kept.end);
+        bytes += BLOCK * blocks.filter(|block| is_counted(block / BLOCKS_PER_MBLOCK)).count();
+        cache.for_each_object(|object| {
+            // The owner may just have taken the object, and another thread may have freed its span.
+            let chunk = shared.page_map.chunk(object >> MBLOCK_SHIFT).filter(|chunk| {
+                chunk.placement() == Placement::Spans
+                    && chunk.spans.get().is_some()
+                    && is_counted(object >> MBLOCK_SHIFT)
+            });
+            bytes += chunk.map_or(0, |chunk| chunk.span_at(object).class().size());
+        });
+    }
+    bytes
+}

@@ -1,0 +1,329 @@
+//! A page heap's mappings, and its retained runs: addresses that are mapped and have no pages.
+//!
+//! This is the part that calls the kernel, so it has a lock of its own. Requests that a dirty run can
+//! serve, and frees, never take it.
+#![allow(unsafe_code, reason = "moves and unmaps memory")]
+
+use super::advice::Advice;
+use super::context::Context;
+use super::descriptor::{Placement, State};
+use super::free_runs::FreeRuns;
+use super::run::{Run, round_up};
+use crate::meta::{MBLOCK, MBLOCK_SHIFT};
+use crate::sys::{Backing, Errno, FallbackCause, invariant};
+use crate::tuning::{
+    HUGETLB_STEP_DIVISOR, MAX_STEP, MIN_STEP, STARTER, STARTER_COLLAPSE_DIVISOR, STEP_DIVISOR,
+    WORTH_UNMAPPING,
+};
+
+/// Where a new mapping must lie.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    At(usize),
+    Aligned(usize),
+}
+
+/// The first few MiB of THP memory, which lie on small pages until the program outgrows them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Starter {
+    Due,
+    InUse(Run),
+    Over,
+}
+
+/// All amounts are in MBlocks.
+pub(super) struct AddressSpace {
+    context: Context,
+    pub retained: FreeRuns,
+    pub advice: Advice,
+    pub mapped: usize,
+    /// The first MBlock of the addresses that this page heap asks for, or zero.
+    window: usize,
+    /// No MBlock of the window below this one is unmapped.
+    first_gap: usize,
+    starter: Starter,
+}
+
+impl AddressSpace {
+    pub fn new(context: Context, id: u32, nodes: usize) -> Self {
+        let window = context.kernel().window(usize::from(context.owner) - 1) >> MBLOCK_SHIFT;
+        Self {
+            context,
+            retained: FreeRuns::new(id, context.granule, &context.shared.descriptors),
+            advice: Advice::new(context, nodes),
+            mapped: 0,
+            window,
+            first_gap: window,
+            starter: if context.backing == Backing::Thp { Starter::Due } else { Starter::Over },
+        }
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.starter != Starter::Over
+    }
+
+    /// Maps at least `len` MBlocks. They are retained; or if they are hugetlb, returned as by `map`.
+    pub fn map_step(&mut self, len: usize, place: Place) -> Result<Option<Run>, FallbackCause> {
+        let granule = self.context.granule;
+        let least = round_up(len, granule);
+        let starting = self.starter == Starter::Due && least <= STARTER / MBLOCK;
+        let step = if starting {
+            STARTER / MBLOCK
+        } else if self.context.is_hugetlb() {
+            (self.mapped / HUGETLB_STEP_DIVISOR) & !(granule - 1)
+        } else {
+            (self.mapped / STEP_DIVISOR).clamp(MIN_STEP / MBLOCK, MAX_STEP / MBLOCK)
+        };
+        let generous = round_up(step, granule).max(least);
+        let run = match self.map(generous, place) {
+            Err(_) if generous > least => self.map(least, place),
+            result => result,
+        }?;
+        self.end_starter();
+        if starting && self.advice.set(run, true).is_ok() {
+            self.starter = Starter::InUse(run);
+        } else if self.context.backing == Backing::Thp {
+            // SAFETY: the run was just mapped.
+            unsafe { self.context.kernel().keep_mergeable(Run::new(run.start, granule).extent()) };
+        }
+        if self.context.is_hugetlb() {
+            return Ok(Some(run));
+        }
+        self.context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::Retained));
+        self.retained.insert(run);
+        Ok(None)
+    }
+
+    /// Moves the starter onto hugepages, apart from those that are nearly empty.
+    pub fn end_starter(&mut self) {
+        let Starter::InUse(starter) = core::mem::replace(&mut self.starter, Starter::Over) else { return };
+        let (context, kernel) = (self.context, self.context.kernel());
+        for (run, hugepage) in context.hugepages(starter).filter(|(_, hugepage)| !hugepage.is_split()) {
+            if context.state(run.start) == State::Retained {
+                hugepage.has_page_table.set(true);
+                continue;
+            }
+            let extent = run.extent();
+            let is_huge =
+                kernel.resident(extent).is_none_or(|bytes| bytes >= extent.len / STARTER_COLLAPSE_DIVISOR)
+                    && self.advice.set(run, false).is_ok()
+                    && matches!(kernel.collapse(extent), Ok(()) | Err(Errno(libc::EINVAL)));
+            self.advice.set_split(hugepage, !is_huge);
+        }
+    }
+
+    /// Readies whole hugepages, which the caller has taken off a list, for a placement.
+    pub fn open(&mut self, run: Run, placement: Placement) {
+        let context = self.context;
+        context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::InUse));
+        if placement == Placement::Sparse {
+            // If that fails, the memory is merely less sparse.
+            let _ = self.advice.make_small(run);
+        } else if !self.is_starting() {
+            self.advice.make_huge(run);
+            for (_, one) in context.hugepages(run) {
+                self.advice
+                    .set_split(one, one.is_split() || one.has_page_table.get() || one.is_advised_small.get());
+            }
+        }
+        context.hugepages(run).for_each(|(_, hugepage)| hugepage.has_page_table.set(false));
+    }
+
+    /// Takes whole hugepages whose pages were just freed, and which the caller holds.
+    pub fn retain(&mut self, run: Run) {
+        for (_, hugepage) in self.context.hugepages(run) {
+            hugepage.has_page_table.set(hugepage.is_split());
+            self.advice.set_split(hugepage, false);
+        }
+        for descriptor in self.context.descriptors(run) {
+            descriptor.zeroed.set(true);
+            descriptor.set_state(State::Retained);
+        }
+        let merged = self.retained.insert(run);
+        if merged.len >= WORTH_UNMAPPING / MBLOCK {
+            self.unmap_retained(merged);
+        }
+    }
+
+    pub fn unmap_retained(&mut self, run: Run) -> bool {
+        self.retained.cut(run, run);
+        // SAFETY: the run was free, and is on no list now.
+        let unmapped = unsafe { self.unmap(run) };
+        if !unmapped {
+            self.retained.insert(run);
+        }
+        unmapped
+    }
+
+    /// Maps exactly `len` MBlocks, a whole number of granules. The caller holds them.
+    pub fn map(&mut self, len: usize, place: Place) -> Result<Run, FallbackCause> {
+        let Context { granule, backing, .. } = self.context;
+        let (kernel, is_hugetlb) = (self.context.kernel(), self.context.is_hugetlb());
+        let (hint, align) = match place {
+            Place::At(start) if self.is_unmapped(Run::new(start, len)) => (start, granule),
+            Place::At(_) => return Err(FallbackCause::Refused),
+            Place::Aligned(align) => (self.find_gap(len, align.max(granule)), align.max(granule)),
+        };
+        if backing == Backing::Thp {
+            kernel.thp_available()?;
+        }
+        let addr =
+            kernel.map(hint * MBLOCK, len * MBLOCK, align * MBLOCK, backing).map_err(
+                |errno| match errno {
+                    Errno(libc::ENOMEM) if is_hugetlb => self.why_no_pages(len),
+                    Errno(libc::EINVAL | libc::ENOSYS) if is_hugetlb => FallbackCause::Unsupported,
+                    _ => FallbackCause::Refused,
+                },
+            )?;
+        let run = Run::new(addr >> MBLOCK_SHIFT, len);
+        let ready = match place {
+            Place::At(start) if start != run.start => Err(FallbackCause::Refused),
+            _ => self.prepare(run).and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
+        };
+        if ready.is_err() {
+            // SAFETY: the mapping was just made, and nothing knows of it.
+            let _ = unsafe { kernel.unmap(run.extent()) };
+        }
+        ready.map(|()| run)
+    }
+
+    /// A cgroup's limit on reservations fails a mapping just as an empty pool does.
+    fn why_no_pages(&self, len: usize) -> FallbackCause {
+        match self.context.kernel().hugetlb_available(self.context.granule * MBLOCK) {
+            Some(available) if available >= len * MBLOCK => FallbackCause::LimitReached,
+            _ => FallbackCause::PoolEmpty,
+        }
+    }
+
+    fn prepare(&self, run: Run) -> Result<(), FallbackCause> {
+        let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
+        kernel.prefer_node(extent, context.node);
+        match context.backing {
+            Backing::Thp => {
+                // Merging with the mapping below, however briefly, lets the two merge again later.
+                if context.owns(run.start - 1) && context.hugepage(run.start - 1).is_advised_small.get() {
+                    let _ = kernel.advise_thp(extent, false);
+                }
+                kernel.advise_thp(extent, true).map_err(|errno| match errno {
+                    Errno(libc::EINVAL) => FallbackCause::Unsupported,
+                    _ => FallbackCause::Refused,
+                })
+            }
+            // The advice fails on a kernel without THP, where the pages are small anyway.
+            Backing::Small => kernel.advise_thp(extent, false).or(Ok(())),
+            // A page that is mapped but cannot be had would raise SIGBUS at its first touch.
+            Backing::Huge1G | Backing::Huge2M => kernel.populate(extent).map_err(|errno| match errno {
+                Errno(libc::EINVAL) => FallbackCause::KernelTooOld,
+                Errno(libc::EFAULT | libc::ENOMEM) => FallbackCause::LimitReached,
+                _ => FallbackCause::Refused,
+            }),
+        }
+    }
+
+    /// Records fresh memory as this page heap's, and in use. It does all of that or nothing.
+    fn adopt(&mut self, run: Run) -> Option<()> {
+        let context = self.context;
+        context.shared.descriptors.cover(run.start, run.end() - 1, context.shared.metadata)?;
+        for descriptor in context.descriptors(run) {
+            let hugepage = &descriptor.hugepage;
+            invariant!(descriptor.owner.get() == 0 && !hugepage.is_split());
+            [&hugepage.is_advised_small, &hugepage.has_page_table]
+                .into_iter()
+                .for_each(|flag| flag.set(false));
+            hugepage.placement.set(Placement::Dense as u8);
+            descriptor.zeroed.set(true);
+            descriptor.set_state(State::InUse);
+            descriptor.owner.set(context.owner);
+        }
+        self.mapped += run.len;
+        self.advice.follow_size(self.mapped);
+        Some(())
+    }
+
+    /// Runs a call that, if it succeeds, takes `run` out of the address space.
+    fn give_up<R>(&mut self, run: Run, call: impl FnOnce() -> Result<R, Errno>) -> Option<R> {
+        // Otherwise advice for the starter could later reach memory that is someone else's.
+        self.end_starter();
+        // Let go of the descriptors first: after the call, another page heap may map these addresses.
+        let (context, split) = (self.context, self.advice.split);
+        context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, false));
+        context.descriptors(run).for_each(|descriptor| descriptor.owner.set(0));
+        let Ok(result) = call() else {
+            context.descriptors(run).for_each(|descriptor| descriptor.owner.set(context.owner));
+            // The scavenger finds out which of them really are split.
+            let had_split = self.advice.split < split;
+            context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, had_split));
+            return None;
+        };
+        self.mapped -= run.len;
+        if run.start >= self.window {
+            self.first_gap = self.first_gap.min(run.start);
+        }
+        Some(result)
+    }
+
+    /// # Safety
+    ///
+    /// The run is this page heap's, is on no list, and is not in use.
+    pub unsafe fn unmap(&mut self, run: Run) -> bool {
+        let kernel = self.context.kernel();
+        // SAFETY: the caller's promise.
+        self.give_up(run, || unsafe { kernel.unmap(run.extent()) }).is_some()
+    }
+
+    /// Grows whole hugepages to `len` MBlocks by moving their pages. The move cannot be undone, so
+    /// with no memory for descriptors the new run has no owner, and is unmapped when it is freed.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the run, and after success nothing uses its old addresses.
+    pub unsafe fn remap(&mut self, old: Run, (len, align): (usize, usize), is_sparse: bool) -> Option<Run> {
+        let (context, kernel) = (self.context, self.context.kernel());
+        self.end_starter();
+        // Only a single mapping can move, so all of it needs the same advice.
+        self.advice.set(old, is_sparse).ok()?;
+        if is_sparse {
+            context.hugepages(old).for_each(|(_, hugepage)| self.advice.set_split(hugepage, true));
+        }
+        let last_split = context.hugepages(old).filter(|(_, hugepage)| hugepage.is_split()).last();
+        let split_len = if is_sparse { len } else { last_split.map_or(0, |(run, _)| run.end() - old.start) };
+        let hint = self.find_gap(len, align) * MBLOCK;
+        // SAFETY: the caller's promise.
+        let remap = || unsafe { kernel.remap(old.extent(), len * MBLOCK, hint, align * MBLOCK) };
+        let new = Run::new(self.give_up(old, remap)? >> MBLOCK_SHIFT, len);
+        if self.adopt(new).is_some() {
+            for (_, hugepage) in context.hugepages(Run::new(new.start, split_len)) {
+                hugepage.is_advised_small.set(is_sparse);
+                hugepage.placement.set(if is_sparse { Placement::Sparse } else { Placement::Dense } as u8);
+                self.advice.set_split(hugepage, true);
+            }
+        }
+        Some(new)
+    }
+
+    fn is_mapped(&self, mblock: usize) -> bool {
+        self.context.shared.descriptors.get(mblock).is_some_and(|descriptor| descriptor.owner.get() != 0)
+    }
+
+    /// A hint, which looks only so far that an absurd request is refused quickly.
+    fn is_unmapped(&self, run: Run) -> bool {
+        !run.indices().take(MAX_STEP / MBLOCK).any(|index| self.is_mapped(index))
+    }
+
+    /// The lowest place in the window where `len` MBlocks may fit. Mapping upwards lets runs grow in
+    /// place, and reusing addresses keeps the descriptors from spreading.
+    fn find_gap(&mut self, len: usize, align: usize) -> usize {
+        if self.window == 0 {
+            return 0;
+        }
+        while self.is_mapped(self.first_gap) {
+            self.first_gap += self.context.granule;
+        }
+        let mut start = round_up(self.first_gap, align);
+        // The window holds no more than has been mapped, so a longer look finds nothing new.
+        while let Some(taken) = (start..start + len.min(self.mapped)).rfind(|&index| self.is_mapped(index)) {
+            start = round_up(taken + 1, align);
+        }
+        start
+    }
+}

@@ -1,0 +1,67 @@
+//! What all page heaps share, and one page heap's view of it.
+
+use super::descriptor::{Descriptor, Hugepage, State};
+use super::run::Run;
+use crate::meta::{AddressMap, MetadataAllocator};
+use crate::sys::{Backing, Kernel, OrAbort};
+
+pub(super) struct SharedContext {
+    pub kernel: &'static dyn Kernel,
+    pub metadata: &'static MetadataAllocator,
+    pub descriptors: AddressMap<Descriptor>,
+}
+
+/// The facts about a page heap that never change.
+#[derive(Clone, Copy)]
+pub(crate) struct Context {
+    pub(super) shared: &'static SharedContext,
+    /// The value of `Descriptor::owner` in its MBlocks.
+    pub(super) owner: u16,
+    pub node: u32,
+    pub backing: Backing,
+    /// The number of MBlocks that come from the kernel as one: a hugepage, or one on small pages.
+    pub granule: usize,
+}
+
+impl Context {
+    pub(super) fn kernel(&self) -> &'static dyn Kernel {
+        self.shared.kernel
+    }
+
+    pub fn is_hugetlb(&self) -> bool {
+        self.backing.hugetlb_size().is_some()
+    }
+
+    pub(super) fn owns(&self, mblock: usize) -> bool {
+        self.shared.descriptors.get(mblock).is_some_and(|descriptor| descriptor.owner.get() == self.owner)
+    }
+
+    /// The MBlock is, or once was, mapped. The same goes for the look-ups below.
+    #[inline]
+    pub(super) fn descriptor(&self, mblock: usize) -> &'static Descriptor {
+        self.shared.descriptors.get(mblock).or_abort("a mapped MBlock has a descriptor")
+    }
+
+    #[inline]
+    pub(super) fn descriptors(&self, run: Run) -> impl Iterator<Item = &'static Descriptor> {
+        run.indices().map(|mblock| self.descriptor(mblock))
+    }
+
+    /// A hint, unless the caller holds the MBlock.
+    pub fn state(&self, mblock: usize) -> State {
+        self.descriptor(mblock).state()
+    }
+
+    /// The record of the hugepage that holds an MBlock.
+    #[inline]
+    pub fn hugepage(&self, mblock: usize) -> &'static Hugepage {
+        &self.descriptor(mblock & !(self.granule - 1)).hugepage
+    }
+
+    /// The hugepages that a run reaches into.
+    #[inline]
+    pub fn hugepages(&self, run: Run) -> impl Iterator<Item = (Run, &'static Hugepage)> {
+        let starts = run.widened(self.granule).indices().step_by(self.granule);
+        starts.map(|start| (Run::new(start, self.granule), self.hugepage(start)))
+    }
+}

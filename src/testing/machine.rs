@@ -1,0 +1,199 @@
+//! The state of the simulated kernel: what is mapped, advised, huge and live, and what tests may set.
+//!
+//! A hugepage with `MADV_HUGEPAGE` becomes a THP as soon as any of its pages is touched, as by a fault
+//! or by khugepaged. A THP is charged whole until it is split or all of it is freed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::meta::MBLOCK;
+use crate::sys::{Backing, Errno, Extent, FallbackCause, memory, residency};
+
+const GIB: usize = 1 << 30;
+pub(super) const NO_MEMORY: Errno = Errno(libc::ENOMEM);
+
+pub(crate) struct Machine {
+    /// The backing of each mapped MBlock, by its address.
+    pub(super) mapped: BTreeMap<usize, Backing>,
+    /// The hugepages that have `MADV_HUGEPAGE`, and those that are known to be THPs.
+    advised: BTreeSet<usize>,
+    huge: BTreeSet<usize>,
+    pub(super) metadata_len: usize,
+    pub metadata_mappings: usize,
+    /// The end of each object that the program holds, by its start. Tests keep this up to date.
+    pub live: BTreeMap<usize, usize>,
+    /// The size in bytes of each hugetlb pool, and what a cgroup lets the process have of it.
+    pub pools: [usize; 2],
+    pub hugetlb_limit: usize,
+    pub address_limit: usize,
+    pub memory_limit: usize,
+    pub max_mappings: usize,
+    pub thp: Result<(), FallbackCause>,
+    pub thp_size: usize,
+    pub page_size: usize,
+    pub uses_hints: bool,
+    /// Each call that can fail takes the lowest bit, and fails if it is set.
+    pub failures: u64,
+    /// As on locked memory, or under an emulator.
+    pub refuses_discard: bool,
+    pub current_node: u32,
+    pub now_ms: u64,
+    /// How far each split and collapse moves the clock.
+    pub cost_ms: u64,
+    pub discards: usize,
+    pub splits: usize,
+}
+
+impl Machine {
+    pub(super) fn new(current_node: u32) -> Self {
+        Self {
+            mapped: BTreeMap::new(),
+            advised: BTreeSet::new(),
+            huge: BTreeSet::new(),
+            metadata_len: 0,
+            metadata_mappings: 0,
+            live: BTreeMap::new(),
+            pools: [4 * GIB, GIB],
+            hugetlb_limit: usize::MAX,
+            address_limit: 8 * GIB,
+            memory_limit: usize::MAX,
+            max_mappings: 65_530,
+            thp: Ok(()),
+            thp_size: 2 << 20,
+            page_size: memory::page_size(),
+            uses_hints: true,
+            failures: 0,
+            refuses_discard: false,
+            current_node,
+            now_ms: 0,
+            cost_ms: 0,
+            discards: 0,
+            splits: 0,
+        }
+    }
+
+    pub(super) fn may_fail(&mut self) -> Result<(), Errno> {
+        let fails = self.failures & 1 == 1;
+        self.failures >>= 1;
+        if fails { Err(NO_MEMORY) } else { Ok(()) }
+    }
+
+    pub fn mapped(&self, backing: Backing) -> usize {
+        self.mapped.values().filter(|&&found| found == backing).count() * MBLOCK
+    }
+
+    pub fn backing_at(&self, addr: usize) -> Option<Backing> {
+        self.mapped.get(&(addr & !(MBLOCK - 1))).copied()
+    }
+
+    pub(super) fn last_mapped_in(&self, extent: Extent) -> Option<usize> {
+        self.mapped.range(extent.addr..extent.end()).next_back().map(|(addr, _)| *addr)
+    }
+
+    fn check_mapped(&self, extent: Extent) {
+        let mut mblocks = (extent.addr & !(MBLOCK - 1)..extent.end()).step_by(MBLOCK);
+        assert!(extent.len > 0 && mblocks.all(|addr| self.backing_at(addr).is_some()), "not mapped");
+    }
+
+    pub(super) fn check_whole_pages(&self, extent: Extent) {
+        self.check_mapped(extent);
+        for (edge, inside) in [(extent.addr, extent.addr), (extent.end(), extent.end() - 1)] {
+            let page = match self.backing_at(inside).expect("not mapped") {
+                Backing::Thp => self.thp_size,
+                backing => backing.hugetlb_size().unwrap_or(self.page_size),
+            };
+            assert!(edge.is_multiple_of(page), "{extent:x?} splits a page of {page} bytes");
+        }
+    }
+
+    pub fn check_unused(&self, extent: Extent) {
+        let last = self.live.range(..extent.end()).next_back();
+        assert!(last.is_none_or(|(_, &end)| end <= extent.addr), "{extent:x?} holds a live byte");
+    }
+
+    /// The addresses of the hugepages that a range reaches into.
+    fn hugepages(&self, extent: Extent) -> impl Iterator<Item = usize> + use<> {
+        (extent.addr & !(self.thp_size - 1)..extent.end()).step_by(self.thp_size)
+    }
+
+    fn is_huge(&mut self, hugepage: usize) -> bool {
+        let is_touched = || residency::resident(Extent::new(hugepage, self.thp_size)).unwrap() > 0;
+        if !self.huge.contains(&hugepage) && self.advised.contains(&hugepage) && is_touched() {
+            self.huge.insert(hugepage);
+        }
+        self.huge.contains(&hugepage)
+    }
+
+    pub(super) fn advise(&mut self, extent: Extent, wanted: bool) {
+        for hugepage in self.hugepages(extent) {
+            self.is_huge(hugepage);
+            _ = if wanted { self.advised.insert(hugepage) } else { self.advised.remove(&hugepage) };
+        }
+    }
+
+    pub(super) fn uniform_advice(&self, extent: Extent) -> Option<bool> {
+        let first = self.advised.contains(&extent.addr);
+        self.hugepages(extent).all(|hugepage| self.advised.contains(&hugepage) == first).then_some(first)
+    }
+
+    pub(super) fn collapse(&mut self, extent: Extent) {
+        self.now_ms += self.cost_ms;
+        self.huge.extend(self.hugepages(extent).filter(|hugepage| self.advised.contains(hugepage)));
+    }
+
+    pub(super) fn split(&mut self, addr: usize) {
+        assert_eq!(self.backing_at(addr), Some(Backing::Thp));
+        let hugepage = addr & !(self.thp_size - 1);
+        if self.is_huge(hugepage) {
+            self.huge.remove(&hugepage);
+            (self.now_ms, self.splits) = (self.now_ms + self.cost_ms, self.splits + 1);
+        }
+    }
+
+    pub(super) fn note_discard(&mut self, extent: Extent) {
+        self.check_mapped(extent);
+        self.check_unused(extent);
+        self.discards += 1;
+        for hugepage in self.hugepages(extent) {
+            let backing = self.backing_at(hugepage.max(extent.addr)).expect("not mapped");
+            assert_eq!(backing.hugetlb_size(), None, "a hugetlb page goes back only by unmapping");
+            if extent.addr <= hugepage && hugepage + self.thp_size <= extent.end() {
+                self.huge.remove(&hugepage);
+            } else if backing == Backing::Thp {
+                assert!(!self.advised.contains(&hugepage), "khugepaged would fill {extent:x?} again");
+            }
+        }
+    }
+
+    pub(super) fn forget(&mut self, extent: Extent) {
+        (extent.addr..extent.end()).step_by(MBLOCK).for_each(|addr| _ = self.mapped.remove(&addr));
+        self.hugepages(extent)
+            .for_each(|hugepage| _ = (self.advised.remove(&hugepage), self.huge.remove(&hugepage)));
+    }
+
+    pub(super) fn resident(&mut self, extent: Extent) -> usize {
+        let hugepages = self.hugepages(extent);
+        let part = |hugepage: usize| {
+            let start = hugepage.max(extent.addr);
+            let part = Extent::new(start, (hugepage + self.thp_size).min(extent.end()) - start);
+            if self.is_huge(hugepage) { part.len } else { residency::resident(part).unwrap() }
+        };
+        hugepages.map(part).sum()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+impl Machine {
+    /// What a cgroup would be charged for the heap, and how much of that is THPs.
+    pub fn charged(&mut self) -> (usize, usize) {
+        let mblocks: Vec<_> = self.mapped.keys().copied().collect();
+        let all = mblocks.into_iter().map(|addr| self.resident(Extent::new(addr, MBLOCK))).sum();
+        (all, self.huge.len() * self.thp_size)
+    }
+
+    /// The number of mappings that the heap's memory would make up.
+    pub fn mappings(&self) -> usize {
+        let kind =
+            |addr: usize| (self.backing_at(addr), self.advised.contains(&(addr & !(self.thp_size - 1))));
+        self.mapped.keys().filter(|&&addr| kind(addr) != kind(addr - MBLOCK)).count()
+    }
+}
