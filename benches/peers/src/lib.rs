@@ -1,5 +1,6 @@
-//! The workloads, and the `main` that each allocator's binary shares.
+//! The workloads, the `main` that each allocator's binary shares, and what the drivers share.
 
+pub mod launch;
 pub mod status;
 pub mod workloads;
 

@@ -1,4 +1,4 @@
-//! A process's memory, as `/proc` reports it.
+//! A process's memory and threads, as `/proc` reports them.
 
 pub struct Memory {
     /// The kernel keeps no peak for hugetlb pages.
@@ -19,4 +19,12 @@ impl Memory {
             resident: bytes("VmRSS:")? + bytes("HugetlbPages:").unwrap_or(0),
         })
     }
+}
+
+/// Whether one of the process's threads has this name.
+pub fn has_thread(process: &str, name: &str) -> bool {
+    let mut threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    threads.any(|thread| {
+        std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|its| its.trim_end() == name)
+    })
 }

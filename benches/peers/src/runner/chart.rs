@@ -7,7 +7,7 @@ use megablock_peers::workloads::Measure;
 
 use crate::Row;
 use crate::contenders::Contender;
-use crate::tables::{baseline, mean_ratio, measuring};
+use crate::tables::{mean_ratio, measuring, position};
 
 const X: (f64, f64) = (70.0, 610.0);
 const Y: (f64, f64) = (340.0, 40.0);
@@ -28,7 +28,7 @@ fn axis(
 
 pub fn draw(contenders: &[&Contender], rows: &[Row]) -> Result<String, Box<dyn Error>> {
     let rows = measuring(rows, Measure::Time);
-    let baseline = baseline(contenders)
+    let baseline = position(contenders, "mimalloc")
         .filter(|_| !rows.is_empty())
         .ok_or("the chart needs mimalloc and a timed workload")?;
     let point = |index| {

@@ -5,17 +5,28 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use megablock_peers::status::Memory;
+use megablock_peers::launch::{self, JEMALLOC_BACKGROUND, JEMALLOC_SETTINGS, JEMALLOC_THREAD};
+use megablock_peers::status::{Memory, has_thread};
+use megablock_peers::workloads::{Measure, Workload};
+
+pub const OTHER: &str = "megablock-other";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Binary {
+    /// One of this package's binaries.
+    Built(&'static str),
+    Given(&'static Path),
+}
 
 pub struct Contender {
     pub name: &'static str,
-    binary: &'static str,
+    binary: Binary,
     setting: Option<(&'static str, &'static str)>,
     pub needs_pool: bool,
 }
 
 const fn plain(name: &'static str, binary: &'static str) -> Contender {
-    Contender { name, binary, setting: None, needs_pool: false }
+    Contender { name, binary: Binary::Built(binary), setting: None, needs_pool: false }
 }
 
 pub const ALL: &[Contender] = &[
@@ -27,7 +38,7 @@ pub const ALL: &[Contender] = &[
         ..plain("glibc-thp", "on-glibc")
     },
     plain("jemalloc", "on-jemalloc"),
-    Contender { setting: Some(("_RJEM_MALLOC_CONF", "thp:always")), ..plain("jemalloc-thp", "on-jemalloc") },
+    Contender { setting: Some((JEMALLOC_SETTINGS, "thp:always")), ..plain("jemalloc-thp", "on-jemalloc") },
     plain("snmalloc", "on-snmalloc"),
     plain("tcmalloc", "on-tcmalloc"),
     Contender {
@@ -47,6 +58,8 @@ pub struct Sample {
     pub nanos: u64,
     pub peak: u64,
     pub last: u64,
+    /// Resident bytes over time. It is zero where the run was not watched.
+    pub mean: u64,
     pub checksum: u64,
 }
 
@@ -56,6 +69,7 @@ impl Sample {
             nanos: self.nanos.min(other.nanos),
             peak: self.peak.min(other.peak),
             last: self.last.min(other.last),
+            mean: self.mean.min(other.mean),
             // It differs from run to run only where it is a latency.
             checksum: self.checksum.min(other.checksum),
         }
@@ -64,50 +78,68 @@ impl Sample {
 
 /// Builds the contenders' binaries, and returns their folder.
 pub fn build(contenders: &[&Contender], profile: &str) -> Result<PathBuf, Box<dyn Error>> {
-    let this = std::env::current_exe()?;
-    let target = this.ancestors().nth(2).ok_or("the runner is not in a target folder")?;
-    let status = Command::new(env!("CARGO"))
-        .args([
-            "build",
-            "--profile",
-            profile,
-            "--manifest-path",
-            concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),
-        ])
-        .args(contenders.iter().flat_map(|contender| ["--bin", contender.binary]))
-        .arg("--target-dir")
-        .arg(target)
-        .status()?;
-    status
-        .success()
-        .then(|| target.join(profile))
-        .ok_or("the build failed; it needs a C++ compiler, make and cmake".into())
+    let built = contenders.iter().filter_map(|contender| match contender.binary {
+        Binary::Built(name) => Some(name),
+        Binary::Given(_) => None,
+    });
+    launch::build(built, profile)
 }
 
 impl Contender {
-    pub fn run(&self, binaries: &Path, workload: &str) -> Result<Sample, Box<dyn Error>> {
-        let mut child = Command::new(binaries.join(self.binary))
-            .arg(workload)
-            .envs(self.setting)
-            .stdout(Stdio::piped())
-            .spawn()?;
-        // Only hugetlb needs watching, and watching takes a little of a core.
-        let mut watched_peak = 0;
-        while self.needs_pool && child.try_wait()?.is_none() {
-            watched_peak =
-                watched_peak.max(Memory::of(&child.id().to_string()).map_or(0, |memory| memory.resident));
-            std::thread::sleep(Duration::from_millis(5));
+    /// Another build of `on-megablock`.
+    pub fn other(file: &Path) -> Result<Self, String> {
+        let file = file.canonicalize().map_err(|error| format!("cannot find {}: {error}", file.display()))?;
+        Ok(Self { binary: Binary::Given(Box::leak(file.into())), ..plain(OTHER, "") })
+    }
+
+    fn wants_background_thread(&self, workload: &Workload) -> bool {
+        workload.measure == Measure::Service && self.binary == Binary::Built("on-jemalloc")
+    }
+
+    fn command(&self, binaries: &Path, workload: &Workload) -> Command {
+        let mut command = Command::new(match self.binary {
+            Binary::Built(name) => binaries.join(name),
+            Binary::Given(file) => file.into(),
+        });
+        command.arg(workload.name).envs(self.setting).stdout(Stdio::piped());
+        if self.wants_background_thread(workload) {
+            let others = self.setting.map_or(String::new(), |(_, value)| format!(",{value}"));
+            command.env(JEMALLOC_SETTINGS, format!("{JEMALLOC_BACKGROUND}{others}"));
+        }
+        command
+    }
+
+    /// How often resident memory is sampled. Watching takes a little of a core, so only hugetlb and
+    /// services are watched.
+    fn sampling_period(&self, workload: &Workload) -> Option<Duration> {
+        let of_service = (workload.measure == Measure::Service).then_some(100);
+        self.needs_pool.then_some(5).or(of_service).map(Duration::from_millis)
+    }
+
+    pub fn run(&self, binaries: &Path, workload: &Workload) -> Result<Sample, Box<dyn Error>> {
+        let (name, spawned) = (workload.name, self.command(binaries, workload).spawn());
+        let mut child = spawned.map_err(|error| format!("cannot start {}: {error}", self.name))?;
+        let (process, mut watched) = (child.id().to_string(), Vec::new());
+        let mut lacks_thread = self.wants_background_thread(workload);
+        while let Some(period) = self.sampling_period(workload)
+            && child.try_wait()?.is_none()
+        {
+            watched.extend(Memory::of(&process).map(|memory| memory.resident));
+            lacks_thread = lacks_thread && !has_thread(&process, JEMALLOC_THREAD);
+            std::thread::sleep(period);
         }
         let output = child.wait_with_output()?;
         let figures = String::from_utf8(output.stdout)?
             .split_whitespace()
             .map(str::parse)
             .collect::<Result<Vec<u64>, _>>()?;
-        match figures[..] {
-            [nanos, peak, last, checksum] => {
-                Ok(Sample { nanos, peak: peak.max(watched_peak).max(last), last, checksum })
-            }
-            _ => Err(format!("{workload} failed on {}: {}", self.name, output.status).into()),
+        let [nanos, peak, last, checksum] = figures[..] else {
+            return Err(format!("{name} failed on {}: {}", self.name, output.status).into());
+        };
+        if lacks_thread {
+            return Err(format!("{} ran {name} without its background thread", self.name).into());
         }
+        let mean = watched.iter().sum::<u64>() / watched.len().max(1) as u64;
+        Ok(Sample { nanos, peak: watched.into_iter().fold(peak.max(last), u64::max), last, mean, checksum })
     }
 }

@@ -5,20 +5,24 @@ mod contenders;
 mod tables;
 
 use std::error::Error;
+use std::path::PathBuf;
 
 use clap::Parser;
 use contenders::{Contender, Sample};
-use megablock_peers::workloads::{self, Measure, Workload};
+use megablock_peers::workloads::{self, Workload};
 
 /// Compares megablock with other allocators. Run it on an otherwise idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Workloads to run [default: all]
+    /// Workloads to run, or groups of them: timed, footprints, latencies, services, faults [default: all]
     workloads: Vec<String>,
     /// Allocators to run, separated by commas. megablock-2m and megablock-1g run only when named,
     /// since they need a hugetlb pool
     #[arg(long, value_delimiter = ',')]
     allocators: Vec<String>,
+    /// Another build of on-megablock, such as the last release's. It runs as megablock-other
+    #[arg(long, value_name = "FILE")]
+    other: Option<PathBuf>,
     /// Runs of each timed workload. The best counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
@@ -27,7 +31,7 @@ struct Options {
     no_lto: bool,
     /// Also draw time against memory, as SVG. It needs mimalloc and a timed workload
     #[arg(long, value_name = "FILE")]
-    chart: Option<std::path::PathBuf>,
+    chart: Option<PathBuf>,
 }
 
 /// One workload's best figures, for each contender.
@@ -53,18 +57,30 @@ fn select<T>(
     names.iter().map(find).collect()
 }
 
+/// The names, with each group's name replaced by those of its workloads.
+fn expand_groups(names: &[String]) -> Vec<String> {
+    let expand = |name: &String| {
+        let members = workloads::ALL.iter().filter(|one| one.measure.group() == name);
+        let members: Vec<_> = members.map(|one| one.name.to_owned()).collect();
+        if members.is_empty() { vec![name.clone()] } else { members }
+    };
+    names.iter().flat_map(expand).collect()
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
-    let contenders = select(contenders::ALL, &options.allocators, |one| one.name, |one| !one.needs_pool)?;
-    let workloads = select(workloads::ALL, &options.workloads, |one| one.name, |_| true)?;
+    let other = options.other.as_deref().map(Contender::other).transpose()?;
+    let mut contenders = select(contenders::ALL, &options.allocators, |one| one.name, |one| !one.needs_pool)?;
+    contenders.extend(&other);
+    let workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
     let binaries = contenders::build(&contenders, if options.no_lto { "no-lto" } else { "release" })?;
     let mut rows = Vec::new();
     for workload in workloads {
         eprintln!("running {}", workload.name);
-        let run = |contender: &&Contender| contender.run(&binaries, workload.name);
+        let run = |contender: &&Contender| contender.run(&binaries, workload);
         let mut best = contenders.iter().map(run).collect::<Result<Vec<_>, _>>()?;
         let mut is_consistent = best.iter().all(|sample| sample.checksum == best[0].checksum);
-        for round in 1..if workload.measure == Measure::Footprint { 1 } else { options.runs as usize } {
+        for round in 1..if workload.measure.is_repeated() { options.runs as usize } else { 1 } {
             // Whoever runs first may find memory that the host has not yet backed.
             for index in (0..best.len()).map(|index| (index + round) % contenders.len()) {
                 let sample = run(&contenders[index])?;
@@ -72,7 +88,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 best[index] = best[index].best_of(sample);
             }
         }
-        if workload.measure != Measure::Latency && !is_consistent {
+        if workload.measure.has_checksum() && !is_consistent {
             return Err(format!("{} gave different results on different allocators", workload.name).into());
         }
         rows.push(Row { workload, best });

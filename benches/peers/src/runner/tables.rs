@@ -3,7 +3,7 @@
 use megablock_peers::workloads::Measure;
 
 use crate::Row;
-use crate::contenders::{Contender, Sample};
+use crate::contenders::{Contender, OTHER, Sample};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -12,7 +12,7 @@ fn line(label: &str, contenders: &[&Contender], cell: impl Fn(usize) -> String) 
         .iter()
         .enumerate()
         .map(|(index, one)| format!(" {:>1$} |", cell(index), one.name.len().max(6)));
-    println!("| {label:<20} |{}", cells.collect::<String>());
+    println!("| {label:<26} |{}", cells.collect::<String>());
 }
 
 /// A contender's figures over the baseline's, as a geometric mean.
@@ -26,7 +26,7 @@ fn table(
     contenders: &[&Contender],
     rows: &[&Row],
     figure: fn(&Sample) -> f64,
-    baseline: Option<usize>,
+    baselines: &[&str],
 ) {
     if rows.is_empty() {
         return;
@@ -40,7 +40,7 @@ fn table(
             format!("{:.*}", usize::from(figure(index) < 100.0), figure(index))
         });
     }
-    if let Some(baseline) = baseline {
+    for baseline in baselines.iter().filter_map(|name| position(contenders, name)) {
         let label = format!("**mean / {}**", contenders[baseline].name);
         line(&label, contenders, |index| format!("{:.2}", mean_ratio(rows, index, baseline, figure)));
     }
@@ -50,8 +50,8 @@ pub fn measuring(rows: &[Row], measure: Measure) -> Vec<&Row> {
     rows.iter().filter(|row| row.workload.measure == measure).collect()
 }
 
-pub fn baseline(contenders: &[&Contender]) -> Option<usize> {
-    contenders.iter().position(|contender| contender.name == "mimalloc")
+pub fn position(contenders: &[&Contender], name: &str) -> Option<usize> {
+    contenders.iter().position(|contender| contender.name == name)
 }
 
 /// The workload in which the first contender is furthest behind the best of the peers.
@@ -69,18 +69,54 @@ fn print_worst(contenders: &[&Contender], rows: &[&Row]) {
     }
 }
 
+/// The service in which megablock's final memory is highest against the bound that jemalloc's sets.
+fn print_bound(contenders: &[&Contender], rows: &[&Row]) {
+    let [Some(ours), Some(jemalloc)] = ["megablock", "jemalloc"].map(|name| position(contenders, name))
+    else {
+        return;
+    };
+    let last = |row: &Row, index: usize| row.best[index].last as f64 / MIB;
+    let bound = |row: &Row| 1.25 * last(row, jemalloc) + 16.0;
+    let ratio = |row: &Row| last(row, ours) / bound(row);
+    if let Some(row) = rows.iter().max_by(|a, b| ratio(a).total_cmp(&ratio(b))) {
+        println!(
+            "\nmegablock at its worst holds {:.2} times the bound of 1.25 x jemalloc + 16 MiB: {:.0} MiB against {:.0}, on {}",
+            ratio(row),
+            last(row, ours),
+            bound(row),
+            row.workload.name
+        );
+    }
+}
+
+fn print_services(contenders: &[&Contender], rows: &[&Row]) {
+    if rows.is_empty() {
+        return;
+    }
+    table("Services, final MiB", contenders, rows, |sample| sample.last as f64 / MIB, &["jemalloc"]);
+    let live = |row: &&Row| format!("{} {:.0}", row.workload.name, row.best[0].checksum as f64 / MIB);
+    println!("\nLive MiB at the end: {}", rows.iter().map(live).collect::<Vec<_>>().join(", "));
+    print_bound(contenders, rows);
+    table("Services, mean MiB", contenders, rows, |sample| sample.mean as f64 / MIB, &["jemalloc"]);
+    table("Services, peak MiB", contenders, rows, |sample| sample.peak as f64 / MIB, &["jemalloc"]);
+}
+
 pub fn print(contenders: &[&Contender], rows: &[Row]) {
-    let [timed, footprints, latencies] =
-        [Measure::Time, Measure::Footprint, Measure::Latency].map(|measure| measuring(rows, measure));
-    table("Time, ms", contenders, &timed, |sample| sample.nanos as f64 / 1e6, baseline(contenders));
+    let [timed, footprints, latencies, services, faults] =
+        [Measure::Time, Measure::Footprint, Measure::Latency, Measure::Service, Measure::Faults]
+            .map(|measure| measuring(rows, measure));
+    let baselines = &["mimalloc", OTHER];
+    table("Time, ms", contenders, &timed, |sample| sample.nanos as f64 / 1e6, baselines);
     print_worst(contenders, &timed);
-    table("Peak memory, MiB", contenders, &timed, |sample| sample.peak as f64 / MIB, baseline(contenders));
+    table("Peak memory, MiB", contenders, &timed, |sample| sample.peak as f64 / MIB, baselines);
     table(
         "Final memory, MiB",
         contenders,
         &[timed, footprints].concat(),
         |sample| sample.last as f64 / MIB,
-        None,
+        &[],
     );
-    table("p99.9, ns", contenders, &latencies, |sample| sample.checksum as f64, None);
+    table("p99.9, ns", contenders, &latencies, |sample| sample.checksum as f64, &[]);
+    print_services(contenders, &services);
+    table("Minor faults in a round", contenders, &faults, |sample| sample.checksum as f64, &[]);
 }

@@ -2,10 +2,12 @@
 //! be the same on every allocator.
 
 mod buffers;
+mod faults;
 mod footprint;
 mod latency;
 mod objects;
 mod programs;
+mod services;
 mod threads;
 
 use fastrand::Rng;
@@ -18,6 +20,32 @@ pub enum Measure {
     Footprint,
     /// The 99.9th percentile of one allocation, which the workload returns in place of a checksum.
     Latency,
+    /// Resident memory over time. The checksum is the bytes that are live at the end.
+    Service,
+    /// Minor page faults in a round, which the workload returns in place of a checksum.
+    Faults,
+}
+
+impl Measure {
+    /// The name that selects all the workloads with this measure.
+    pub fn group(self) -> &'static str {
+        match self {
+            Self::Time => "timed",
+            Self::Footprint => "footprints",
+            Self::Latency => "latencies",
+            Self::Service => "services",
+            Self::Faults => "faults",
+        }
+    }
+
+    pub fn has_checksum(self) -> bool {
+        !matches!(self, Self::Latency | Self::Faults)
+    }
+
+    /// Only times vary enough to need several runs.
+    pub fn is_repeated(self) -> bool {
+        matches!(self, Self::Time | Self::Latency)
+    }
 }
 
 pub struct Workload {
@@ -32,6 +60,10 @@ const fn timed(name: &'static str, run: fn() -> u64) -> Workload {
 
 const fn footprint(name: &'static str, run: fn() -> u64) -> Workload {
     Workload { name, measure: Measure::Footprint, run }
+}
+
+const fn service(name: &'static str, run: fn() -> u64) -> Workload {
+    Workload { name, measure: Measure::Service, run }
 }
 
 pub const ALL: &[Workload] = &[
@@ -53,6 +85,13 @@ pub const ALL: &[Workload] = &[
     footprint("trivial", footprint::trivial),
     Workload { name: "latency-small", measure: Measure::Latency, run: latency::small },
     Workload { name: "latency-mixed", measure: Measure::Latency, run: latency::mixed },
+    service("cache-eviction", services::cache_eviction),
+    service("cache-shift", services::cache_shift),
+    service("cache-shrink", services::cache_shrink),
+    service("request-records", services::request_records),
+    service("idle-connections", services::idle_connections),
+    service("presized-maps", services::presized_maps),
+    Workload { name: "rounds", measure: Measure::Faults, run: faults::rounds },
 ];
 
 /// A size from `1 << shifts.start` to `1 << shifts.end`, each doubling as likely as any other.

@@ -1,0 +1,33 @@
+//! How the drivers build the allocators' binaries, and how they set jemalloc up for a service.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+
+pub const JEMALLOC_SETTINGS: &str = "_RJEM_MALLOC_CONF";
+/// jemalloc's tuning guide advises this for services. Without it, only calls return memory.
+pub const JEMALLOC_BACKGROUND: &str = "background_thread:true";
+/// The name of the thread that this setting starts.
+pub const JEMALLOC_THREAD: &str = "jemalloc_bg_thd";
+
+/// Builds these binaries, and returns their folder.
+pub fn build<'a>(binaries: impl Iterator<Item = &'a str>, profile: &str) -> Result<PathBuf, Box<dyn Error>> {
+    let this = std::env::current_exe()?;
+    let target = this.ancestors().nth(2).ok_or("the runner is not in a target folder")?;
+    let status = Command::new(env!("CARGO"))
+        .args([
+            "build",
+            "--profile",
+            profile,
+            "--manifest-path",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),
+        ])
+        .args(binaries.flat_map(|binary| ["--bin", binary]))
+        .arg("--target-dir")
+        .arg(target)
+        .status()?;
+    status
+        .success()
+        .then(|| target.join(profile))
+        .ok_or("the build failed; it needs a C++ compiler, make and cmake".into())
+}
