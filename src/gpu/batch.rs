@@ -55,15 +55,18 @@ impl Gpu {
         });
         run_direct(direct.collect());
 
-        let mut legs = Vec::new();
+        let mut ranges = Vec::new();
         for (index, routes) in routes.iter().enumerate().filter(|&(index, _)| outcomes[index].is_ok()) {
-            let own =
-                routes.iter().flat_map(|routes| requests[index].legs(routes, self.0.lanes.chunk_size()));
-            legs.extend(own.map(|leg| (index, leg)));
+            let own = routes
+                .iter()
+                .flat_map(|routes| requests[index].staged_ranges(routes, self.0.pipelines.chunk_size()));
+            ranges.extend(own.map(|range| (index, range)));
         }
-        if !legs.is_empty() {
-            let owners: Vec<_> = legs.iter().map(|&(index, _)| index).collect();
-            if let Err(error) = self.0.lanes.with_one(|lane| staged::run(lane, legs, &mut outcomes)) {
+        if !ranges.is_empty() {
+            let owners: Vec<_> = ranges.iter().map(|&(index, _)| index).collect();
+            if let Err(error) =
+                self.0.pipelines.with_one(|pipeline| staged::run(pipeline, ranges, &mut outcomes))
+            {
                 owners.into_iter().for_each(|index| merge(&mut outcomes[index], Err(error.clone())));
             }
         }

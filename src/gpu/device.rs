@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::lane::Lanes;
+use super::pipeline::PipelinePool;
 use super::runtime::{Context, Runtime};
 use super::settings::CompatMode;
 use super::{DeviceBuf, DeviceInfo, Error, ErrorKind, GpuBuilder};
@@ -11,7 +11,7 @@ use super::{DeviceBuf, DeviceInfo, Error, ErrorKind, GpuBuilder};
 pub(super) struct Shared {
     pub context: Arc<Context>,
     pub compat: CompatMode,
-    pub lanes: Lanes,
+    pub pipelines: PipelinePool,
     scratch: OnceLock<DeviceBuf>,
 }
 
@@ -32,7 +32,7 @@ impl Gpu {
         Self::builder().open(index)
     }
 
-    /// The default settings: any vendor, and up to four lanes of 32 MiB.
+    /// The default settings: any vendor, and up to four staging pipelines of 32 MiB.
     pub fn builder() -> GpuBuilder {
         GpuBuilder::default()
     }
@@ -44,7 +44,7 @@ impl Gpu {
     ) -> Result<Self, Error> {
         let (compat, context) = (CompatMode::read(runtime.vendor)?, Arc::new(Context::new(runtime, info)?));
         Ok(Self(Arc::new(Shared {
-            lanes: Lanes::new(&context, settings),
+            pipelines: PipelinePool::new(&context, settings),
             context,
             compat,
             scratch: OnceLock::new(),

@@ -35,7 +35,7 @@ pub(super) struct VendorFiles {
 }
 
 /// Why a call did not move its bytes.
-pub(super) enum Setback {
+pub(super) enum DirectError {
     /// There is no direct route after all, and the staged one may do.
     Refused(String),
     Failed(Error),
@@ -114,10 +114,10 @@ impl VendorFiles {
         format!("{} gives code {code}: {}", self.name(), self.refusal(code).unwrap_or("see its header"))
     }
 
-    fn setback(&self, code: Code, action: impl std::fmt::Display) -> Setback {
+    fn direct_error(&self, code: Code, action: impl std::fmt::Display) -> DirectError {
         match self.refusal(code) {
-            Some(_) => Setback::Refused(self.explain(code)),
-            None => Setback::Failed(Error::new(ErrorKind::Driver, action, self.explain(code))),
+            Some(_) => DirectError::Refused(self.explain(code)),
+            None => DirectError::Failed(Error::new(ErrorKind::Driver, action, self.explain(code))),
         }
     }
 
@@ -140,7 +140,7 @@ impl VendorFiles {
             }
             // A setting wins over the environment. The latest cuFile no longer reads this variable.
             let is_strict = set(abi::ALLOW_COMPAT_MODE, false)
-                || (self.vendor == Vendor::Amd && CompatMode::is_forbidden_in_hipfiles_words());
+                || (self.vendor == Vendor::Amd && CompatMode::is_off_for_hipfile());
             match keeping_descriptor_0(|| (self.calls.open)()).code {
                 0 => Ok(is_strict),
                 code => Err(self.explain(code)),
@@ -153,12 +153,14 @@ impl VendorFiles {
         context: &Arc<Context>,
         kernel: &KernelSupport,
         file: &DirectFile,
-    ) -> Result<Registered, Setback> {
-        let _current = context.enter().map_err(Setback::Failed)?;
-        let is_strict = self.opened.get_or_init(|| self.open(kernel)).clone().map_err(Setback::Refused)?;
-        let failed = |error| Setback::Failed(storage::Error::on_file("register", file.path(), error).into());
+    ) -> Result<Registered, DirectError> {
+        let _current = context.enter().map_err(DirectError::Failed)?;
+        let is_strict =
+            self.opened.get_or_init(|| self.open(kernel)).clone().map_err(DirectError::Refused)?;
+        let failed =
+            |error| DirectError::Failed(storage::Error::on_file("register", file.path(), error).into());
         // The library refuses a descriptor that it knows already.
-        let fd = file.direct_fd().ok_or_else(|| Setback::Refused("the file has no direct I/O".into()))?;
+        let fd = file.direct_fd().ok_or_else(|| DirectError::Refused("the file has no direct I/O".into()))?;
         let fd = fd.try_clone_to_owned().map_err(failed)?;
         let mut descriptor = abi::Descriptor {
             kind: abi::OPAQUE_FD,
@@ -178,7 +180,7 @@ impl VendorFiles {
                 _fd: fd,
             }),
             abi::NO_DESCRIPTOR => Err(failed(io::Error::from_raw_os_error(libc::EMFILE))),
-            code => Err(Setback::Refused(self.explain(code))),
+            code => Err(DirectError::Refused(self.explain(code))),
         }
     }
 
@@ -226,8 +228,8 @@ impl Registered {
     /// # Safety
     ///
     /// The call's range is live memory of this GPU.
-    pub unsafe fn run(&self, call: Call, file: &DirectFile) -> Result<usize, Setback> {
-        let _current = self.context.enter().map_err(Setback::Failed)?;
+    pub unsafe fn run(&self, call: Call, file: &DirectFile) -> Result<usize, DirectError> {
+        let _current = self.context.enter().map_err(DirectError::Failed)?;
         let function =
             if call.direction == Direction::Read { self.files.calls.read } else { self.files.calls.write };
         loop {
@@ -240,25 +242,31 @@ impl Registered {
         }
     }
 
-    pub fn interpret(&self, call: Call, errno: i32, file: &DirectFile) -> Result<usize, Setback> {
+    pub fn interpret(&self, call: Call, errno: i32, file: &DirectFile) -> Result<usize, DirectError> {
         let verb = if call.direction == Direction::Read { "read" } else { "write" };
         let action =
             format_args!("{verb} {} bytes at {} of {}", call.len, call.offset, file.path().display());
-        let failed = |problem: String| Err(Setback::Failed(Error::new(ErrorKind::Driver, action, problem)));
+        let failed =
+            |problem: String| Err(DirectError::Failed(Error::new(ErrorKind::Driver, action, problem)));
         match (call.answer, errno) {
             (0, _) if call.direction == Direction::Write => {
                 failed(format!("{} wrote nothing", self.files.name()))
             }
             (count @ 0.., _) => Ok((count as usize).min(call.len)),
-            (-1, libc::ENODEV | libc::EREMOTEIO | libc::ENOTTY | libc::EOPNOTSUPP) => Err(Setback::Refused(
-                format!("the kernel refused it: {}", io::Error::from_raw_os_error(errno)),
-            )),
-            (-1, 1..) => {
-                Err(Setback::Failed(storage::Error::os(action, io::Error::from_raw_os_error(errno)).into()))
+            (-1, libc::ENODEV | libc::EREMOTEIO | libc::ENOTTY | libc::EOPNOTSUPP) => {
+                Err(DirectError::Refused(format!(
+                    "the kernel refused it: {}",
+                    io::Error::from_raw_os_error(errno)
+                )))
             }
+            (-1, 1..) => Err(DirectError::Failed(
+                storage::Error::os(action, io::Error::from_raw_os_error(errno)).into(),
+            )),
             // A stream has no `errno`. If the disk is at fault, the staged route will say so.
-            (-1, _) => Err(Setback::Refused(format!("the kernel failed a call of {}", self.files.name()))),
-            (answer, _) => Err(self.files.setback(answer.unsigned_abs() as Code, action)),
+            (-1, _) => {
+                Err(DirectError::Refused(format!("the kernel failed a call of {}", self.files.name())))
+            }
+            (answer, _) => Err(self.files.direct_error(answer.unsigned_abs() as Code, action)),
         }
     }
 
@@ -270,10 +278,10 @@ impl Registered {
     /// # Safety
     ///
     /// The call, its range and this file stay in place, untouched, until the stream has passed it.
-    pub unsafe fn enqueue(&self, call: *mut Call, stream: &RawStream) -> Result<(), Setback> {
+    pub unsafe fn enqueue(&self, call: *mut Call, stream: &RawStream) -> Result<(), DirectError> {
         let (streams, _current) = (
             self.files.streams.as_ref().expect("`has_streams` was asked"),
-            self.context.enter().map_err(Setback::Failed)?,
+            self.context.enter().map_err(DirectError::Failed)?,
         );
         // SAFETY: the caller's promise.
         let Status { code, .. } = unsafe {
@@ -281,7 +289,7 @@ impl Registered {
             let (len, offset, skip) = (&raw mut (*call).len, &raw mut (*call).offset, &raw mut (*call).skip);
             function(self.raw.0, (*call).base, len, offset, skip, &raw mut (*call).answer, stream.raw.0)
         };
-        if code == 0 { Ok(()) } else { Err(self.files.setback(code, "add a transfer to a stream")) }
+        if code == 0 { Ok(()) } else { Err(self.files.direct_error(code, "add a transfer to a stream")) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::direct::{Registered, Setback, VendorFiles};
+use super::direct::{DirectError, Registered, VendorFiles};
 use super::{DeviceBuf, Error, ErrorKind, Gpu, Policy, Request, StagedCause, Transfer};
 use crate::storage::{DirectFile, KernelSupport, Verdict};
 
@@ -21,7 +21,7 @@ pub(super) struct Shared {
     pub file: DirectFile,
     pub is_direct_only: bool,
     pub uses_page_cache: bool,
-    vendors: Result<Registered, StagedCause>,
+    direct_route: Result<Registered, StagedCause>,
     refusal: OnceLock<StagedCause>,
     /// Set once the vendor's library has moved some bytes.
     pub proven: OnceLock<()>,
@@ -59,11 +59,18 @@ impl FileOptions {
             Policy::Automatic => !gpu.0.compat.is_allowed && !self.page_cache,
             policy => policy == Policy::DirectOnly,
         };
-        let vendors = self.find_route(gpu, file, is_direct_only)?;
+        let direct_route = self.find_route(gpu, file, is_direct_only)?;
         let (gpu, file, refusal, proven) = (gpu.clone(), file.clone(), OnceLock::new(), OnceLock::new());
-        let shared =
-            Shared { gpu, file, is_direct_only, uses_page_cache: self.page_cache, vendors, refusal, proven };
-        shared.vendors().map(drop).or_else(|cause| shared.allow_staging(cause))?;
+        let shared = Shared {
+            gpu,
+            file,
+            is_direct_only,
+            uses_page_cache: self.page_cache,
+            direct_route,
+            refusal,
+            proven,
+        };
+        shared.direct_route().map(drop).or_else(|cause| shared.allow_staging(cause))?;
         Ok(GpuFile(Arc::new(shared)))
     }
 
@@ -91,21 +98,21 @@ impl FileOptions {
         }
         match VendorFiles::of(vendor).map(|files| files.register(&gpu.0.context, kernel, file)) {
             Err(problem) => Ok(Err(StagedCause::Library { reason: problem.into() })),
-            Ok(Err(Setback::Refused(reason))) => Ok(Err(StagedCause::Refused { reason })),
-            Ok(Err(Setback::Failed(error))) => Err(error),
+            Ok(Err(DirectError::Refused(reason))) => Ok(Err(StagedCause::Refused { reason })),
+            Ok(Err(DirectError::Failed(error))) => Err(error),
             Ok(Ok(registered)) => Ok(Ok(registered)),
         }
     }
 }
 
 impl Shared {
-    pub fn vendors(&self) -> Result<&Registered, &StagedCause> {
-        self.refusal.get().map_or(self.vendors.as_ref(), Err)
+    pub fn direct_route(&self) -> Result<&Registered, &StagedCause> {
+        self.refusal.get().map_or(self.direct_route.as_ref(), Err)
     }
 
     /// The registration, even if it has been refused since a transfer chose it.
     pub fn registered(&self) -> &Registered {
-        self.vendors.as_ref().expect("a transfer has chosen the direct route")
+        self.direct_route.as_ref().expect("a transfer has chosen the direct route")
     }
 
     pub fn remember(&self, refusal: String) -> &StagedCause {
@@ -148,7 +155,7 @@ impl GpuFile {
     /// Why even aligned transfers are staged, if they are.
     #[must_use]
     pub fn staged_cause(&self) -> Option<&StagedCause> {
-        self.0.vendors().err()
+        self.0.direct_route().err()
     }
 
     /// Fills `buf` from `offset`, or as much of it as the file has. The rest of `buf` may change.

@@ -28,16 +28,16 @@ mod device;
 mod direct;
 mod error;
 mod file;
-mod lane;
 mod order;
 mod pin;
+mod pipeline;
 mod plan;
-mod relay;
 mod request;
 mod runtime;
 mod settings;
 mod staged;
 mod stream;
+mod stream_pipeline;
 pub(crate) mod survey;
 mod transfer;
 

@@ -109,7 +109,7 @@ impl Event {
     }
 
     /// Whether `wait` would return at once, as it also does after a failure.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         // SAFETY: the event is live.
         let query = |_current| unsafe { (self.context.runtime.calls.event_query)(self.raw.0) };
         self.context.enter().map(query).ok() != Some(abi::NOT_READY)

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::direct::{Call, MAX_CALL, Setback};
+use super::direct::{Call, DirectError, MAX_CALL};
 use super::plan::{Chunk, Chunks, Direction, aligned_middle};
 use super::{DeviceBuf, Error, ErrorKind, Gpu, GpuFile, StagedCause, Transfer, Vendor};
 use crate::dma::DmaBuf;
@@ -31,7 +31,7 @@ pub(super) struct Routes {
 
 /// A staged part of a request. It holds nothing of the GPU's, so a stream's callback may drop it.
 #[derive(Clone)]
-pub(super) struct Leg {
+pub(super) struct StagedRange {
     pub chunks: Chunks,
     file: DirectFile,
     /// The GPU address that offset 0 of the file would have.
@@ -63,7 +63,7 @@ impl Request {
             let action = format_args!("reach {} bytes at {}", self.buf.len(), self.offset);
             return Err(Error::new(ErrorKind::InvalidInput, action, "no file is that long"));
         };
-        let (whole, obstacle) = (self.offset..end, shared.vendors().err().cloned().or(obstacle));
+        let (whole, obstacle) = (self.offset..end, shared.direct_route().err().cloned().or(obstacle));
         // AMD's kernel driver wants whole pages, and may fail a read that passes the end of the file.
         let stops_at_end =
             gpu.info().vendor == Vendor::Amd && self.direction == Direction::Read && !shared.is_direct_only;
@@ -86,19 +86,19 @@ impl Request {
         Ok(Routes { direct, staged, cause })
     }
 
-    pub(super) fn legs(&self, routes: &Routes, chunk_size: usize) -> Vec<Leg> {
+    pub(super) fn staged_ranges(&self, routes: &Routes, chunk_size: usize) -> Vec<StagedRange> {
         let file = self.file.file();
         let block = file
             .alignment()
             .filter(|_| !self.file.0.uses_page_cache)
             .map(|_| file.block_size().min(chunk_size) as u64);
-        let leg = |range: &Range<u64>| Leg {
+        let staged_range = |range: &Range<u64>| StagedRange {
             chunks: Chunks { rest: range.clone(), direction: self.direction, size: chunk_size as u64, block },
             file: file.clone(),
             origin: self.origin(),
             cause: routes.cause.clone(),
         };
-        routes.staged.iter().map(leg).collect()
+        routes.staged.iter().map(staged_range).collect()
     }
 
     /// The first call for a part of the direct range.
@@ -117,10 +117,10 @@ impl Request {
     }
 
     /// After a refusal, what is left of the direct range joins the staged ones.
-    pub(super) fn recover(&self, setback: Setback, routes: &mut Routes) -> Result<(), Error> {
-        routes.cause = match setback {
-            Setback::Refused(reason) => self.file.0.remember(reason).clone(),
-            Setback::Failed(error) => return Err(error),
+    pub(super) fn recover(&self, direct_error: DirectError, routes: &mut Routes) -> Result<(), Error> {
+        routes.cause = match direct_error {
+            DirectError::Refused(reason) => self.file.0.remember(reason).clone(),
+            DirectError::Failed(error) => return Err(error),
         };
         routes.staged.push(std::mem::take(&mut routes.direct));
         self.file.0.allow_staging(&routes.cause)
@@ -134,7 +134,7 @@ impl Request {
             // SAFETY: the range lies in the request's buffer, which is on the file's GPU.
             match unsafe { registered.run(call, &shared.file) } {
                 Ok(count) => {
-                    transfer.add_vendors(count, registered.is_strict);
+                    transfer.add_library_bytes(count, registered.is_strict);
                     routes.direct.start += count as u64;
                     if count > 0 {
                         shared.proven.get_or_init(|| ());
@@ -148,14 +148,14 @@ impl Request {
                         break;
                     }
                 }
-                Err(setback) => self.recover(setback, routes)?,
+                Err(direct_error) => self.recover(direct_error, routes)?,
             }
         }
         Ok(transfer)
     }
 }
 
-impl Leg {
+impl StagedRange {
     pub fn is_read(&self) -> bool {
         self.chunks.direction == Direction::Read
     }

@@ -9,7 +9,7 @@ use crate::dma::ALIGNMENT;
 use crate::settings::parse_switch;
 
 const MAX_STAGING: usize = 1 << 30;
-const MAX_DEPTH: usize = super::lane::MAX_CHUNKS;
+const MAX_DEPTH: usize = super::pipeline::MAX_CHUNKS;
 const PREFIXES: [&str; 2] = ["CUFILE", "HIPFILE"];
 
 /// Which routes a transfer may take.
@@ -56,26 +56,27 @@ impl CompatMode {
     }
 
     /// hipFile itself knows no other spelling.
-    pub fn is_forbidden_in_hipfiles_words() -> bool {
+    pub fn is_off_for_hipfile() -> bool {
         env::var("HIPFILE_ALLOW_COMPAT_MODE").is_ok_and(|value| value.eq_ignore_ascii_case("false"))
     }
 }
 
 /// The settings of a [`Gpu`].
 ///
-/// A staged transfer takes a *lane*: pinned memory of `chunk_size` × `depth`, made on first use.
+/// A staged transfer takes a *staging pipeline*: `depth` slots of pinned memory, each of `chunk_size`
+/// bytes. A pipeline is made on first use.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GpuBuilder {
     vendor: Option<Vendor>,
     pub(super) chunk_size: usize,
     pub(super) depth: usize,
-    pub(super) lanes: usize,
+    pub(super) staging_pipelines: usize,
 }
 
 impl Default for GpuBuilder {
     fn default() -> Self {
-        Self { vendor: None, chunk_size: 4 << 20, depth: 8, lanes: 4 }
+        Self { vendor: None, chunk_size: 4 << 20, depth: 8, staging_pipelines: 4 }
     }
 }
 
@@ -90,15 +91,20 @@ impl GpuBuilder {
         Self { chunk_size, ..self }
     }
 
-    /// How many chunks a lane holds, from 2 to 256. The default is 8. A lane has at most 1 GiB.
+    /// The slots in a staging pipeline, from 2 to 256. The default is 8. A pipeline has at most 1 GiB.
     pub fn depth(self, depth: usize) -> Self {
         Self { depth, ..self }
     }
 
     /// How many threads may stage at once. The default is 4, and others wait. Each
-    /// [`Stream`](super::Stream) has a lane of its own besides.
+    /// [`Stream`](super::Stream) has a staging pipeline of its own besides.
+    pub fn staging_pipelines(self, staging_pipelines: usize) -> Self {
+        Self { staging_pipelines, ..self }
+    }
+
+    /// Another name for [`staging_pipelines`](Self::staging_pipelines).
     pub fn lanes(self, lanes: usize) -> Self {
-        Self { lanes, ..self }
+        self.staging_pipelines(lanes)
     }
 
     /// Opens the GPU of this number, counted from 0.
@@ -112,7 +118,7 @@ impl GpuBuilder {
         let chunk_size = self.chunk_size.min(MAX_STAGING).next_multiple_of(16 * ALIGNMENT);
         if !(2..=MAX_DEPTH).contains(&self.depth)
             || !(1..=MAX_STAGING).contains(&(chunk_size * self.depth))
-            || self.lanes == 0
+            || self.staging_pipelines == 0
         {
             let limits = "choose a depth from 2 to 256, a chunk_size × depth up to 1 GiB, and no zero";
             return refuse(ErrorKind::InvalidInput, limits);

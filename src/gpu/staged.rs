@@ -8,116 +8,118 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use super::batch::merge;
-use super::lane::{Lane, MAX_CHUNKS};
 use super::order::{Event, Memcpy};
+use super::pipeline::{MAX_CHUNKS, StagingPipeline};
 use super::plan::Chunk;
-use super::request::Leg;
+use super::request::StagedRange;
 use super::{Error, Transfer};
 use crate::dma::DmaBuf;
 use crate::storage::Completion;
 
 /// How long to wait for the disk while copies may finish too. No one call waits for both.
-const GLANCE: Duration = Duration::from_micros(100);
+const DISK_POLL_TIMEOUT: Duration = Duration::from_micros(100);
 
 struct Copying {
-    leg: usize,
+    range: usize,
     chunk: Chunk,
     buf: DmaBuf,
     event: Event,
 }
 
-struct Pipeline<'a> {
-    lane: &'a mut Lane,
+struct BatchRun<'a> {
+    pipeline: &'a mut StagingPipeline,
     /// Each with the index of its request's outcome.
-    legs: Vec<(usize, Leg)>,
+    ranges: Vec<(usize, StagedRange)>,
     outcomes: &'a mut [Result<Transfer, Error>],
-    next_leg: usize,
+    next_range: usize,
     next_tag: u64,
     on_disk: HashMap<u64, (usize, Chunk)>,
     copies: VecDeque<Copying>,
 }
 
 /// A disk's error goes to its request alone. An error of the GPU or of the queue ends them all.
-/// Either way nothing is in flight afterwards, once the lane has been dropped.
+/// Either way nothing is in flight afterwards, once the pipeline has been dropped.
 pub(super) fn run(
-    lane: &mut Lane,
-    legs: Vec<(usize, Leg)>,
+    pipeline: &mut StagingPipeline,
+    ranges: Vec<(usize, StagedRange)>,
     outcomes: &mut [Result<Transfer, Error>],
 ) -> Result<(), Error> {
     let (on_disk, copies) = Default::default();
-    let mut pipeline = Pipeline { lane, legs, outcomes, next_leg: 0, next_tag: 0, on_disk, copies };
-    while pipeline.advance()? {}
+    let mut run = BatchRun { pipeline, ranges, outcomes, next_range: 0, next_tag: 0, on_disk, copies };
+    while run.advance()? {}
     Ok(())
 }
 
-impl Pipeline<'_> {
+impl BatchRun<'_> {
     /// Returns whether there may be more to do.
     fn advance(&mut self) -> Result<bool, Error> {
-        while self.copies.front().is_some_and(|copy| copy.event.is_settled()) {
+        while self.copies.front().is_some_and(|copy| copy.event.is_done()) {
             self.finish_copy()?;
         }
         while self.start_chunk()? {}
         if self.on_disk.is_empty() {
             return self.finish_copy();
         }
-        let queue = &mut self.lane.queue;
-        let mut done = if self.copies.is_empty() { queue.wait() } else { queue.wait_timeout(GLANCE) }?;
+        let queue = &mut self.pipeline.queue;
+        let mut done =
+            if self.copies.is_empty() { queue.wait() } else { queue.wait_timeout(DISK_POLL_TIMEOUT) }?;
         while let Some(completion) = done {
             self.finish_disk(completion)?;
-            done = self.lane.queue.take_ready();
+            done = self.pipeline.queue.take_ready();
         }
         Ok(true)
     }
 
     fn start_chunk(&mut self) -> Result<bool, Error> {
         let under_way = self.on_disk.len() + self.copies.len();
-        let Some((owner, leg)) = self.legs.get_mut(self.next_leg).filter(|_| under_way < MAX_CHUNKS) else {
+        let Some((owner, range)) = self.ranges.get_mut(self.next_range).filter(|_| under_way < MAX_CHUNKS)
+        else {
             return Ok(false);
         };
-        let mut rest = leg.chunks.clone();
+        let mut rest = range.chunks.clone();
         let Some(chunk) = rest.next().filter(|_| self.outcomes[*owner].is_ok()) else {
-            self.next_leg += 1;
+            self.next_range += 1;
             return Ok(true);
         };
-        let buf = match self.lane.pinned.pool().get(chunk.disk_len()) {
+        let buf = match self.pipeline.pinned.pool().get(chunk.disk_len()) {
             Err(_) if under_way > 0 => return Ok(false),
             buf => buf?,
         };
-        leg.chunks = rest;
-        if leg.is_read() {
-            self.start_disk(self.next_leg, chunk, buf);
+        range.chunks = rest;
+        if range.is_read() {
+            self.start_disk(self.next_range, chunk, buf);
         } else {
-            self.start_copy(self.next_leg, chunk.len(), chunk, buf)?;
+            self.start_copy(self.next_range, chunk.len(), chunk, buf)?;
         }
         Ok(true)
     }
 
-    fn start_disk(&mut self, leg: usize, chunk: Chunk, buf: DmaBuf) {
+    fn start_disk(&mut self, range: usize, chunk: Chunk, buf: DmaBuf) {
         self.next_tag += 1;
-        self.lane.queue.push(self.legs[leg].1.disk_request(&chunk, buf).tag(self.next_tag));
-        self.on_disk.insert(self.next_tag, (leg, chunk));
+        self.pipeline.queue.push(self.ranges[range].1.disk_request(&chunk, buf).tag(self.next_tag));
+        self.on_disk.insert(self.next_tag, (range, chunk));
     }
 
     fn finish_disk(&mut self, Completion { tag, result, buffers }: Completion) -> Result<(), Error> {
         let (index, chunk) = self.on_disk.remove(&tag).expect("the queue is this pipeline's alone");
-        let (owner, leg) = &mut self.legs[index];
-        let part = result.map(|disk| leg.account(&chunk, disk));
+        let (owner, range) = &mut self.ranges[index];
+        let part = result.map(|disk| range.account(&chunk, disk));
         let moved = part.as_ref().map_or(0, |part| part.bytes);
         merge(&mut self.outcomes[*owner], part.map_err(Into::into));
         if moved < chunk.len() {
-            leg.chunks.rest.end = leg.chunks.rest.start;
+            range.chunks.rest.end = range.chunks.rest.start;
         }
-        match buffers.into_one().filter(|_| leg.is_read() && moved > 0) {
+        match buffers.into_one().filter(|_| range.is_read() && moved > 0) {
             Some(buf) => self.start_copy(index, moved, chunk, buf),
             None => Ok(()),
         }
     }
 
-    fn start_copy(&mut self, leg: usize, len: usize, chunk: Chunk, mut buf: DmaBuf) -> Result<(), Error> {
-        let (stream, address) = (&self.lane.stream, self.legs[leg].1.address_of(&chunk));
-        let event = self.lane.spare_events.pop().map_or_else(|| Event::new(&stream.context), Ok)?;
+    fn start_copy(&mut self, range: usize, len: usize, chunk: Chunk, mut buf: DmaBuf) -> Result<(), Error> {
+        let (stream, address) = (&self.pipeline.stream, self.ranges[range].1.address_of(&chunk));
+        let event = self.pipeline.spare_events.pop().map_or_else(|| Event::new(&stream.context), Ok)?;
         let host = buf[chunk.skip()..][..len].as_mut_ptr();
-        let copy = if self.legs[leg].1.is_read() {
+        let copy = if self.ranges[range].1.is_read() {
             Memcpy::ToGpu { from: host, to: address, len }
         } else {
             Memcpy::FromGpu { from: address, to: host, len }
@@ -125,27 +127,27 @@ impl Pipeline<'_> {
         // SAFETY: the caller's requests hold the GPU's range. The buffer stays in `copies` until the
         // event has fired, or until the drop has waited for the stream.
         let started = unsafe { stream.copy(copy) }.and_then(|()| event.record(stream));
-        self.copies.push_back(Copying { leg, chunk, buf, event });
+        self.copies.push_back(Copying { range, chunk, buf, event });
         started
     }
 
     /// Waits for the oldest copy, and returns whether there was one.
     fn finish_copy(&mut self) -> Result<bool, Error> {
         self.copies.front().map_or(Ok(()), |copy| copy.event.wait())?;
-        let Some(Copying { leg, chunk, buf, event }) = self.copies.pop_front() else { return Ok(false) };
-        self.lane.spare_events.push(event);
-        if !self.legs[leg].1.is_read() && self.outcomes[self.legs[leg].0].is_ok() {
-            self.start_disk(leg, chunk, buf);
+        let Some(Copying { range, chunk, buf, event }) = self.copies.pop_front() else { return Ok(false) };
+        self.pipeline.spare_events.push(event);
+        if !self.ranges[range].1.is_read() && self.outcomes[self.ranges[range].0].is_ok() {
+            self.start_disk(range, chunk, buf);
         }
         Ok(true)
     }
 }
 
-impl Drop for Pipeline<'_> {
+impl Drop for BatchRun<'_> {
     fn drop(&mut self) {
         if !self.copies.is_empty() {
             // It fails only once the context is dead, and its copies with it.
-            let _ = self.lane.stream.wait();
+            let _ = self.pipeline.stream.wait();
         }
     }
 }

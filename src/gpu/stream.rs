@@ -9,10 +9,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::batch::merge;
-use super::direct::{Call, MAX_CALL, Setback, VendorFiles};
+use super::direct::{Call, DirectError, MAX_CALL, VendorFiles};
 use super::order::{Event, Memcpy, RawStream};
 use super::plan::Direction;
-use super::relay::{Relay, SharedOutcome};
+use super::stream_pipeline::{SharedOutcome, StreamPipeline};
 use super::{DeviceBuf, Error, ErrorKind, Gpu, GpuFile, PinnedPool, Request, StagedCause, Transfer};
 use crate::dma::{Buffers, DmaBuf};
 
@@ -58,7 +58,7 @@ struct Operation {
 /// ```
 pub struct Stream {
     operations: VecDeque<Operation>,
-    relay: Option<Relay>,
+    pipeline: Option<StreamPipeline>,
     /// Set once the vendor's library has seen the stream.
     library: Option<&'static VendorFiles>,
     raw: RawStream,
@@ -78,7 +78,7 @@ impl Gpu {
 
 impl Stream {
     fn new(gpu: &Gpu, raw: RawStream) -> Self {
-        Self { operations: VecDeque::new(), relay: None, library: None, raw, gpu: gpu.clone() }
+        Self { operations: VecDeque::new(), pipeline: None, library: None, raw, gpu: gpu.clone() }
     }
 
     /// Uses a `CUstream` or a `hipStream_t` of your own. Null is the default stream.
@@ -119,16 +119,19 @@ impl Stream {
                 // SAFETY: the operation holds the call, which no longer moves, and the request.
                 match unsafe { registered.enqueue(call, &stream.raw) } {
                     Ok(()) => routes.direct.start += MAX_CALL as u64,
-                    Err(setback) => {
+                    Err(direct_error) => {
                         operation.calls.pop();
-                        request.recover(setback, &mut routes)?;
+                        request.recover(direct_error, &mut routes)?;
                     }
                 }
             }
-            for leg in request.legs(&routes, stream.gpu.0.lanes.chunk_size()) {
-                let relay = stream.relay.take().map_or_else(|| Relay::new(&stream.gpu.0.lanes), Ok)?;
-                // SAFETY: the stream holds the relay, and the operation the request, until it is done.
-                unsafe { stream.relay.insert(relay).enqueue(&stream.raw, leg, &operation.outcome) }?;
+            for range in request.staged_ranges(&routes, stream.gpu.0.pipelines.chunk_size()) {
+                let pipeline = stream
+                    .pipeline
+                    .take()
+                    .map_or_else(|| StreamPipeline::new(&stream.gpu.0.pipelines), Ok)?;
+                // SAFETY: the stream holds the pipeline and the operation holds the request, until both are done.
+                unsafe { stream.pipeline.insert(pipeline).enqueue(&stream.raw, range, &operation.outcome) }?;
             }
             Ok(())
         });
@@ -178,16 +181,16 @@ impl Stream {
     fn drain(&self) {
         // The wait fails only once the context is dead, and its work with it.
         let _ = self.raw.wait();
-        self.relay
+        self.pipeline
             .iter()
             .filter(|_| self.raw.context.runtime.check_process().is_ok())
-            .for_each(Relay::settle);
+            .for_each(StreamPipeline::reclaim_buffers);
     }
 
     /// Takes the oldest completion if it is ready.
     #[must_use = "the operation may have failed"]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.operations.front()?.done.as_ref().is_none_or(Event::is_settled).then(|| self.wait())?
+        self.operations.front()?.done.as_ref().is_none_or(Event::is_done).then(|| self.wait())?
     }
 
     /// Waits for the oldest completion. It gives `None` only when nothing is pending.
@@ -205,7 +208,7 @@ impl Stream {
 
 /// A refusal on a stream comes too late for a retry, so a blocking read tries the route first.
 fn obstacle_on_streams(file: &GpuFile) -> Option<StagedCause> {
-    let (registered, shared) = (file.0.vendors().ok()?, &*file.0);
+    let (registered, shared) = (file.0.direct_route().ok()?, &*file.0);
     let because =
         |problem| Some(StagedCause::Library { reason: format!("{} {problem}", registered.files.name()) });
     if !registered.has_streams() {
@@ -226,14 +229,14 @@ fn account(file: &GpuFile, call: Call) -> Result<Transfer, Error> {
             format_args!("{} wrote only {count}; is the disk full?", registered.files.name()),
         )),
         Ok(count) => {
-            transfer.add_vendors(count, registered.is_strict);
+            transfer.add_library_bytes(count, registered.is_strict);
             Ok(transfer)
         }
-        Err(Setback::Refused(reason)) => {
+        Err(DirectError::Refused(reason)) => {
             let problem = format_args!("{}; push it again, to have it staged", file.0.remember(reason));
             Err(Error::new(ErrorKind::NoDirectRoute, "transfer on a stream", problem))
         }
-        Err(Setback::Failed(error)) => Err(error),
+        Err(DirectError::Failed(error)) => Err(error),
     }
 }
 

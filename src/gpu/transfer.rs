@@ -63,7 +63,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn add_vendors(&mut self, bytes: usize, is_confirmed: bool) {
+    pub(super) fn add_library_bytes(&mut self, bytes: usize, is_confirmed: bool) {
         *(if is_confirmed { &mut self.direct } else { &mut self.unconfirmed }) += bytes;
         self.bytes += bytes;
     }
@@ -71,8 +71,8 @@ impl Transfer {
 
 impl std::ops::AddAssign for Transfer {
     fn add_assign(&mut self, other: Self) {
-        self.add_vendors(other.direct, true);
-        self.add_vendors(other.unconfirmed, false);
+        self.add_library_bytes(other.direct, true);
+        self.add_library_bytes(other.unconfirmed, false);
         (self.bytes, self.staged, self.buffered) =
             (self.bytes + other.staged, self.staged + other.staged, self.buffered + other.buffered);
         // Any other cause accounts for more than the ragged ends.

@@ -34,9 +34,9 @@ pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
 }
 
 impl Rig {
-    /// Its chunks are short, so that every transfer goes round its lane.
+    /// The GPU has short chunks, so that every transfer reuses its pipeline's slots.
     pub fn new() -> Self {
-        Self::on(Gpu::builder().chunk_size(64 * KIB).depth(3).lanes(2).open(0).unwrap())
+        Self::on(Gpu::builder().chunk_size(64 * KIB).depth(3).staging_pipelines(2).open(0).unwrap())
     }
 
     pub fn on(gpu: Gpu) -> Self {

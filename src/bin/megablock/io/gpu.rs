@@ -69,7 +69,7 @@ pub fn run(phase: &Phase<'_>, gpu: &Gpu, options: &Options) -> Result<Figures, F
     let slots = (0..phase.slots()).map(|_| gpu.alloc(phase.block)).collect::<Result<Vec<_>, _>>()?;
     fastrand::fill(&mut host);
     slots.iter().try_for_each(|slot| pinned.upload(&host, slot))?;
-    // The first staged transfer builds its lane, which is no part of the measurement.
+    // The first staged transfer builds its pipeline, which is no part of the measurement.
     file.read_at(&gpu.alloc(phase.file.block_size())?, 0)?;
 
     let (mut tally, mut total) = (Tally::new(phase)?, Transfer::default());

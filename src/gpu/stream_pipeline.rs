@@ -10,10 +10,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::batch::merge;
-use super::lane::Lanes;
 use super::order::{Memcpy, RawStream};
+use super::pipeline::PipelinePool;
 use super::plan::Chunk;
-use super::request::Leg;
+use super::request::StagedRange;
 use super::{Error, PinnedPool, Transfer};
 use crate::dma::DmaBuf;
 use crate::storage::Queue;
@@ -21,47 +21,53 @@ use crate::storage::Queue;
 pub(super) type SharedOutcome = Arc<Mutex<Result<Transfer, Error>>>;
 
 /// The slots and the queue. Only the callbacks touch it, and they run one at a time.
-struct Desk {
+struct Slots {
     queue: Queue,
     /// `None` while the disk has the buffer.
-    slots: Vec<Option<DmaBuf>>,
+    buffers: Vec<Option<DmaBuf>>,
     on_disk: Vec<Option<Chunk>>,
 }
 
-/// One leg on its way. Chunk `n` uses the slot `n % depth`.
+/// A staged range that is being transferred. Chunk `n` uses the slot `n % depth`.
 struct Run {
-    desk: Arc<Mutex<Desk>>,
-    leg: Leg,
+    slots: Arc<Mutex<Slots>>,
+    range: StagedRange,
     chunks: Vec<Chunk>,
     outcome: SharedOutcome,
 }
 
-pub(super) struct Relay {
-    desk: Arc<Mutex<Desk>>,
+pub(super) struct StreamPipeline {
+    slots: Arc<Mutex<Slots>>,
     /// Where each slot's buffer lies.
     addresses: Vec<usize>,
     _pinned: PinnedPool,
 }
 
-impl Relay {
-    pub fn new(lanes: &Lanes) -> Result<Self, Error> {
-        let (pinned, queue) = lanes.new_staging()?;
-        let mut bufs = (0..lanes.depth())
-            .map(|_| pinned.pool().get(lanes.chunk_size()))
+impl StreamPipeline {
+    pub fn new(pipelines: &PipelinePool) -> Result<Self, Error> {
+        let (pinned, queue) = pipelines.new_staging()?;
+        let mut bufs = (0..pipelines.depth())
+            .map(|_| pinned.pool().get(pipelines.chunk_size()))
             .collect::<Result<Vec<_>, _>>()?;
         let addresses = bufs.iter_mut().map(|buf| buf.as_mut_ptr().expose_provenance()).collect();
-        let desk =
-            Desk { queue, on_disk: vec![None; bufs.len()], slots: bufs.into_iter().map(Some).collect() };
-        Ok(Self { desk: Arc::new(Mutex::new(desk)), addresses, _pinned: pinned })
+        let slots =
+            Slots { queue, on_disk: vec![None; bufs.len()], buffers: bufs.into_iter().map(Some).collect() };
+        Ok(Self { slots: Arc::new(Mutex::new(slots)), addresses, _pinned: pinned })
     }
 
     /// # Safety
     ///
-    /// This and the leg's GPU memory stay alive until the stream has passed all that was added, even
-    /// after an error. It is the only stream that this relay is used on.
-    pub unsafe fn enqueue(&self, stream: &RawStream, leg: Leg, outcome: &SharedOutcome) -> Result<(), Error> {
-        let chunks = leg.chunks.clone().collect();
-        let run = Arc::new(Run { desk: Arc::clone(&self.desk), leg, chunks, outcome: Arc::clone(outcome) });
+    /// The pipeline and the range's GPU memory stay alive until the stream has passed all that was
+    /// added, even after an error. The pipeline is used on no other stream.
+    pub unsafe fn enqueue(
+        &self,
+        stream: &RawStream,
+        range: StagedRange,
+        outcome: &SharedOutcome,
+    ) -> Result<(), Error> {
+        let chunks = range.chunks.clone().collect();
+        let run =
+            Arc::new(Run { slots: Arc::clone(&self.slots), range, chunks, outcome: Arc::clone(outcome) });
         let step = |number| {
             let run = Arc::clone(&run);
             stream.call_on_host(move || run.step(number))
@@ -70,8 +76,8 @@ impl Relay {
             let host = std::ptr::with_exposed_provenance_mut(
                 self.addresses[number % self.addresses.len()] + chunk.skip(),
             );
-            let (address, len) = (run.leg.address_of(chunk), chunk.len());
-            let copy = if run.leg.is_read() {
+            let (address, len) = (run.range.address_of(chunk), chunk.len());
+            let copy = if run.range.is_read() {
                 Memcpy::ToGpu { from: host, to: address, len }
             } else {
                 Memcpy::FromGpu { from: address, to: host, len }
@@ -84,10 +90,10 @@ impl Relay {
     }
 
     /// After a failed `enqueue`, once the stream is idle: takes back what the disk still has.
-    pub fn settle(&self) {
-        let mut desk = self.desk.lock();
-        while let Ok(Some(completion)) = desk.queue.wait() {
-            desk.slots[completion.tag as usize] = completion.buffers.into_one();
+    pub fn reclaim_buffers(&self) {
+        let mut slots = self.slots.lock();
+        while let Ok(Some(completion)) = slots.queue.wait() {
+            slots.buffers[completion.tag as usize] = completion.buffers.into_one();
         }
     }
 }
@@ -95,49 +101,49 @@ impl Relay {
 impl Run {
     /// Runs after the copy of chunk `number - 1`, and before that of chunk `number`.
     fn step(&self, number: usize) {
-        let desk = &mut *self.desk.lock();
-        let depth = desk.slots.len();
-        let due = match (self.leg.is_read(), number) {
+        let slots = &mut *self.slots.lock();
+        let depth = slots.buffers.len();
+        let due = match (self.range.is_read(), number) {
             (true, 0) => 0..depth,
             (true, _) => number + depth - 1..number + depth,
             (false, _) => number.saturating_sub(1)..number,
         };
-        due.for_each(|due| self.start_disk(desk, due));
+        due.for_each(|due| self.start_disk(slots, due));
         let awaited = if number < self.chunks.len() { number % depth..number % depth + 1 } else { 0..depth };
         // Without its buffer back, the copy that follows would race the disk.
-        self.await_slots(desk, awaited).expect("a queue that has started work can finish it");
+        self.await_slots(slots, awaited).expect("a queue that has started work can finish it");
     }
 
-    fn start_disk(&self, desk: &mut Desk, number: usize) {
-        let slot = number % desk.slots.len();
+    fn start_disk(&self, slots: &mut Slots, number: usize) {
+        let slot = number % slots.buffers.len();
         let Some((chunk, mut buf)) =
-            self.chunks.get(number).and_then(|chunk| Some((chunk, desk.slots[slot].take()?)))
+            self.chunks.get(number).and_then(|chunk| Some((chunk, slots.buffers[slot].take()?)))
         else {
             return;
         };
         buf.set_len(chunk.disk_len()).expect("a slot holds a chunk");
-        desk.on_disk[slot] = Some(chunk.clone());
-        desk.queue.push(self.leg.disk_request(chunk, buf).tag(slot as u64));
+        slots.on_disk[slot] = Some(chunk.clone());
+        slots.queue.push(self.range.disk_request(chunk, buf).tag(slot as u64));
     }
 
-    fn await_slots(&self, desk: &mut Desk, slots: std::ops::Range<usize>) -> Result<(), Error> {
-        desk.queue.submit()?;
-        while desk.slots[slots.clone()].iter().any(Option::is_none)
-            && let Some(completion) = desk.queue.wait()?
+    fn await_slots(&self, slots: &mut Slots, awaited: std::ops::Range<usize>) -> Result<(), Error> {
+        slots.queue.submit()?;
+        while slots.buffers[awaited.clone()].iter().any(Option::is_none)
+            && let Some(completion) = slots.queue.wait()?
         {
             let slot = completion.tag as usize;
-            let (chunk, mut buf) = desk.on_disk[slot]
+            let (chunk, mut buf) = slots.on_disk[slot]
                 .take()
                 .zip(completion.buffers.into_one())
                 .expect("the slot was with the disk");
-            if self.leg.is_read() {
+            if self.range.is_read() {
                 // The copy's length is set already, and must not carry an earlier file's bytes.
                 buf[completion.result.as_ref().map_or(0, |disk| disk.bytes)..].fill(0);
             }
-            desk.slots[slot] = Some(buf);
+            slots.buffers[slot] = Some(buf);
             merge(
                 &mut self.outcome.lock(),
-                completion.result.map(|disk| self.leg.account(&chunk, disk)).map_err(Into::into),
+                completion.result.map(|disk| self.range.account(&chunk, disk)).map_err(Into::into),
             );
         }
         Ok(())
