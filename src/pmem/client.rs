@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::link::{BUFFERS, RdmaLink};
 use super::protocol::{Link, Protocol};
-use super::wire::{MAX_MESSAGE, Welcome, Wish};
+use super::wire::{HandshakeReply, HandshakeRequest, MAX_MESSAGE};
 use super::{Error, ErrorKind, Method};
 use crate::dma::{ALIGNMENT, DmaPool};
 use crate::rdma::{Connection, Endpoint, EndpointBuilder};
@@ -42,13 +42,17 @@ impl ClientBuilder {
         Self { rdma, ..self }
     }
 
-    fn greet(&self, address: impl ToSocketAddrs, wish: Wish) -> Result<(Connection, Welcome), Error> {
+    fn handshake(
+        &self,
+        address: impl ToSocketAddrs,
+        request: HandshakeRequest,
+    ) -> Result<(Connection, HandshakeReply), Error> {
         let pool = DmaPool::builder()
             .capacity(BUFFERS * MAX_MESSAGE.next_multiple_of(ALIGNMENT))
             .lock(false)
             .build()?;
         let connection =
-            self.rdma.clone().timeout(self.timeout).build(&pool)?.connect(address, &wish.greeting())?;
+            self.rdma.clone().timeout(self.timeout).build(&pool)?.connect(address, &request.to_bytes())?;
         let foreign = || {
             Error::new(
                 ErrorKind::Protocol,
@@ -56,8 +60,8 @@ impl ClientBuilder {
                 "it is not a server of megablock pmem",
             )
         };
-        let welcome = Welcome::parse(connection.greeting()).ok_or_else(foreign)?;
-        Ok((connection, welcome))
+        let reply = HandshakeReply::parse(connection.greeting()).ok_or_else(foreign)?;
+        Ok((connection, reply))
     }
 
     /// Connects. A client pins 2 MiB.
@@ -66,8 +70,8 @@ impl ClientBuilder {
     ///
     /// If the server cannot be reached, or turns us down. If it does not offer the method, it says why.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Client, Error> {
-        let (connection, Welcome { size, is_durable, memory }) =
-            self.greet(address, Wish::Store(self.method))?;
+        let (connection, HandshakeReply { size, is_durable, memory }) =
+            self.handshake(address, HandshakeRequest::Store(self.method))?;
         Ok(Client {
             protocol: Protocol::new(
                 RdmaLink::new(connection, self.method, memory, self.timeout)?,
@@ -85,7 +89,8 @@ impl ClientBuilder {
         &self,
         address: impl ToSocketAddrs,
     ) -> Result<(Connection, crate::rdma::RemoteBuf), Error> {
-        self.greet(address, Wish::Scratch).map(|(connection, welcome)| (connection, welcome.memory))
+        self.handshake(address, HandshakeRequest::Scratch)
+            .map(|(connection, reply)| (connection, reply.memory))
     }
 }
 

@@ -19,7 +19,7 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const SYNCHRONOUS: i32 = libc::MAP_SHARED_VALIDATE | libc::MAP_SYNC;
 
 #[derive(Clone, Copy)]
-pub(super) enum Way {
+pub(super) enum MappingKind {
     Device(Flush),
     /// A fault returns only once the file system's own records are durable.
     Synchronous(Flush),
@@ -30,7 +30,7 @@ pub(super) struct Mapping {
     pub start: usize,
     len: usize,
     reservation: Range<usize>,
-    way: Way,
+    mapping_kind: MappingKind,
     /// The kernel tells of a failed write-back only once, to whichever thread asks first, and then
     /// calls the pages clean. So syncs take turns, and after one failure none is believed.
     syncing: Mutex<()>,
@@ -58,7 +58,7 @@ pub(super) fn takes_map_sync(file: &File) -> bool {
 }
 
 impl Mapping {
-    pub fn new(file: File, len: usize, align: usize, way: Way) -> io::Result<Self> {
+    pub fn new(file: File, len: usize, align: usize, mapping_kind: MappingKind) -> io::Result<Self> {
         let (room, fd) = (len.saturating_add(align), file.as_raw_fd());
         // SAFETY: the kernel picks the addresses.
         let base = unsafe {
@@ -66,8 +66,9 @@ impl Mapping {
         }?;
         let (start, syncing, failure) = (base.next_multiple_of(align), Mutex::new(()), OnceLock::new());
         let mut mapping =
-            Self { start, len, reservation: base..base + room, way, syncing, failure, _file: file };
-        let flags = if matches!(way, Way::Synchronous(_)) { SYNCHRONOUS } else { libc::MAP_SHARED };
+            Self { start, len, reservation: base..base + room, mapping_kind, syncing, failure, _file: file };
+        let flags =
+            if matches!(mapping_kind, MappingKind::Synchronous(_)) { SYNCHRONOUS } else { libc::MAP_SHARED };
         // SAFETY: the range lies in the reservation.
         if let Err(error) = unsafe { map(start, len, READ_WRITE, flags | libc::MAP_FIXED, fd) } {
             // The failure may have left a hole, which another thread may have mapped since. So the
@@ -79,9 +80,9 @@ impl Mapping {
     }
 
     pub fn instruction(&self) -> Option<Flush> {
-        match self.way {
-            Way::Device(flush) | Way::Synchronous(flush) => Some(flush),
-            Way::PageCache => None,
+        match self.mapping_kind {
+            MappingKind::Device(flush) | MappingKind::Synchronous(flush) => Some(flush),
+            MappingKind::PageCache => None,
         }
     }
 

@@ -18,9 +18,9 @@
 
 // `wire`, `session`, `persist` and `protocol` are the protocol. They touch neither a device nor the
 // network, so `model` can run them on memory that loses power.
+mod acceptor;
 mod client;
 mod cpu;
-mod door;
 mod error;
 mod link;
 mod mapping;

@@ -11,7 +11,7 @@ use super::cpu::LINE;
 use super::persist::Medium;
 use super::protocol::{Link, Protocol};
 use super::session::Session;
-use super::wire::{CHUNK, MAX_MESSAGE, Message, Welcome, Wish};
+use super::wire::{CHUNK, HandshakeReply, HandshakeRequest, MAX_MESSAGE, Message};
 use super::{Error, Method};
 
 const SIZE: usize = 2 * CHUNK;
@@ -30,7 +30,7 @@ struct State {
     current: Vec<u8>,
     durable: Vec<u8>,
     /// The stores that may or may not have reached the media, and whether a fence would settle each.
-    loose: Vec<(usize, u8, bool)>,
+    unpersisted: Vec<(usize, u8, bool)>,
     /// Each write of the test: its offset and its bytes. No two share a byte, and no byte is zero.
     writes: Vec<(usize, Vec<u8>)>,
     /// For each commit, its place among the writes.
@@ -63,12 +63,12 @@ impl State {
 
     fn put(&mut self, offset: usize, bytes: &[u8], is_flushed: bool) {
         self.current[offset..][..bytes.len()].copy_from_slice(bytes);
-        self.loose.extend((offset..).zip(bytes).map(|(at, &byte)| (at, byte, is_flushed)));
+        self.unpersisted.extend((offset..).zip(bytes).map(|(at, &byte)| (at, byte, is_flushed)));
         self.crash();
     }
 
-    fn settle(&mut self, covers: impl Fn(usize, bool) -> bool) {
-        self.loose
+    fn persist(&mut self, covers: impl Fn(usize, bool) -> bool) {
+        self.unpersisted
             .extract_if(.., |&mut (at, _, is_flushed)| covers(at, is_flushed))
             .for_each(|(at, byte, _)| self.durable[at] = byte);
     }
@@ -131,18 +131,18 @@ impl Medium for Memory {
         let lines = range.start / LINE..range.end.div_ceil(LINE);
         self.guard(Safeguard::Flush, |state| {
             state
-                .loose
+                .unpersisted
                 .iter_mut()
                 .for_each(|(at, _, is_flushed)| *is_flushed |= lines.contains(&(*at / LINE)))
         });
     }
 
     fn fence(&self) {
-        self.guard(Safeguard::Fence, |state| state.settle(|_, is_flushed| is_flushed && self.is_direct));
+        self.guard(Safeguard::Fence, |state| state.persist(|_, is_flushed| is_flushed && self.is_direct));
     }
 
     fn sync(&self, range: Range<usize>) -> Result<(), Error> {
-        self.guard(Safeguard::Sync, |state| state.settle(|at, _| range.contains(&at)));
+        self.guard(Safeguard::Sync, |state| state.persist(|at, _| range.contains(&at)));
         Ok(())
     }
 }
@@ -162,8 +162,9 @@ struct Network<'a> {
 impl Network<'_> {
     fn run_read(&mut self) -> Option<()> {
         let (range, earlier) = self.reads.pop_front()?;
-        self.memory
-            .guard(Safeguard::FlushingRead, |state| state.settle(|at, _| earlier.binary_search(&at).is_ok()));
+        self.memory.guard(Safeguard::FlushingRead, |state| {
+            state.persist(|at, _| earlier.binary_search(&at).is_ok())
+        });
         self.answers.push_back(self.memory.state.borrow().current[range].to_vec());
         Some(())
     }
@@ -184,7 +185,7 @@ impl Link for Network<'_> {
     }
 
     fn read(&mut self, offset: u64, len: usize) {
-        let mut earlier: Vec<_> = self.memory.state.borrow().loose.iter().map(|&(at, ..)| at).collect();
+        let mut earlier: Vec<_> = self.memory.state.borrow().unpersisted.iter().map(|&(at, ..)| at).collect();
         earlier.sort_unstable();
         self.reads.push_back((offset as usize..offset as usize + len, earlier));
     }
@@ -257,12 +258,13 @@ fn run(memory: &Memory, method: Method, batch: usize, steps: impl IntoIterator<I
     !state.is_broken
 }
 
-const WAYS: [(Method, bool); 3] = [(Method::Rpc, true), (Method::Rpc, false), (Method::WriteRead, true)];
+const CONFIGURATIONS: [(Method, bool); 3] =
+    [(Method::Rpc, true), (Method::Rpc, false), (Method::WriteRead, true)];
 
 /// Feeds arbitrary bytes to each parser, to a server as a request, and to the model as a list of steps.
 pub fn drive_pmem(bytes: &[u8]) {
-    Wish::of_greeting(bytes).iter().for_each(|wish| assert!(bytes.starts_with(&wish.greeting())));
-    Welcome::parse(bytes).iter().for_each(|welcome| assert!(bytes.starts_with(&welcome.to_bytes())));
+    HandshakeRequest::parse(bytes).iter().for_each(|request| assert!(bytes.starts_with(&request.to_bytes())));
+    HandshakeReply::parse(bytes).iter().for_each(|reply| assert!(bytes.starts_with(&reply.to_bytes())));
     Message::parse(bytes)
         .map(Message::parts)
         .iter()
@@ -271,17 +273,17 @@ pub fn drive_pmem(bytes: &[u8]) {
     let mut session = Session::new(&memory);
     match session.handle(bytes) {
         Ok(()) => assert!(
-            session.answer(&mut vec![0; MAX_MESSAGE]).is_ok() && memory.state.borrow().loose.is_empty()
+            session.answer(&mut vec![0; MAX_MESSAGE]).is_ok() && memory.state.borrow().unpersisted.is_empty()
         ),
-        Err(_) => assert!(memory.state.borrow().loose.is_empty(), "a refused request has written"),
+        Err(_) => assert!(memory.state.borrow().unpersisted.is_empty(), "a refused request has written"),
     }
-    if let [way, batch, steps @ ..] = bytes {
+    if let [configuration, batch, steps @ ..] = bytes {
         let step = |&byte: &u8| match byte % 8 {
             0 => Step::Wait,
             1 => Step::Commit,
             _ => Step::Write(usize::from(byte) * usize::from(byte % 4) + 1),
         };
-        let (method, is_direct) = WAYS[usize::from(*way) % WAYS.len()];
+        let (method, is_direct) = CONFIGURATIONS[usize::from(*configuration) % CONFIGURATIONS.len()];
         assert!(run(
             &Memory::new(is_direct, None),
             method,
@@ -310,7 +312,7 @@ mod tests {
         let steps =
             [Step::Write(10), Step::Wait, Step::Write(700), Step::Write(255), Step::Commit, Step::Wait];
         for ((method, is_direct), kinds) in
-            WAYS.into_iter().zip([&[Flush, Fence][..], &[Sync], &[FlushingRead, FenceFlag]])
+            CONFIGURATIONS.into_iter().zip([&[Flush, Fence][..], &[Sync], &[FlushingRead, FenceFlag]])
         {
             let whole = Memory::new(is_direct, None);
             assert!(run(&whole, method, 8, steps));

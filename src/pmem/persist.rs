@@ -29,18 +29,18 @@ pub(super) trait Medium {
 /// One thread's writes. They are durable after the next `barrier` that succeeds.
 pub(super) struct Writer<'a, M> {
     pub medium: &'a M,
-    unsettled: Option<Range<usize>>,
+    unpersisted: Option<Range<usize>>,
 }
 
 impl<'a, M: Medium> Writer<'a, M> {
     pub fn new(medium: &'a M) -> Self {
-        Self { medium, unsettled: None }
+        Self { medium, unpersisted: None }
     }
 
     fn begin(&mut self, range: Range<usize>) -> Result<(), Error> {
         self.medium.prepare(range.clone(), true)?;
-        let known = self.unsettled.take().unwrap_or(range.clone());
-        self.unsettled = Some(known.start.min(range.start)..known.end.max(range.end));
+        let known = self.unpersisted.take().unwrap_or(range.clone());
+        self.unpersisted = Some(known.start.min(range.start)..known.end.max(range.end));
         Ok(())
     }
 
@@ -81,12 +81,12 @@ impl<'a, M: Medium> Writer<'a, M> {
     }
 
     pub fn barrier(&mut self) -> Result<(), Error> {
-        match self.unsettled.clone() {
+        match self.unpersisted.clone() {
             Some(_) if self.medium.is_direct() => self.medium.fence(),
             Some(range) => self.medium.sync(range)?,
             None => {}
         }
-        self.unsettled = None;
+        self.unpersisted = None;
         Ok(())
     }
 }

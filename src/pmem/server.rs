@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
-use super::door::{Door, Shared, spawn};
+use super::acceptor::{Acceptor, Shared, spawn};
 use super::{Error, ErrorKind, Target};
 use crate::dma::{DmaPool, Generation};
 use crate::rdma::{self, Endpoint, EndpointBuilder};
@@ -99,10 +99,10 @@ impl ServerBuilder {
             settings: self.clone(),
             is_stopping: AtomicBool::new(false),
             clients: AtomicUsize::new(0),
-            arrivals: 0.into(),
+            sessions_started: 0.into(),
         });
-        let (address, door) = (listener.local_addr(), Door::new(Arc::clone(&shared), pool));
-        let thread = spawn(move || door.serve(listener))?;
+        let (address, acceptor) = (listener.local_addr(), Acceptor::new(Arc::clone(&shared), pool));
+        let thread = spawn(move || acceptor.serve(listener))?;
         Ok(Server { shared, address, thread: Some(thread), generation: Generation::current() })
     }
 }

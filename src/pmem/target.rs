@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::cpu::Flush;
-use super::mapping::{Mapping, Way, takes_map_sync};
+use super::mapping::{Mapping, MappingKind, takes_map_sync};
 use super::persist::Medium;
 use super::{Error, ErrorKind};
 use crate::storage::{self, Layer, LayerKind};
@@ -197,16 +197,17 @@ impl TargetOptions {
         } else if len > held {
             return Err(refuse(&format!("the device has only {held} bytes")));
         }
-        let (kind, way) = match Flush::best() {
-            Some(flush) if is_device => (TargetKind::DevDax, Way::Device(flush)),
+        let (kind, mapping_kind) = match Flush::best() {
+            Some(flush) if is_device => (TargetKind::DevDax, MappingKind::Device(flush)),
             None if is_device => {
                 return Err(refuse("this CPU cannot flush to persistent memory; use a file"));
             }
-            Some(flush) if takes_map_sync(&file) => (TargetKind::FsDax, Way::Synchronous(flush)),
-            _ => (TargetKind::File, Way::PageCache),
+            Some(flush) if takes_map_sync(&file) => (TargetKind::FsDax, MappingKind::Synchronous(flush)),
+            _ => (TargetKind::File, MappingKind::PageCache),
         };
-        let mapping = Mapping::new(file, len as usize, if len >= 1 << 30 { 1 << 30 } else { 2 << 20 }, way)
-            .map_err(failed)?;
+        let mapping =
+            Mapping::new(file, len as usize, if len >= 1 << 30 { 1 << 30 } else { 2 << 20 }, mapping_kind)
+                .map_err(failed)?;
         Ok(Target { mapping, kind, is_durable: volatility.is_none(), path: path.into() })
     }
 }

@@ -27,24 +27,31 @@ pub enum Method {
 
 /// What a client asks for when it connects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wish {
+pub(super) enum HandshakeRequest {
     Store(Method),
     /// A buffer for plain WRITEs, which `megablock pmem bench` compares with.
     Scratch,
 }
 
-const WISHES: [(u8, Wish); 3] =
-    [(b'R', Wish::Store(Method::Rpc)), (b'W', Wish::Store(Method::WriteRead)), (b'S', Wish::Scratch)];
+const HANDSHAKE_REQUESTS: [(u8, HandshakeRequest); 3] = [
+    (b'R', HandshakeRequest::Store(Method::Rpc)),
+    (b'W', HandshakeRequest::Store(Method::WriteRead)),
+    (b'S', HandshakeRequest::Scratch),
+];
 
-impl Wish {
+impl HandshakeRequest {
     /// No byte is zero, so padding cannot complete a greeting that is cut short.
-    pub fn greeting(self) -> Vec<u8> {
-        let letter = WISHES.iter().filter(|(_, wish)| *wish == self).map(|&(letter, _)| letter);
+    pub fn to_bytes(self) -> Vec<u8> {
+        let letter =
+            HANDSHAKE_REQUESTS.iter().filter(|(_, request)| *request == self).map(|&(letter, _)| letter);
         MAGIC.into_iter().chain([VERSION]).chain(letter).collect()
     }
 
-    pub fn of_greeting(bytes: &[u8]) -> Result<Self, String> {
-        let known = WISHES.into_iter().map(|(_, wish)| wish).find(|wish| bytes.starts_with(&wish.greeting()));
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let known = HANDSHAKE_REQUESTS
+            .into_iter()
+            .map(|(_, request)| request)
+            .find(|request| bytes.starts_with(&request.to_bytes()));
         known.ok_or_else(|| match bytes.strip_prefix(&MAGIC) {
             Some([version, ..]) if ![0, VERSION].contains(version) => {
                 format!("this server speaks version {VERSION}, not {version}")
@@ -56,14 +63,14 @@ impl Wish {
 
 /// The server's reply to a greeting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Welcome {
+pub(super) struct HandshakeReply {
     pub size: u64,
     pub is_durable: bool,
     /// What one-sided operations go to. It is empty for RPC.
     pub memory: RemoteBuf,
 }
 
-impl Welcome {
+impl HandshakeReply {
     pub fn to_bytes(self) -> Vec<u8> {
         [
             &MAGIC[..],

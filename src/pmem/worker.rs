@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::door::Shared;
+use super::acceptor::Shared;
 use super::link::restored;
 use super::mapping::Mapping;
 use super::session::Session;
@@ -14,10 +14,10 @@ use crate::dma::DmaBuf;
 use crate::rdma::{Connection, Request};
 
 /// How soon a thread notices that the server is stopping.
-pub(super) const PULSE: Duration = Duration::from_millis(100);
+pub(super) const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Answering halfway lets the client refill the pipe while the rest is stored.
 const BATCH: usize = CREDITS / 2;
-const LAST_WORD_TIME: Duration = Duration::from_secs(2);
+const FAILURE_SEND_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Worker {
     pub connection: Connection,
@@ -30,25 +30,25 @@ impl Worker {
     /// Serves until the client goes or the server stops.
     pub fn run(&mut self, shared: &Shared) -> Result<(), Error> {
         let (mut session, mut seen) = (Session::new(&shared.target.mapping), 0);
-        *shared.arrivals.write() += 1;
+        *shared.sessions_started.write() += 1;
         while !shared.is_stopping.load(Relaxed) {
             self.collect(if self.inbox.is_empty() || self.spare.is_empty() {
-                PULSE
+                STOP_POLL_INTERVAL
             } else {
                 Duration::ZERO
             })?;
             let Some(buf) = self.spare.pop_if(|_| !self.inbox.is_empty()) else { continue };
-            let (mut buf, arrivals) = (restored(buf, MAX_MESSAGE), shared.arrivals.read());
+            let (mut buf, sessions_started) = (restored(buf, MAX_MESSAGE), shared.sessions_started.read());
             // The newcomer may be this client's successor, whom its last requests must not overwrite.
-            if std::mem::replace(&mut seen, *arrivals) != *arrivals {
+            if std::mem::replace(&mut seen, *sessions_started) != *sessions_started {
                 self.connection.prepare_to_sleep();
                 self.connection.failure().cloned().map_or(Ok(()), Err)?;
             }
             match self.handle_batch(&mut session).and_then(|()| session.answer(&mut buf)) {
                 Ok(len) => self.connection.push(Request::send(restored(buf, len))),
                 Err(error) => {
-                    drop(arrivals);
-                    self.say_last_word(buf, &error);
+                    drop(sessions_started);
+                    self.send_failure(buf, &error);
                     return Err(error);
                 }
             }
@@ -82,7 +82,7 @@ impl Worker {
     }
 
     /// Waits for its delivery, which hanging up would cut short.
-    fn say_last_word(&mut self, mut buf: DmaBuf, error: &Error) {
+    fn send_failure(&mut self, mut buf: DmaBuf, error: &Error) {
         let reason = error.to_string();
         let len =
             Message::Failed { is_storage: error.kind() == ErrorKind::Storage, reason: reason.as_bytes() }
@@ -91,7 +91,7 @@ impl Worker {
         let start = Instant::now();
         while self
             .connection
-            .wait_timeout(LAST_WORD_TIME.saturating_sub(start.elapsed()))
+            .wait_timeout(FAILURE_SEND_TIMEOUT.saturating_sub(start.elapsed()))
             .is_some_and(|done| done.tag != 1)
         {}
     }

@@ -101,7 +101,7 @@ guest_tests! {
         assert!(errors.into_iter().all(|result| result.unwrap_err().kind() == ErrorKind::InvalidInput));
         assert!(!read(&mut first, end - 100_000, 100_000).contains(&1));
         drop(first);
-        eventually("the seat is free", || server.clients() == 0);
+        eventually("the client slot is free", || server.clients() == 0);
         connect(&server, Method::Rpc).write(0, b"again").unwrap();
     }
 

@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::RwLock;
 
-use super::wire::{CHUNK, CREDITS, MAX_MESSAGE, Welcome, Wish};
-use super::worker::{PULSE, Worker};
+use super::wire::{CHUNK, CREDITS, HandshakeReply, HandshakeRequest, MAX_MESSAGE};
+use super::worker::{STOP_POLL_INTERVAL, Worker};
 use super::{Error, ErrorKind, Method, ServerBuilder, Target, TargetKind};
 use crate::dma::{DmaBuf, DmaPool};
 use crate::rdma::{self, Access, Domain, Grant, Incoming, Listener, Mr, RemoteBuf};
@@ -30,20 +30,20 @@ pub(super) struct Shared {
     pub is_stopping: AtomicBool,
     pub clients: AtomicUsize,
     /// Counts the sessions. Each batch holds it, so a new session starts only between batches.
-    pub arrivals: RwLock<u64>,
+    pub sessions_started: RwLock<u64>,
 }
 
 /// A client's place among `max_clients`.
-struct Seat(Arc<Shared>);
+struct ClientSlot(Arc<Shared>);
 
-impl Drop for Seat {
+impl Drop for ClientSlot {
     fn drop(&mut self) {
         self.0.clients.fetch_sub(1, Relaxed);
     }
 }
 
 /// The listening thread's state.
-pub(super) struct Door {
+pub(super) struct Acceptor {
     shared: Arc<Shared>,
     pool: DmaPool,
     /// The target's registration on each device that has needed one.
@@ -52,8 +52,8 @@ pub(super) struct Door {
 }
 
 /// What a client gets.
-struct Provision {
-    welcome: Welcome,
+struct ClientResources {
+    reply: HandshakeReply,
     bufs: Vec<DmaBuf>,
     scratch: Option<Grant>,
 }
@@ -62,7 +62,7 @@ fn refusal(reason: impl fmt::Display) -> Error {
     Error::told(ErrorKind::Rdma(rdma::ErrorKind::Rejected), reason)
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(shared: Arc<Shared>, pool: DmaPool) -> Self {
         Self { shared, pool, registrations: Vec::new(), workers: Vec::new() }
     }
@@ -70,7 +70,7 @@ impl Door {
     pub fn serve(mut self, mut listener: Listener) -> Result<(), Error> {
         while !self.shared.is_stopping.load(Relaxed) {
             self.workers.retain(|worker| !worker.is_finished());
-            match listener.incoming(PULSE) {
+            match listener.incoming(STOP_POLL_INTERVAL) {
                 Ok(None) => {}
                 Ok(Some(incoming)) => {
                     let peer = incoming.peer_addr();
@@ -105,59 +105,62 @@ impl Door {
         Ok(remote)
     }
 
-    fn provide(&mut self, incoming: &Incoming) -> Result<Provision, Error> {
+    fn reserve_resources(&mut self, incoming: &Incoming) -> Result<ClientResources, Error> {
         let settings = &self.shared.settings;
         if !(settings.allows)(incoming.peer_addr().ip().to_canonical()) {
             return Err(refusal("this address is not among the allowed peers"));
         }
-        let wish = Wish::of_greeting(incoming.greeting()).map_err(refusal)?;
+        let request = HandshakeRequest::parse(incoming.greeting()).map_err(refusal)?;
         if self.shared.clients.load(Relaxed) >= settings.max_clients {
             return Err(refusal(format_args!("it has its most clients, {}", settings.max_clients)));
         }
         let (domain, target) = (incoming.domain()?, &self.shared.target);
-        let mut welcome =
-            Welcome { size: target.size(), is_durable: target.is_durable(), memory: RemoteBuf::new(0, 0, 0) };
-        let scratch = (wish == Wish::Scratch)
+        let mut reply = HandshakeReply {
+            size: target.size(),
+            is_durable: target.is_durable(),
+            memory: RemoteBuf::new(0, 0, 0),
+        };
+        let scratch = (request == HandshakeRequest::Scratch)
             .then(|| domain.grant(self.pool.get(CHUNK)?, Access::Write).map_err(rdma::Error::from))
             .transpose()?;
-        welcome.memory = scratch.as_ref().map_or(welcome.memory, Grant::descriptor);
-        if wish == Wish::Store(Method::WriteRead) {
-            welcome.memory = self.register_target(&domain)?;
-            welcome.is_durable &= !domain.device().is_software;
+        reply.memory = scratch.as_ref().map_or(reply.memory, Grant::descriptor);
+        if request == HandshakeRequest::Store(Method::WriteRead) {
+            reply.memory = self.register_target(&domain)?;
+            reply.is_durable &= !domain.device().is_software;
         }
         let bufs =
             (0..CREDITS + ANSWER_BUFFERS).map(|_| self.pool.get(MAX_MESSAGE)).collect::<Result<_, _>>()?;
-        Ok(Provision { welcome, bufs, scratch })
+        Ok(ClientResources { reply, bufs, scratch })
     }
 
     fn admit(&mut self, incoming: Incoming) -> Result<(), Error> {
-        let Provision { welcome, bufs: mut spare, scratch } = match self.provide(&incoming) {
-            Ok(provision) => provision,
+        let ClientResources { reply, bufs: mut spare, scratch } = match self.reserve_resources(&incoming) {
+            Ok(resources) => resources,
             Err(error) => {
                 incoming.reject(&error.to_string());
                 return Err(error);
             }
         };
         let (peer, connection) =
-            (incoming.peer_addr(), incoming.accept(&welcome.to_bytes(), spare.drain(..CREDITS))?);
+            (incoming.peer_addr(), incoming.accept(&reply.to_bytes(), spare.drain(..CREDITS))?);
         self.shared.clients.fetch_add(1, Relaxed);
-        let (seat, mut worker) =
-            (Seat(Arc::clone(&self.shared)), Worker { connection, spare, inbox: VecDeque::new() });
+        let (slot, mut worker) =
+            (ClientSlot(Arc::clone(&self.shared)), Worker { connection, spare, inbox: VecDeque::new() });
         self.workers.push(spawn(move || {
-            let (seat, left) = (seat, ErrorKind::Rdma(rdma::ErrorKind::Disconnected));
-            let ended = worker.run(&seat.0);
+            let (slot, left) = (slot, ErrorKind::Rdma(rdma::ErrorKind::Disconnected));
+            let ended = worker.run(&slot.0);
             drop((worker, scratch));
             ended
                 .err()
                 .iter()
                 .filter(|error| error.kind() != left)
-                .for_each(|error| (seat.0.settings.report)(Some(peer), error));
+                .for_each(|error| (slot.0.settings.report)(Some(peer), error));
         })?);
         Ok(())
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         self.shared.is_stopping.store(true, Relaxed);
         self.workers.drain(..).for_each(|worker| _ = worker.join());
