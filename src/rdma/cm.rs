@@ -10,9 +10,9 @@ use std::{io, ptr};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::abi::{self, Cm, ConnParam};
+use super::completion_fd::sleep;
 use super::error::{check, made};
 use super::library::{Libraries, Raw, name_of, never_block};
-use super::watch::sleep;
 use super::{Error, ErrorKind};
 
 /// A copy of an event, which has been acknowledged already.
@@ -125,17 +125,22 @@ impl Id {
             timeout.as_millis().clamp(1, i32::MAX as u128) as i32,
         );
         // The kernel reports its own timeout, a little late.
-        let patience = timeout + Duration::from_secs(2);
+        let event_timeout = timeout + Duration::from_secs(2);
         // SAFETY: the identifier and the addresses are live.
         check(unsafe { (self.calls().resolve_addr)(self.raw.0, from, to.as_ptr(), millis) }, action)?;
-        self.expect(abi::RDMA_CM_EVENT_ADDR_RESOLVED, patience, action)?;
+        self.expect(abi::RDMA_CM_EVENT_ADDR_RESOLVED, event_timeout, action)?;
         // SAFETY: the identifier is live.
         check(unsafe { (self.calls().resolve_route)(self.raw.0, millis) }, action)?;
-        self.expect(abi::RDMA_CM_EVENT_ROUTE_RESOLVED, patience, action).map(drop)
+        self.expect(abi::RDMA_CM_EVENT_ROUTE_RESOLVED, event_timeout, action).map(drop)
     }
 
     /// Connects or accepts. `data` has at most 255 bytes.
-    pub fn shake_hands(&self, is_accepting: bool, settings: ConnParam, data: &[u8]) -> Result<(), Error> {
+    pub fn connect_or_accept(
+        &self,
+        is_accepting: bool,
+        settings: ConnParam,
+        data: &[u8],
+    ) -> Result<(), Error> {
         let settings =
             ConnParam { private_data: data.as_ptr(), private_data_len: data.len() as u8, ..settings };
         let call = if is_accepting { self.calls().accept } else { self.calls().connect };

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::cm::Id;
+use super::completion_fd::{CompletionFd, sleep};
 use super::grant::Window;
 use super::queue_pair::QueuePair;
 use super::request::{Bind, Memory, Owner, Verb};
-use super::watch::{Watch, sleep};
 use super::{Completion, Domain, Endpoint, Error, ErrorKind, RemoteBuf, Request, abi};
 use crate::dma::Buffers;
 
 /// How often a caller that only polls pays for a look at rdma_cm's events.
-const GLANCE: Duration = Duration::from_millis(10);
+const EVENT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A reliable connection to one peer.
 ///
@@ -31,8 +31,8 @@ pub struct Connection {
     failure: Option<Error>,
     /// Whether the peer has confirmed the connection. Sends wait until then.
     is_established: bool,
-    watch: Option<Watch>,
-    last_glance: Instant,
+    completion_fd: Option<CompletionFd>,
+    last_check: Instant,
     /// How many sends had finished at the last glance, whether we awaited the peer, whether it had
     /// confirmed, and since when all that is so.
     progress: ((u64, bool, bool), Instant),
@@ -49,8 +49,8 @@ impl Connection {
             greeting,
             failure: None,
             is_established: false,
-            watch: None,
-            last_glance: now,
+            completion_fd: None,
+            last_check: now,
             progress: ((0, false, false), now),
         })
     }
@@ -127,18 +127,18 @@ impl Connection {
     /// Posts the batch in one call, and has the device signal only its end.
     pub fn submit(&mut self) {
         self.attempt(|this| this.pair.post(this.is_established));
-        self.watch.iter().filter(|_| !self.pair.done.users.is_empty()).for_each(Watch::wake);
+        self.completion_fd.iter().filter(|_| !self.pair.done.users.is_empty()).for_each(CompletionFd::wake);
     }
 
     /// Like `submit`, and takes a completion if one is ready. Unless
     /// [`completion_fd`](Self::completion_fd) is in use, most calls make no system call.
     #[must_use = "the operation may have failed"]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.turn();
-        if let Some(watch) =
-            self.watch.as_ref().filter(|_| self.pair.done.users.is_empty() && self.failure.is_none())
+        self.drive();
+        if let Some(completion_fd) =
+            self.completion_fd.as_ref().filter(|_| self.pair.done.users.is_empty() && self.failure.is_none())
         {
-            watch.rest();
+            completion_fd.rest();
             self.prepare_to_sleep();
         }
         self.take_ready()
@@ -172,8 +172,12 @@ impl Connection {
     /// If there is no descriptor left.
     pub fn completion_fd(&mut self) -> Result<BorrowedFd<'_>, Error> {
         self.id().libraries.check_process()?;
-        let watch = self.watch.take().map_or_else(|| Watch::new(self.fds(), self.tick()), Ok);
-        Ok(self.watch.insert(watch.map_err(|errno| Error::os("make a completion descriptor", errno))?).fd())
+        let completion_fd =
+            self.completion_fd.take().map_or_else(|| CompletionFd::new(self.fds(), self.tick()), Ok);
+        Ok(self
+            .completion_fd
+            .insert(completion_fd.map_err(|errno| Error::os("make a completion descriptor", errno))?)
+            .fd())
     }
 
     /// Ends the connection now. What is still pending fails, and its buffers come back.
@@ -209,14 +213,16 @@ impl Connection {
     }
 
     /// Collects what is done, and posts what has room.
-    pub(super) fn turn(&mut self) {
+    pub(super) fn drive(&mut self) {
         self.attempt(|this| {
             this.pair.post(this.is_established)?;
             let before = this.pair.send_counts();
             this.pair.reap()?;
             // While sends keep finishing there is no need to read the clock.
-            if this.pair.send_counts() == before && this.last_glance.elapsed() >= GLANCE.min(this.tick()) {
-                this.glance()?;
+            if this.pair.send_counts() == before
+                && this.last_check.elapsed() >= EVENT_POLL_INTERVAL.min(this.tick())
+            {
+                this.check_events_and_timeouts()?;
             }
             this.pair.post(this.is_established)
         });
@@ -227,13 +233,13 @@ impl Connection {
         self.attempt(|this| {
             this.pair.cq.arm()?;
             this.pair.reap()?;
-            this.glance()?;
+            this.check_events_and_timeouts()?;
             this.pair.post(this.is_established)
         });
     }
 
     fn wait_until(&mut self, timeout: Duration, is_over: impl Fn(&Self) -> bool) {
-        self.turn();
+        self.drive();
         let mut start = None;
         while !is_over(self) {
             self.prepare_to_sleep();
@@ -242,13 +248,13 @@ impl Connection {
                 break;
             }
             sleep(self.fds(), left.min(self.tick()));
-            self.turn();
+            self.drive();
         }
-        self.watch.iter().filter(|_| self.pair.done.users.len() > 1).for_each(Watch::wake);
+        self.completion_fd.iter().filter(|_| self.pair.done.users.len() > 1).for_each(CompletionFd::wake);
     }
 
     /// Looks at rdma_cm's events and at the clocks.
-    fn glance(&mut self) -> Result<(), Error> {
+    fn check_events_and_timeouts(&mut self) -> Result<(), Error> {
         while let Some(event) = self.id().next_event()? {
             match event.kind {
                 abi::RDMA_CM_EVENT_ESTABLISHED => self.is_established = true,
@@ -256,13 +262,13 @@ impl Connection {
                 _ => return Err(self.id().explain(&event, format_args!("go on with {}", self.peer_addr()))),
             }
         }
-        self.last_glance = Instant::now();
+        self.last_check = Instant::now();
         let (finished, left) = self.pair.send_counts();
         let state = (finished, left > 0 || !self.is_established, self.is_established);
         if state != self.progress.0 {
-            self.progress = (state, self.last_glance);
+            self.progress = (state, self.last_check);
         }
-        let (is_busy, age) = (state.1, self.last_glance - self.progress.1);
+        let (is_busy, age) = (state.1, self.last_check - self.progress.1);
         if is_busy && age >= self.timeout() {
             return Err(self.error(
                 ErrorKind::TimedOut,
@@ -294,7 +300,7 @@ impl Connection {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    pub(super) fn take_readers(&mut self) -> Option<Completion> {
+    pub(super) fn take_reader_completion(&mut self) -> Option<Completion> {
         self.pair.done.readers.pop_front()
     }
 }

@@ -193,7 +193,7 @@ impl Endpoint {
             connection.submit();
             let (id, action) = (connection.id(), format_args!("connect to {address}"));
             let answer = id
-                .shake_hands(false, offer, greeting)
+                .connect_or_accept(false, offer, greeting)
                 .and_then(|()| id.expect(abi::RDMA_CM_EVENT_ESTABLISHED, settings.timeout, action));
             let event = answer.inspect_err(|_| {
                 // The next address gets them.

@@ -146,7 +146,7 @@ impl Incoming {
         receives.into_iter().for_each(|buf| connection.push(Request::receive(buf)));
         connection.submit();
         let answer = self.endpoint.handshake(connection.domain(), self.reads);
-        connection.id().shake_hands(true, answer, reply)?;
+        connection.id().connect_or_accept(true, answer, reply)?;
         connection.open(std::mem::take(&mut self.greeting), answer.initiator_depth > 0, false);
         Ok(connection)
     }

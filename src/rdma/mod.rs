@@ -23,6 +23,7 @@
 
 mod abi;
 mod cm;
+mod completion_fd;
 #[cfg(test)]
 mod conformance;
 mod connection;
@@ -45,7 +46,6 @@ mod queue_pair;
 mod remote;
 mod request;
 mod settings;
-mod watch;
 
 pub use connection::Connection;
 pub use dc::{DcAddress, DcPath, DcTarget};
@@ -61,4 +61,4 @@ pub use remote::RemoteBuf;
 pub use request::{Completion, Request};
 pub use settings::EndpointBuilder;
 #[allow(unused_imports, reason = "for the layers above, which may be off")]
-pub(crate) use {mr::Mr, watch::sleep};
+pub(crate) use {completion_fd::sleep, mr::Mr};

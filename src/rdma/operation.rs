@@ -1,5 +1,5 @@
 //! A request that has been checked against the device, and its form on the queue.
-#![allow(unsafe_code, reason = "opens a READ's landing buffer on iWARP")]
+#![allow(unsafe_code, reason = "registers a READ's sink buffer on iWARP")]
 
 use super::abi::{self, RecvWr, SendWr};
 use super::mr::Mr;
@@ -21,7 +21,7 @@ pub(super) struct Operation {
     pub len: usize,
     sges: Sges,
     /// iWARP answers a READ with a WRITE, so the buffer is open to that for this operation alone.
-    landing: Vec<Mr>,
+    read_sinks: Vec<Mr>,
 }
 
 impl Operation {
@@ -34,13 +34,13 @@ impl Operation {
             Ok((len, sges)) => {
                 // Soft-iWARP finishes a SEND before the READs ahead of it, which would then pass for done.
                 request.is_fenced |= domain.device().is_iwarp && !matches!(request.verb, Verb::Read(_));
-                Ok(Self { request, len, sges, landing: Vec::new() })
+                Ok(Self { request, len, sges, read_sinks: Vec::new() })
             }
             Err(error) => Err(Box::new((request, error))),
         }
     }
 
-    pub fn open_landing(&mut self, domain: &Domain) -> Result<(), Error> {
+    pub fn register_read_sinks(&mut self, domain: &Domain) -> Result<(), Error> {
         if domain.device().is_iwarp && matches!(self.request.verb, Verb::Read(_)) {
             for sge in &mut self.sges {
                 let mr = match &self.request.memory {
@@ -49,14 +49,14 @@ impl Operation {
                     _ => unsafe { Mr::new(domain, sge.addr, sge.length as usize, Access::Write) },
                 }?;
                 sge.lkey = mr.local_key;
-                self.landing.push(mr);
+                self.read_sinks.push(mr);
             }
         }
         Ok(())
     }
 
     /// It points into this operation, so it must be posted before that moves.
-    pub fn send_form(&self, wr_id: u64, is_signalled: bool) -> SendWr {
+    pub fn send_wr(&self, wr_id: u64, is_signalled: bool) -> SendWr {
         let Request { verb, immediate, is_fenced, .. } = self.request;
         let base = SendWr {
             wr_id,
@@ -92,15 +92,15 @@ impl Operation {
         }
     }
 
-    /// As for `send_form`.
-    pub fn receive_form(&self, wr_id: u64) -> RecvWr {
+    /// As for `send_wr`.
+    pub fn recv_wr(&self, wr_id: u64) -> RecvWr {
         RecvWr { wr_id, sg_list: self.sges.as_ptr(), num_sge: self.sges.len() as u32, ..RecvWr::default() }
     }
 
     /// The queue must be done with the operation.
     pub fn finish(mut self, result: Result<usize, Error>) -> Completion {
         let closed =
-            self.landing.iter_mut().try_for_each(Mr::close).inspect_err(|_| self.request.leak_memory());
+            self.read_sinks.iter_mut().try_for_each(Mr::close).inspect_err(|_| self.request.leak_memory());
         self.request.finish(result.and_then(|len| closed.map(|()| len)))
     }
 }

@@ -27,7 +27,7 @@ const RECEIVE: u64 = 1 << 63;
 
 /// The send queue or the receive queue.
 #[derive(Default)]
-struct Line {
+struct WorkQueue {
     waiting: VecDeque<Operation>,
     posted: VecDeque<Operation>,
     /// How many operations have left `posted`, which is also the number of its first.
@@ -50,8 +50,8 @@ pub(super) struct QueuePair {
     pub limits: Limits,
     pub done: Done,
     pub windows: Vec<Weak<Window>>,
-    sends: Line,
-    receives: Line,
+    sends: WorkQueue,
+    receives: WorkQueue,
 }
 
 impl Done {
@@ -142,46 +142,46 @@ impl QueuePair {
         let table = domain.pd().device.table();
         let old = self.receives.posted.len();
         if old < depth && !self.receives.waiting.is_empty() {
-            let line = &mut self.receives;
-            line.posted.extend(line.waiting.drain(..line.waiting.len().min(depth - old)));
-            let numbered = line.posted.range(old..).zip(line.finished + old as u64..);
-            let mut forms: SmallVec<[_; 8]> =
-                numbered.map(|(operation, number)| operation.receive_form(number | RECEIVE)).collect();
-            let (first, post) = (forms.as_mut_ptr(), table.post_recv.expect("every driver receives"));
-            // SAFETY: the forms are live during the call, and `posted` holds their memory.
+            let queue = &mut self.receives;
+            queue.posted.extend(queue.waiting.drain(..queue.waiting.len().min(depth - old)));
+            let numbered = queue.posted.range(old..).zip(queue.finished + old as u64..);
+            let mut wrs: SmallVec<[_; 8]> =
+                numbered.map(|(operation, number)| operation.recv_wr(number | RECEIVE)).collect();
+            let (first, post) = (wrs.as_mut_ptr(), table.post_recv.expect("every driver receives"));
+            // SAFETY: the work requests are live during the call, and `posted` holds their memory.
             let code = unsafe {
-                (1..forms.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
+                (1..wrs.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
                 post(raw.0, first, &mut ptr::null_mut())
             };
             check(code, "post a receive")?;
         }
-        let (old, line) = (self.sends.posted.len(), &mut self.sends);
+        let (old, queue) = (self.sends.posted.len(), &mut self.sends);
         while may_send
-            && line.posted.len() < depth
-            && let Some(mut operation) = line.waiting.pop_front()
+            && queue.posted.len() < depth
+            && let Some(mut operation) = queue.waiting.pop_front()
         {
             // Failing it alone would let later operations pass it.
-            let opened = operation.open_landing(domain);
-            line.posted.push_back(operation);
+            let opened = operation.register_read_sinks(domain);
+            queue.posted.push_back(operation);
             opened?;
         }
-        if line.posted.len() == old {
+        if queue.posted.len() == old {
             return Ok(());
         }
-        let (mut unsignalled, last) = (0, line.finished + line.posted.len() as u64 - 1);
-        let form = |(operation, number): (&Operation, u64)| {
+        let (mut unsignalled, last) = (0, queue.finished + queue.posted.len() as u64 - 1);
+        let make_wr = |(operation, number): (&Operation, u64)| {
             unsignalled += operation.len;
             let is_signalled =
                 operation.request.is_signalled || number == last || unsignalled >= SIGNAL_EVERY;
             unsignalled *= usize::from(!is_signalled);
-            operation.send_form(number, is_signalled)
+            operation.send_wr(number, is_signalled)
         };
-        let mut forms: SmallVec<[_; 8]> =
-            line.posted.range(old..).zip(line.finished + old as u64..).map(form).collect();
-        let (first, post) = (forms.as_mut_ptr(), table.post_send.expect("every driver sends"));
+        let mut wrs: SmallVec<[_; 8]> =
+            queue.posted.range(old..).zip(queue.finished + old as u64..).map(make_wr).collect();
+        let (first, post) = (wrs.as_mut_ptr(), table.post_send.expect("every driver sends"));
         // SAFETY: as above.
         let code = unsafe {
-            (1..forms.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
+            (1..wrs.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
             post(raw.0, first, &mut ptr::null_mut())
         };
         check(code, "post an operation")
@@ -210,12 +210,12 @@ impl QueuePair {
             // The device may still be draining, so the memory stays here until the pair is destroyed.
             return false;
         }
-        let line = if is_receive { &mut self.receives } else { &mut self.sends };
+        let queue = if is_receive { &mut self.receives } else { &mut self.sends };
         // A queue finishes in order, so a completion also covers the silent operations before it.
-        while line.finished <= found.wr_id & !RECEIVE
-            && let Some(operation) = line.posted.pop_front()
+        while queue.finished <= found.wr_id & !RECEIVE
+            && let Some(operation) = queue.posted.pop_front()
         {
-            line.finished += 1;
+            queue.finished += 1;
             let (owner, is_write) =
                 (operation.request.owner, is_receive && found.opcode == abi::IBV_WC_RECV_RDMA_WITH_IMM);
             let len = if is_receive { found.byte_len as usize } else { operation.len };
@@ -254,9 +254,9 @@ impl QueuePair {
                 .chain(&mut self.receives.posted)
                 .for_each(|operation| operation.request.leak_memory());
         }
-        for line in [&mut self.sends, &mut self.receives] {
-            for operation in line.posted.drain(..).chain(line.waiting.drain(..)) {
-                line.finished += 1;
+        for queue in [&mut self.sends, &mut self.receives] {
+            for operation in queue.posted.drain(..).chain(queue.waiting.drain(..)) {
+                queue.finished += 1;
                 self.done.finish(operation, Err(error.clone()));
             }
         }

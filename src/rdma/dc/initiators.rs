@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::initiator_pool::InitiatorPool;
 use super::port::{DcPath, DcQp, Port};
-use super::roster::Roster;
 use super::target::DcAddress;
 use crate::rdma::abi::{self, DcInitAttr, QpAttr, QpCap, QpInitAttrEx, Wc};
 use crate::rdma::cq::Cq;
@@ -18,7 +18,7 @@ use crate::rdma::{Completion, Connection, Domain, Error, ErrorKind, Request};
 
 const MAX_INITIATORS: usize = 64;
 
-struct Way {
+struct AddressHandle {
     handle: Raw<std::ffi::c_void>,
     target: DcAddress,
     domain: Domain,
@@ -26,7 +26,7 @@ struct Way {
 
 /// The way to one target.
 #[derive(Clone)]
-pub(in crate::rdma) struct Route(Arc<Way>);
+pub(in crate::rdma) struct Route(Arc<AddressHandle>);
 
 struct Work {
     peer: usize,
@@ -36,7 +36,7 @@ struct Work {
 }
 
 pub(in crate::rdma) struct Initiators {
-    roster: Roster<DcQp, Work>,
+    pool: InitiatorPool<DcQp, Work>,
     done: BTreeMap<usize, VecDeque<Completion>>,
     cq: Cq,
     port: Port,
@@ -44,17 +44,17 @@ pub(in crate::rdma) struct Initiators {
 }
 
 impl Initiators {
-    pub fn new(beside: &Connection, path: DcPath, window: usize) -> Result<Self, Error> {
-        let (port, size) = (Port::of(beside, path)?, window.min(MAX_INITIATORS));
-        let (roster, cq) = (Roster::new(size), Cq::new(&port.domain, 2 * size)?);
-        Ok(Self { roster, done: BTreeMap::new(), cq, port, timeout: beside.timeout() })
+    pub fn new(connection: &Connection, path: DcPath, window: usize) -> Result<Self, Error> {
+        let (port, size) = (Port::of(connection, path)?, window.min(MAX_INITIATORS));
+        let (pool, cq) = (InitiatorPool::new(size), Cq::new(&port.domain, 2 * size)?);
+        Ok(Self { pool, done: BTreeMap::new(), cq, port, timeout: connection.timeout() })
     }
 
-    pub fn route(&self, beside: &Connection, target: DcAddress, path: DcPath) -> Result<Route, Error> {
-        let (domain, mut way) = (self.port.domain.clone(), self.port.way_to(target.gid, target.lid));
+    pub fn route(&self, connection: &Connection, target: DcAddress, path: DcPath) -> Result<Route, Error> {
+        let (domain, mut attr) = (self.port.domain.clone(), self.port.ah_attr_for(target.gid, target.lid));
         domain.pd().device.libraries.check_process()?;
-        if !Arc::ptr_eq(beside.domain().pd(), domain.pd())
-            || beside.id().fields().port_num != self.port.number
+        if !Arc::ptr_eq(connection.domain().pd(), domain.pd())
+            || connection.id().fields().port_num != self.port.number
             || path != self.port.path
         {
             return Err(Error::invalid(
@@ -64,10 +64,10 @@ impl Initiators {
         }
         // SAFETY: the domain and the address are live.
         let handle = made(
-            unsafe { (domain.pd().device.libraries.verbs.create_ah)(domain.as_raw(), &raw mut way) },
+            unsafe { (domain.pd().device.libraries.verbs.create_ah)(domain.as_raw(), &raw mut attr) },
             "find a DC target",
         )?;
-        Ok(Route(Arc::new(Way { handle, target, domain })))
+        Ok(Route(Arc::new(AddressHandle { handle, target, domain })))
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -75,7 +75,7 @@ impl Initiators {
     }
 
     pub fn push(&mut self, peer: usize, route: &Route, read: Request) {
-        self.roster.push(Work { peer, route: route.clone(), read, started: Instant::now() });
+        self.pool.push(Work { peer, route: route.clone(), read, started: Instant::now() });
     }
 
     pub fn take(&mut self, peer: usize) -> Option<Completion> {
@@ -91,7 +91,7 @@ impl Initiators {
     }
 
     fn abandon(&mut self, error: &Error, is_lost: impl Fn(Option<u64>, &Work) -> bool) {
-        for (initiator, mut work) in self.roster.abandon(is_lost) {
+        for (initiator, mut work) in self.pool.abandon(is_lost) {
             if initiator.is_some_and(|mut initiator| !initiator.destroy()) {
                 work.read.leak_memory();
             }
@@ -100,13 +100,13 @@ impl Initiators {
     }
 
     /// Collects what is done.
-    pub fn turn(&mut self, prepares_to_sleep: bool) {
-        if let Err(error) = self.try_turn(prepares_to_sleep) {
+    pub fn drive(&mut self, prepares_to_sleep: bool) {
+        if let Err(error) = self.try_drive(prepares_to_sleep) {
             self.abandon(&error, |_, _| true);
         }
     }
 
-    fn try_turn(&mut self, prepares_to_sleep: bool) -> Result<(), Error> {
+    fn try_drive(&mut self, prepares_to_sleep: bool) -> Result<(), Error> {
         self.port.domain.pd().device.libraries.check_process()?;
         prepares_to_sleep.then(|| self.cq.arm()).transpose()?;
         for found in self.cq.poll(&mut [Wc::default(); MAX_INITIATORS])? {
@@ -114,7 +114,7 @@ impl Initiators {
                 self.abandon(&self.cq.explain(found.status, "a DC target"), |ticket, _| {
                     ticket == Some(found.wr_id)
                 });
-            } else if let Some(work) = self.roster.succeed(found.wr_id) {
+            } else if let Some(work) = self.pool.succeed(found.wr_id) {
                 let len =
                     if let Memory::Part(_, part) = &work.read.memory { part.length as usize } else { 0 };
                 self.finish(work, Ok(len));
@@ -130,7 +130,7 @@ impl Initiators {
 
     /// Posts what has an initiator.
     pub fn submit(&mut self) {
-        while let Some(assigned) = self.roster.assign(|| new_initiator(&self.port, &self.cq)) {
+        while let Some(assigned) = self.pool.assign(|| new_initiator(&self.port, &self.cq)) {
             match assigned
                 .map(|(ticket, (initiator, work))| (ticket, post(&self.port, initiator, ticket, work)))
             {
@@ -164,7 +164,7 @@ fn new_initiator(port: &Port, cq: &Cq) -> Result<DcQp, Error> {
         | abi::IBV_QP_SQ_PSN
         | abi::IBV_QP_MAX_QP_RD_ATOMIC;
     let dc = DcInitAttr { dc_type: abi::MLX5DV_DCTYPE_DCI, ..DcInitAttr::default() };
-    // SAFETY: `Initiators` drops its roster before its completion queue.
+    // SAFETY: `Initiators` drops its pool before its completion queue.
     unsafe { port.create_qp(cq, basics, dc, &[port.ready_step()?, (sending, mask)]) }
 }
 
@@ -178,9 +178,9 @@ fn post(port: &Port, initiator: &DcQp, ticket: u64, work: &mut Work) -> Result<(
     else {
         return Err(unsupported("it is not a reader's"));
     };
-    let Way { handle, target, .. } = *work.route.0;
+    let AddressHandle { handle, target, .. } = *work.route.0;
     work.started = Instant::now();
-    // SAFETY: the pair was made with these operations, and the roster holds the buffer and the route
+    // SAFETY: the pair was made with these operations, and the pool holds the buffer and the route
     // until the READ is done or the pair is destroyed.
     let posted = || unsafe {
         let qp = Some((extended.of_qp)(raw.0)).filter(|qp| !qp.is_null())?;
@@ -208,7 +208,7 @@ impl Drop for Initiators {
     }
 }
 
-impl Drop for Way {
+impl Drop for AddressHandle {
     fn drop(&mut self) {
         let libraries = self.domain.pd().device.libraries;
         // SAFETY: the handle is ours, and every READ kept it alive.

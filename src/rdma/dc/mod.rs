@@ -3,9 +3,9 @@
 //! A few initiators read from any number of targets. Each peer still has a reliable connection,
 //! which carries its address and tells when it dies.
 
+mod initiator_pool;
 mod initiators;
 mod port;
-mod roster;
 mod target;
 
 pub(super) use initiators::{Initiators, Route};

@@ -109,7 +109,7 @@ impl Port {
         Ok(gid)
     }
 
-    pub fn way_to(&self, dgid: [u64; 2], dlid: u16) -> AhAttr {
+    pub fn ah_attr_for(&self, dgid: [u64; 2], dlid: u16) -> AhAttr {
         let DcPath { traffic_class, service_level: sl, hop_limit, .. } = self.path;
         let (is_global, sgid_index) = (self.gid_index().is_some().into(), self.gid_index().unwrap_or(0));
         AhAttr {
@@ -174,7 +174,7 @@ impl Port {
 
     /// The step to "ready to receive". The kernel wants a whole address here, so it gets our own.
     pub fn ready_step(&self) -> Result<(QpAttr, u32), Error> {
-        let ah_attr = self.way_to(self.gid()?, self.state.lid);
+        let ah_attr = self.ah_attr_for(self.gid()?, self.state.lid);
         let settings = QpAttr {
             qp_state: abi::IBV_QPS_RTR,
             path_mtu: self.state.active_mtu,

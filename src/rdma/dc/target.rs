@@ -77,8 +77,8 @@ impl DcTarget {
     /// # Errors
     ///
     /// Unless that is an mlx5 device, with an address at the path's GID index.
-    pub fn new(beside: &Connection, path: DcPath) -> Result<Self, Error> {
-        let port = Port::of(beside, path)?;
+    pub fn new(connection: &Connection, path: DcPath) -> Result<Self, Error> {
+        let port = Port::of(connection, path)?;
         let (cq, mut sizes) =
             (Cq::new(&port.domain, 1)?, SrqInitAttr { max_wr: 1, max_sge: 1, ..SrqInitAttr::default() });
         // SAFETY: the domain and the sizes are live.

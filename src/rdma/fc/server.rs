@@ -11,7 +11,7 @@ use crate::pattern;
 use crate::rdma::{Connection, Endpoint, Error, ErrorKind, Listener, PeerConnection, PeerId, Reader, sleep};
 
 /// How often the clients hear that the server is alive, and latecomers that it is full.
-const BEAT: Duration = Duration::from_millis(500);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_BUFFERS: usize = 16;
 
 pub struct Serving<'a> {
@@ -24,7 +24,7 @@ pub struct Serving<'a> {
     pub wait: Duration,
 }
 
-struct Member {
+struct Client {
     id: PeerId,
     offer: Offer,
     pushed: u64,
@@ -38,9 +38,9 @@ struct Server<'a> {
     listener: Listener,
     reader: Reader,
     /// Those who have greeted and not yet offered, and since when.
-    guests: Vec<(Connection, Instant)>,
-    members: Vec<Member>,
-    last_beat: Instant,
+    handshaking: Vec<(Connection, Instant)>,
+    clients: Vec<Client>,
+    last_heartbeat: Instant,
 }
 
 pub fn serve(common: &Common<'_>, serving: &Serving<'_>) -> Result<Vec<Outcome>, Error> {
@@ -67,19 +67,27 @@ pub fn serve(common: &Common<'_>, serving: &Serving<'_>) -> Result<Vec<Outcome>,
         .max_read_size(serving.max_read_size)
         .max_outstanding_reads(serving.max_outstanding_reads)
         .build()?;
-    let (guests, members, last_beat) = (Vec::new(), Vec::new(), Instant::now());
-    let mut server =
-        Server { common, serving, endpoint: endpoint.clone(), listener, reader, guests, members, last_beat };
-    let ran = server.gather().and_then(|()| server.measure(buffers));
-    server.take_leave(ran.as_ref().err());
-    ran.map(|()| server.members.into_iter().map(|member| member.outcome).collect())
+    let (handshaking, clients, last_heartbeat) = (Vec::new(), Vec::new(), Instant::now());
+    let mut server = Server {
+        common,
+        serving,
+        endpoint: endpoint.clone(),
+        listener,
+        reader,
+        handshaking,
+        clients,
+        last_heartbeat,
+    };
+    let ran = server.wait_for_clients().and_then(|()| server.measure(buffers));
+    server.send_results(ran.as_ref().err());
+    ran.map(|()| server.clients.into_iter().map(|client| client.outcome).collect())
 }
 
 impl Server<'_> {
-    fn answer_the_door(&mut self) -> Result<(), Error> {
+    fn accept_connections(&mut self) -> Result<(), Error> {
         while let Some(incoming) = self.listener.incoming(Duration::ZERO)? {
             let (peer, room) = (incoming.peer_addr(), self.common.connections);
-            let has_room = if self.members.len() + self.guests.len() < room {
+            let has_room = if self.clients.len() + self.handshaking.len() < room {
                 Ok(())
             } else {
                 Err(format!("it has its {room} connection(s); raise -n"))
@@ -87,7 +95,7 @@ impl Server<'_> {
             let problem = match check_greeting(incoming.greeting(), self.common.dc.is_some()).and(has_room) {
                 Ok(()) => match incoming.accept(&[], [self.endpoint.pool().get(MAX_MESSAGE)?]) {
                     Ok(connection) => {
-                        self.guests.push((connection, Instant::now()));
+                        self.handshaking.push((connection, Instant::now()));
                         continue;
                     }
                     Err(error) if error.kind() == ErrorKind::Limit => return Err(error),
@@ -103,13 +111,13 @@ impl Server<'_> {
         Ok(())
     }
 
-    fn hear_guests(&mut self) {
-        for (mut connection, since) in std::mem::take(&mut self.guests) {
+    fn receive_offers(&mut self) {
+        for (mut connection, since) in std::mem::take(&mut self.handshaking) {
             connection.prepare_to_sleep();
             let peer = connection.peer_addr();
             let offer = match connection.take_ready().map(|completion| completion.into_buffer()) {
                 None if since.elapsed() < self.common.patience => {
-                    self.guests.push((connection, since));
+                    self.handshaking.push((connection, since));
                     continue;
                 }
                 None => Err("it has sent no offer".into()),
@@ -127,9 +135,9 @@ impl Server<'_> {
             });
             match admitted {
                 Ok((id, offer)) => {
-                    (self.common.log)(1, &format!("connection {} is from {peer}", self.members.len()));
+                    (self.common.log)(1, &format!("connection {} is from {peer}", self.clients.len()));
                     (self.common.log)(2, &format!("it offers {:x?}", offer.buffer));
-                    self.members.push(Member {
+                    self.clients.push(Client {
                         id,
                         offer,
                         pushed: 0,
@@ -142,10 +150,10 @@ impl Server<'_> {
     }
 
     fn connection(&mut self, index: usize) -> PeerConnection<'_> {
-        self.reader.connection(self.members[index].id).expect("no member is removed")
+        self.reader.connection(self.clients[index].id).expect("no client is removed")
     }
 
-    fn tell(&mut self, index: usize, notice: &Notice) -> Result<(), Error> {
+    fn notify(&mut self, index: usize, notice: &Notice) -> Result<(), Error> {
         let request = message(self.endpoint.pool(), &notice.to_bytes())?;
         self.connection(index).push(request);
         self.connection(index).submit();
@@ -153,73 +161,76 @@ impl Server<'_> {
     }
 
     fn period(&self) -> Duration {
-        BEAT.min(self.common.patience / 8)
+        HEARTBEAT_INTERVAL.min(self.common.patience / 8)
     }
 
-    fn beat(&mut self) -> Result<(), Error> {
-        self.last_beat = Instant::now();
-        for index in 0..self.members.len() {
+    fn send_heartbeats(&mut self) -> Result<(), Error> {
+        self.last_heartbeat = Instant::now();
+        for index in 0..self.clients.len() {
             while self.connection(index).poll().is_some() {}
             if self.connection(index).pending() == 0 {
-                self.tell(index, &Notice::Alive)?;
+                self.notify(index, &Notice::Alive)?;
             }
         }
         Ok(())
     }
 
-    fn gather(&mut self) -> Result<(), Error> {
+    fn wait_for_clients(&mut self) -> Result<(), Error> {
         let start = Instant::now();
         loop {
-            self.answer_the_door()?;
-            self.hear_guests();
-            if self.members.len() == self.common.connections {
+            self.accept_connections()?;
+            self.receive_offers();
+            if self.clients.len() == self.common.connections {
                 return Ok(());
             } else if start.elapsed() >= self.serving.wait {
                 let problem = format_args!(
                     "only {} of {} came in {:?}",
-                    self.members.len(),
+                    self.clients.len(),
                     self.common.connections,
                     self.serving.wait
                 );
                 return Err(Error::new(ErrorKind::TimedOut, "gather the connections", problem));
-            } else if self.last_beat.elapsed() >= self.period() {
-                self.beat()?;
-                (0..self.members.len())
+            } else if self.last_heartbeat.elapsed() >= self.period() {
+                self.send_heartbeats()?;
+                (0..self.clients.len())
                     .find_map(|index| self.connection(index).failure().cloned())
                     .map_or(Ok(()), Err)?;
             }
             sleep(
-                self.guests.iter().flat_map(|(guest, _)| guest.fds()).chain([self.listener.as_fd()]),
+                self.handshaking
+                    .iter()
+                    .flat_map(|(connection, _)| connection.fds())
+                    .chain([self.listener.as_fd()]),
                 self.period(),
             );
         }
     }
 
     fn push(&mut self, index: usize, mut buf: DmaBuf) {
-        let member = &mut self.members[index];
-        if member.pushed < self.serving.iterations && member.outcome.error.is_none() {
+        let client = &mut self.clients[index];
+        if client.pushed < self.serving.iterations && client.outcome.error.is_none() {
             if self.serving.verifies {
                 // Or the last iteration's bytes would pass for this one's.
                 buf.fill(0);
             }
-            member.pushed += 1;
-            self.reader.push(member.id, buf, member.offer.buffer, index as u64);
+            client.pushed += 1;
+            self.reader.push(client.id, buf, client.offer.buffer, index as u64);
         }
     }
 
     fn measure(&mut self, buffers: usize) -> Result<(), Error> {
-        for index in (0..buffers * self.members.len()).map(|number| number % self.common.connections) {
+        for index in (0..buffers * self.clients.len()).map(|number| number % self.common.connections) {
             self.push(index, self.endpoint.pool().get(LEN)?);
         }
         let (start, mut has_a_winner) = (Instant::now(), false);
         while self.reader.pending() > 0 {
-            if self.last_beat.elapsed() >= self.period() {
-                self.beat()?;
-                self.answer_the_door().unwrap_or_else(|error| (self.common.log)(0, &error.to_string()));
+            if self.last_heartbeat.elapsed() >= self.period() {
+                self.send_heartbeats()?;
+                self.accept_connections().unwrap_or_else(|error| (self.common.log)(0, &error.to_string()));
             }
             let Some(done) = self.reader.wait_timeout(self.period()) else { continue };
             let (index, buf) = (done.tag as usize, done.buffers.into_one());
-            let Member { offer, outcome, .. } = &mut self.members[index];
+            let Client { offer, outcome, .. } = &mut self.clients[index];
             let offset = Offer::pattern_offset(offer.seed);
             let wrong = || pattern::first_mismatch(buf.as_ref().filter(|_| self.serving.verifies)?, offset);
             match done.result.map(|bytes| (bytes, wrong())) {
@@ -233,8 +244,8 @@ impl Server<'_> {
             }
             outcome.time = start.elapsed();
             if outcome.bytes >> 20 == self.serving.iterations && !std::mem::replace(&mut has_a_winner, true) {
-                self.members.iter_mut().for_each(|member| {
-                    member.outcome.bytes_at_first_finish = self.reader.bytes_read(member.id)
+                self.clients.iter_mut().for_each(|client| {
+                    client.outcome.bytes_at_first_finish = self.reader.bytes_read(client.id)
                 });
             }
             buf.into_iter().for_each(|buf| self.push(index, buf));
@@ -242,14 +253,14 @@ impl Server<'_> {
         Ok(())
     }
 
-    fn take_leave(&mut self, error: Option<&Error>) {
-        for index in 0..self.members.len() {
-            let outcome = &self.members[index].outcome;
+    fn send_results(&mut self, error: Option<&Error>) {
+        for index in 0..self.clients.len() {
+            let outcome = &self.clients[index].outcome;
             let reason = outcome.error.clone().or(error.map(ToString::to_string));
-            let _ = self.tell(index, &reason.map_or(Notice::Done { bytes: outcome.bytes }, Notice::Failed));
+            let _ = self.notify(index, &reason.map_or(Notice::Done { bytes: outcome.bytes }, Notice::Failed));
         }
         let start = Instant::now();
-        for index in 0..self.members.len() {
+        for index in 0..self.clients.len() {
             let patience = self.common.patience;
             while self.connection(index).wait_timeout(patience.saturating_sub(start.elapsed())).is_some() {}
         }

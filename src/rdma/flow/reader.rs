@@ -275,7 +275,7 @@ impl Reader {
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<ReadCompletion> {
         let (start, mut is_prepared) = (Instant::now(), false);
         loop {
-            let has_moved = self.turn(is_prepared);
+            let has_moved = self.drive(is_prepared);
             if !self.done.is_empty() || self.pending == 0 || start.elapsed() >= timeout {
                 return self.done.pop_front().inspect(|_| self.pending -= 1);
             } else if is_prepared && !has_moved {
@@ -296,12 +296,12 @@ impl Reader {
     }
 
     /// Returns whether any segment finished or started.
-    fn turn(&mut self, prepares_to_sleep: bool) -> bool {
-        let step = if prepares_to_sleep { Connection::prepare_to_sleep } else { Connection::turn };
+    fn drive(&mut self, prepares_to_sleep: bool) -> bool {
+        let step = if prepares_to_sleep { Connection::prepare_to_sleep } else { Connection::drive };
         self.active
             .iter()
             .for_each(|&slot| self.peers[slot].iter_mut().for_each(|peer| step(&mut peer.connection)));
-        self.initiators.iter_mut().for_each(|initiators| initiators.turn(prepares_to_sleep));
+        self.initiators.iter_mut().for_each(|initiators| initiators.drive(prepares_to_sleep));
         let mut has_moved = self.collect();
         while let Some(segment) = self.scheduler.next() {
             self.start(segment);
@@ -339,7 +339,7 @@ impl Reader {
                 initiators.cancel(slot, error);
             }
             while let Some(done) =
-                peer.connection.take_readers().or_else(|| self.initiators.as_mut()?.take(slot))
+                peer.connection.take_reader_completion().or_else(|| self.initiators.as_mut()?.take(slot))
             {
                 self.scheduler.complete(slot, done.tag, done.result.is_ok());
                 peer.bytes += done.result.unwrap_or_else(|error| {

@@ -16,23 +16,23 @@ pub(crate) fn sleep<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: 
 }
 
 /// Readable when any of its descriptors is, and at each tick.
-pub(super) struct Watch {
+pub(super) struct CompletionFd {
     epoll: Epoll,
     timer: TimerFd,
     tick: Duration,
 }
 
-impl Watch {
+impl CompletionFd {
     /// It starts readable, for whatever has happened already.
     pub fn new(fds: [BorrowedFd<'_>; 2], tick: Duration) -> nix::Result<Self> {
         let timer =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;
-        let watch = Self { epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, timer, tick };
-        for fd in fds.into_iter().chain([watch.timer.as_fd()]) {
-            watch.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        let completion_fd = Self { epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, timer, tick };
+        for fd in fds.into_iter().chain([completion_fd.timer.as_fd()]) {
+            completion_fd.epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         }
-        watch.wake();
-        Ok(watch)
+        completion_fd.wake();
+        Ok(completion_fd)
     }
 
     fn fire_after(&self, time: Duration) {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-pub(super) struct Roster<I, W> {
+pub(super) struct InitiatorPool<I, W> {
     size: usize,
     idle: Vec<I>,
     /// By ticket. No ticket is used twice, so a late completion of a discarded initiator finds nothing.
@@ -14,7 +14,7 @@ pub(super) struct Roster<I, W> {
     next_ticket: u64,
 }
 
-impl<I, W> Roster<I, W> {
+impl<I, W> InitiatorPool<I, W> {
     pub fn new(size: usize) -> Self {
         Self { size, idle: Vec::new(), busy: BTreeMap::new(), waiting: VecDeque::new(), next_ticket: 0 }
     }
@@ -67,12 +67,12 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (size, mut made, mut last_started) = (random.usize(1..6), 0, None);
-            let (mut roster, mut flying, mut dead, mut ended) =
-                (Roster::new(size), BTreeMap::new(), BTreeSet::new(), Vec::new());
+            let (mut pool, mut flying, mut dead, mut ended) =
+                (InitiatorPool::new(size), BTreeMap::new(), BTreeSet::new(), Vec::new());
             for work in 0..200 {
-                roster.push(work);
+                pool.push(work);
                 while let Some(assigned) =
-                    roster.assign(|| (random.u8(..20) > 0).then(|| (made += 1, made).1).ok_or(()))
+                    pool.assign(|| (random.u8(..20) > 0).then(|| (made += 1, made).1).ok_or(()))
                 {
                     match assigned {
                         Ok((ticket, &mut (initiator, work))) => {
@@ -88,24 +88,23 @@ mod tests {
                         Err((work, ())) => ended.push(work),
                     }
                 }
-                assert!(made - dead.len() <= size && (roster.waiting.is_empty() || flying.len() == size));
+                assert!(made - dead.len() <= size && (pool.waiting.is_empty() || flying.len() == size));
                 let Some(ticket) = random.choice(flying.keys().copied()).filter(|_| random.bool()) else {
                     continue;
                 };
                 if random.u8(..8) > 0 {
-                    ended.push(roster.succeed(ticket).unwrap());
+                    ended.push(pool.succeed(ticket).unwrap());
                 } else {
-                    for (initiator, work) in
-                        roster.abandon(|lost, work| lost == Some(ticket) || work % 7 == 0)
+                    for (initiator, work) in pool.abandon(|lost, work| lost == Some(ticket) || work % 7 == 0)
                     {
                         dead.extend(initiator);
                         ended.push(work);
                     }
                 }
                 flying.retain(|&other, initiator| other != ticket && !dead.contains(initiator));
-                assert!(roster.succeed(ticket).is_none());
+                assert!(pool.succeed(ticket).is_none());
             }
-            ended.extend(roster.abandon(|_, _| true).into_iter().map(|(_, work)| work));
+            ended.extend(pool.abandon(|_, _| true).into_iter().map(|(_, work)| work));
             ended.sort_unstable();
             assert!(ended.into_iter().eq(0..200));
         }
