@@ -86,7 +86,7 @@ impl Central {
     }
 
     /// Takes over a cache's counts.
-    fn settle(&mut self, contents: &mut Contents) {
+    fn merge_counts(&mut self, contents: &mut Contents) {
         self.most_lent = self.most_lent.max(self.lent + contents.most_lent);
         self.lent += contents.lent;
         (contents.lent, contents.most_lent) = (0, 0);
@@ -113,7 +113,7 @@ impl Central {
         }
         for number in numbers {
             let visit = |contents: &mut Contents| {
-                self.settle(contents);
+                self.merge_counts(contents);
                 visit(self, contents);
             };
             // SAFETY: `self` shows that the lock is held. The cache is ours, or closed and fenced.
@@ -123,7 +123,7 @@ impl Central {
     }
 
     /// Moves every cached piece to the free list.
-    pub fn gather(&mut self, caches: &[Cache]) {
+    pub fn flush_caches(&mut self, caches: &[Cache]) {
         let empty = |central: &mut Self, contents: &mut Contents| {
             contents.stacks.0.iter_mut().for_each(|stack| free_stack(&mut central.free, stack));
         };
@@ -146,7 +146,7 @@ impl Central {
         self.caches_in_use.insert(number);
         caches[number].open(self.kernel_fences);
         let access = |contents: &mut Contents| {
-            self.settle(contents);
+            self.merge_counts(contents);
             access(self, &mut contents.stacks)
         };
         // SAFETY: `self` shows that the lock is held, and the cache is this thread's.
@@ -170,15 +170,15 @@ impl Central {
         let is_large = self.regions.first().is_some_and(|first| blocks >= first.blocks() / LARGE_FRACTION);
         // What is merely cached must not push a buffer out of step with others of its length.
         let piece = cached
-            .or_else(|| (!is_large).then(|| self.carve(blocks, FreeRanges::take_on_grid))?)
+            .or_else(|| (!is_large).then(|| self.take_free(blocks, FreeRanges::take_aligned))?)
             .or_else(|| {
-                self.gather(caches);
-                self.carve(blocks, FreeRanges::take)
+                self.flush_caches(caches);
+                self.take_free(blocks, FreeRanges::take)
             });
         piece.inspect(|_| self.count_lent(blocks))
     }
 
-    fn carve(
+    fn take_free(
         &mut self,
         blocks: usize,
         take: fn(&mut FreeRanges, usize) -> Option<Position>,
@@ -211,7 +211,7 @@ impl Central {
     pub fn serve_waiters(&mut self) -> Vec<Waker> {
         let mut wakers = Vec::new();
         while let Some(blocks) = self.waiters.first_key_value().map(|(_, waiter)| waiter.blocks)
-            && let Some(piece) = self.carve(blocks, FreeRanges::take)
+            && let Some(piece) = self.take_free(blocks, FreeRanges::take)
             && let Some((ticket, waiter)) = self.waiters.pop_first()
         {
             self.count_lent(blocks);

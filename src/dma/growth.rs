@@ -32,7 +32,7 @@ impl Plan {
 
 /// Its lock is held across system calls and registrars' code, so gets and drops do not take it.
 #[derive(Default)]
-pub(super) struct Members {
+pub(super) struct Attachments {
     pub registrars: Vec<(u64, Arc<dyn Attached>)>,
     pub next_id: u64,
 }
@@ -40,9 +40,9 @@ pub(super) struct Members {
 impl Shared {
     /// Takes the first regions, and returns the size of the largest.
     pub fn fill(self: &Arc<Self>) -> Result<usize, Error> {
-        let (members, mut capacity, mut largest) = (self.members.lock(), 0, 0);
+        let (attachments, mut capacity, mut largest) = (self.attachments.lock(), 0, 0);
         while capacity < self.plan.capacity {
-            let added = self.add_region(&members, capacity)?;
+            let added = self.add_region(&attachments, capacity)?;
             (capacity, largest) = (capacity + added, largest.max(added));
         }
         Ok(largest)
@@ -57,11 +57,11 @@ impl Shared {
                 return Ok(piece);
             }
             drop(central);
-            let members = self.members.lock();
+            let attachments = self.attachments.lock();
             // Another thread may have grown the pool meanwhile.
             if self.central.lock().capacity == capacity {
-                let grown = self.add_region(&members, capacity * ALIGNMENT);
-                drop(members);
+                let grown = self.add_region(&attachments, capacity * ALIGNMENT);
+                drop(attachments);
                 // Before the lock, since this runs a registrar's `Display`.
                 let failure = grown.as_ref().err().map(Error::to_string);
                 let mut central = self.central.lock();
@@ -73,13 +73,13 @@ impl Shared {
     }
 
     /// Returns the size of the new region. On failure or a panic, nothing has changed.
-    fn add_region(self: &Arc<Self>, members: &Members, capacity: usize) -> Result<usize, Error> {
+    fn add_region(self: &Arc<Self>, attachments: &Attachments, capacity: usize) -> Result<usize, Error> {
         let len = self.plan.next_region_len(&self.central.lock());
         let memory = self.supplier.supply(len, self.plan.capacity.max(capacity + len))?;
         let index = self.central.lock().regions.len();
         let region = Arc::new(Region::new(memory, index, Arc::downgrade(self), self.generation));
         let mut undo = Undo::default();
-        for (_, registrar) in &members.registrars {
+        for (_, registrar) in &attachments.registrars {
             undo.register(&**registrar, &region)?;
         }
         undo.keep();

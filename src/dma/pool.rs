@@ -1,6 +1,6 @@
 //! The pool's handle, and the paths of a get and of a drop.
 //!
-//! Locks are taken in this order: `members`, then `central`.
+//! Locks are taken in this order: `attachments`, then `central`.
 #![allow(unsafe_code, reason = "buffers refer to their pool without counting references")]
 
 use std::fmt;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::cache::Cache;
 use super::central::Central;
 use super::fork::Generation;
-use super::growth::{Members, Plan};
+use super::growth::{Attachments, Plan};
 use super::memory::Supplier;
 use super::region::Piece;
 use super::switch::{Mutex, MutexGuard};
@@ -26,7 +26,7 @@ pub(super) struct Shared {
     pub caches: [Cache; NUMBERS],
     pub supplier: Box<dyn Supplier>,
     pub plan: Plan,
-    pub members: Mutex<Members>,
+    pub attachments: Mutex<Attachments>,
     pub central: Mutex<Central>,
 }
 
@@ -55,7 +55,7 @@ impl DmaPool {
             generation: Generation::current(),
             caches: std::array::from_fn(|_| Cache::new()),
             central: Mutex::new(Central::new()),
-            members: Mutex::new(Members::default()),
+            attachments: Mutex::new(Attachments::default()),
             supplier,
             plan,
         });
@@ -184,7 +184,7 @@ impl Drop for Handle {
             return std::mem::forget(Arc::clone(shared));
         }
         let mut central = shared.central.lock();
-        central.gather(&shared.caches);
+        central.flush_caches(&shared.caches);
         central.keep_alive = (!central.is_all_free()).then(|| Arc::clone(shared));
     }
 }
@@ -225,13 +225,14 @@ impl Shared {
     /// A waker is the program's code, and may do anything with the pool.
     pub fn serve_and_unlock(mut central: MutexGuard<'_, Central>) {
         /// Wakes on drop, so that one waker's panic does not keep the others asleep.
-        struct Due(Option<Waker>);
-        impl Drop for Due {
+        struct WakeOnDrop(Option<Waker>);
+        impl Drop for WakeOnDrop {
             fn drop(&mut self) {
                 self.0.take().into_iter().for_each(Waker::wake);
             }
         }
-        let _due: Vec<_> = central.serve_waiters().into_iter().map(|waker| Due(Some(waker))).collect();
+        let _wakers: Vec<_> =
+            central.serve_waiters().into_iter().map(|waker| WakeOnDrop(Some(waker))).collect();
         drop(central);
     }
 }

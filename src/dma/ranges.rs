@@ -36,7 +36,7 @@ impl FreeRanges {
 
     /// Takes at a multiple of `len`, if such a place is found quickly. Whatever is in the way now,
     /// the region can later be filled with that length around the result.
-    pub fn take_on_grid(&mut self, len: usize) -> Option<Position> {
+    pub fn take_aligned(&mut self, len: usize) -> Option<Position> {
         let from = |least: usize| self.by_len.range((least, (0, 0))..).next();
         let fits =
             |&&(free, (_, first)): &&(usize, Position)| first.next_multiple_of(len) + len <= first + free;

@@ -63,7 +63,7 @@ pub trait Registrar: Send + Sync + 'static {
     fn deregister(&self, region: &Region, key: Self::Key) -> Result<(), RegistrarError>;
 }
 
-/// A registrar and its keys. The pool's `members` lock is held during these calls.
+/// A registrar and its keys. The pool's `attachments` lock is held during these calls.
 pub(super) trait Attached: Send + Sync {
     /// Regions come in the order of their indices.
     fn add(&self, region: &Region) -> Result<(), Error>;
@@ -160,13 +160,13 @@ impl DmaPool {
         }
         let (shared, name) = (self.shared(), registrar.name().to_owned());
         let keyed = Arc::new(Keyed { registrar, keys: Atomic::new(Vec::new()) });
-        let mut members = shared.members.lock();
+        let mut attachments = shared.attachments.lock();
         let (regions, mut undo) = (shared.central.lock().regions.clone(), Undo::default());
         regions.iter().try_for_each(|region| undo.register(&*keyed, region))?;
         undo.keep();
-        members.next_id += 1;
-        let id = members.next_id;
-        members.registrars.push((id, keyed.clone()));
+        attachments.next_id += 1;
+        let id = attachments.next_id;
+        attachments.registrars.push((id, keyed.clone()));
         shared.central.lock().registrars.push((id, name));
         Ok(Registration { keyed: ManuallyDrop::new(keyed), id, pool: self.clone() })
     }
@@ -212,8 +212,8 @@ impl<R: Registrar> Drop for Registration<R> {
         }
         // SAFETY: the field is not used again.
         let (keyed, shared) = (unsafe { ManuallyDrop::take(&mut self.keyed) }, self.pool.shared());
-        let mut members = shared.members.lock();
-        members.registrars.retain(|(id, _)| *id != self.id);
+        let mut attachments = shared.attachments.lock();
+        attachments.registrars.retain(|(id, _)| *id != self.id);
         let regions = {
             let mut central = shared.central.lock();
             central.registrars.retain(|(id, _)| *id != self.id);

@@ -57,7 +57,7 @@ impl Segment {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+enum IoPath {
     Direct,
     /// Direct, through aligned memory of the job's own.
     Bounced,
@@ -83,7 +83,7 @@ pub(super) struct Job {
     rest: SmallVec<[Segment; 1]>,
     /// The alignment that direct steps keep to, or `None` if there can be none.
     direct: Option<Alignment>,
-    way: Way,
+    io_path: IoPath,
     step: SmallVec<[Segment; 1]>,
     bounce: Vec<u8>,
     longest_step: usize,
@@ -117,7 +117,7 @@ impl Job {
             len,
             rest,
             direct,
-            way: Way::Direct,
+            io_path: IoPath::Direct,
             step,
             bounce,
             longest_step: 0,
@@ -169,25 +169,25 @@ impl Job {
         }
         let (offset, left) = (self.offset + self.transfer.bytes as u64, self.len - self.transfer.bytes);
         match self.direct.filter(|_| left > 0) {
-            None => self.plan(Way::Buffered(BufferedCause::Unsupported), left),
+            None => self.plan(IoPath::Buffered(BufferedCause::Unsupported), left),
             Some(alignment) => {
                 let to_boundary = (offset as usize).wrapping_neg() & (alignment.offset - 1);
                 let whole = left.saturating_sub(to_boundary) & !(alignment.offset - 1);
                 match (to_boundary, whole) {
-                    (_, 0) => self.plan(Way::Buffered(BufferedCause::Unaligned), left),
+                    (_, 0) => self.plan(IoPath::Buffered(BufferedCause::Unaligned), left),
                     (0, _) => self.plan_direct(alignment, whole),
-                    _ => self.plan(Way::Buffered(BufferedCause::Unaligned), to_boundary),
+                    _ => self.plan(IoPath::Buffered(BufferedCause::Unaligned), to_boundary),
                 }
             }
         }
-        let direct = self.file.0.direct.as_ref().filter(|_| !matches!(self.way, Way::Buffered(_)));
+        let direct = self.file.0.direct.as_ref().filter(|_| !matches!(self.io_path, IoPath::Buffered(_)));
         let fd = direct.map_or(&self.file.0.buffered, |(direct, _)| direct).as_raw_fd();
         Some(Step {
             action: self.action,
             fd,
             offset,
             segments: &self.step,
-            is_in_place: self.way != Way::Bounced,
+            is_in_place: self.io_path != IoPath::Bounced,
         })
     }
 
@@ -200,14 +200,14 @@ impl Job {
         })
     }
 
-    fn plan(&mut self, way: Way, len: usize) {
-        self.way = way;
+    fn plan(&mut self, io_path: IoPath, len: usize) {
+        self.io_path = io_path;
         self.step.clear();
         self.step.extend(Self::front(&self.rest, len.min(MAX_STEP)).take(MAX_SEGMENTS));
     }
 
     fn plan_direct(&mut self, alignment: Alignment, len: usize) {
-        self.plan(Way::Direct, len);
+        self.plan(IoPath::Direct, len);
         let is_aligned = |part: &&Segment| {
             part.start.addr() & (alignment.memory - 1) | part.len & (alignment.offset - 1) == 0
         };
@@ -217,7 +217,7 @@ impl Job {
             self.bounce.resize(self.bounce.len().max(len + align), 0);
             let skipped = self.bounce.as_ptr().addr().wrapping_neg() & (align - 1);
             self.step.push(Segment::writable(&mut self.bounce[skipped..skipped + len]));
-            self.way = Way::Bounced;
+            self.io_path = IoPath::Bounced;
             if self.action == Action::Write {
                 self.copy_bounced(len);
             }
@@ -241,7 +241,7 @@ impl Job {
         if asked >= self.longest_step {
             (self.longest_step, self.transfer.engine) = (asked, engine);
         }
-        let is_direct = !matches!(self.way, Way::Buffered(_));
+        let is_direct = !matches!(self.io_path, IoPath::Buffered(_));
         let fail = |job: &Self, error: io::Error| Some(Err(Error::os(job.description(), error)));
         match usize::try_from(answer).map_err(|_| -answer as i32) {
             Err(libc::EINTR) => {}
@@ -262,14 +262,14 @@ impl Job {
     }
 
     fn advance(&mut self, mut count: usize) {
-        match self.way {
-            Way::Direct => {}
-            Way::Bounced => self.transfer.bounced += count,
-            Way::Buffered(cause) => {
+        match self.io_path {
+            IoPath::Direct => {}
+            IoPath::Bounced => self.transfer.bounced += count,
+            IoPath::Buffered(cause) => {
                 (self.transfer.buffered, self.transfer.cause) = (self.transfer.buffered + count, Some(cause))
             }
         }
-        if self.way == Way::Bounced && self.action == Action::Read {
+        if self.io_path == IoPath::Bounced && self.action == Action::Read {
             self.copy_bounced(count);
         }
         self.transfer.bytes += count;

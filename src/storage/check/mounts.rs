@@ -11,7 +11,7 @@ use nix::sys::statfs::{self, fstatfs};
 use super::Layer;
 
 /// File systems that store nothing on any device or server.
-const UNREAL: &str = "autofs binder binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs \
+const PSEUDO_FILE_SYSTEMS: &str = "autofs binder binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs \
     fuse.gvfsd-fuse fuse.lxcfs fuse.portal fusectl hugetlbfs mqueue nfsd nsfs proc pstore ramfs resctrl rootfs \
     rpc_pipefs securityfs selinuxfs sysfs tmpfs tracefs";
 
@@ -81,7 +81,9 @@ pub(super) fn real(mounts: &[Mount]) -> impl Iterator<Item = &Mount> {
             .iter()
             .any(|other| other.parent == mount.id && other.id != mount.id && other.point == mount.point)
     };
-    mounts.iter().filter(move |mount| !UNREAL.split(' ').any(|name| name == mount.name) && !is_covered(mount))
+    mounts.iter().filter(move |mount| {
+        !PSEUDO_FILE_SYSTEMS.split(' ').any(|name| name == mount.name) && !is_covered(mount)
+    })
 }
 
 pub(super) fn device_number(text: &str) -> Option<u64> {

@@ -110,7 +110,7 @@ impl Queue {
     ///
     /// Only if the queue itself has failed. A request's own error is in its completion.
     pub fn submit(&mut self) -> Result<(), Error> {
-        self.turn(None)?;
+        self.drive(None)?;
         self.signal_if_ready();
         Ok(())
     }
@@ -194,7 +194,7 @@ impl Queue {
 
     fn take(&mut self, wait: Option<Duration>) -> Result<Option<Completion>, Error> {
         if self.done.is_empty() || (self.can_start() && !self.pool.is_inert()) {
-            self.turn(wait)?;
+            self.drive(wait)?;
         }
         Ok(self.done.pop_front())
     }
@@ -204,7 +204,7 @@ impl Queue {
     }
 
     /// Starts what may start, and collects what is done. It waits only if nothing is.
-    fn turn(&mut self, mut wait: Option<Duration>) -> Result<(), Error> {
+    fn drive(&mut self, mut wait: Option<Duration>) -> Result<(), Error> {
         check_process(&self.pool)?;
         let failed = |error| Error::os("enter io_uring", error);
         loop {

@@ -73,12 +73,12 @@ struct Unavailable {
     reason: String,
 }
 
-trait Way {
+trait Writer {
     /// With `waits`, it returns only when this and all before it are done.
     fn write(&mut self, offset: u64, bytes: &[u8], waits: bool) -> Result<(), Failure>;
 }
 
-impl Way for Client {
+impl Writer for Client {
     fn write(&mut self, offset: u64, bytes: &[u8], waits: bool) -> Result<(), Failure> {
         Ok(if waits { Self::write(self, offset, bytes) } else { self.push_write(offset, bytes).map(drop) }?)
     }
@@ -91,7 +91,7 @@ struct Plain {
     scratch: RemoteBuf,
 }
 
-impl Way for Plain {
+impl Writer for Plain {
     fn write(&mut self, _: u64, bytes: &[u8], waits: bool) -> Result<(), Failure> {
         let mut parts = bytes
             .chunks(self.source.len())
@@ -112,7 +112,7 @@ fn measure(
     options: &Options,
     method: &'static str,
     durable: bool,
-    way: &mut dyn Way,
+    writer: &mut dyn Writer,
     area: u64,
 ) -> Result<Figures, Failure> {
     let (bar, mut bytes) = (
@@ -124,11 +124,11 @@ fn measure(
     // The first touch of each page is no part of either figure.
     (0..area)
         .step_by(1 << 20)
-        .try_for_each(|offset| way.write(offset, &bytes[..(area - offset).min(1 << 20) as usize], true))?;
+        .try_for_each(|offset| writer.write(offset, &bytes[..(area - offset).min(1 << 20) as usize], true))?;
     let (mut latencies, start) = (Histogram::<u64>::new(3)?, Instant::now());
     for offset in offsets(SMALL) {
         let began = Instant::now();
-        way.write(offset, &bytes[..SMALL], true)?;
+        writer.write(offset, &bytes[..SMALL], true)?;
         latencies.record(began.elapsed().as_nanos() as u64)?;
         if began - start >= options.time {
             break;
@@ -140,7 +140,7 @@ fn measure(
         let start = Instant::now();
         for (count, offset) in (1..).zip(offsets(size)) {
             let is_last = start.elapsed() >= options.time;
-            way.write(offset, &bytes[..size], is_last)?;
+            writer.write(offset, &bytes[..size], is_last)?;
             if is_last {
                 bandwidth.push(Bandwidth {
                     size,
