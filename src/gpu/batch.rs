@@ -60,10 +60,10 @@ impl Gpu {
             let own = routes
                 .iter()
                 .flat_map(|routes| requests[index].staged_ranges(routes, self.0.pipelines.chunk_size()));
-            ranges.extend(own.map(|range| (index, range)));
+            ranges.extend(own.map(|range| staged::BatchRange { owner: index, range }));
         }
         if !ranges.is_empty() {
-            let owners: Vec<_> = ranges.iter().map(|&(index, _)| index).collect();
+            let owners: Vec<_> = ranges.iter().map(|range| range.owner).collect();
             if let Err(error) =
                 self.0.pipelines.with_one(|pipeline| staged::run(pipeline, ranges, &mut outcomes))
             {

@@ -19,8 +19,15 @@ use crate::storage::Completion;
 /// How long to wait for the disk while copies may finish too. No one call waits for both.
 const DISK_POLL_TIMEOUT: Duration = Duration::from_micros(100);
 
+/// A staged range of one of a batch's requests.
+pub(super) struct BatchRange {
+    /// The index of the request, and of its outcome.
+    pub owner: usize,
+    pub range: StagedRange,
+}
+
 struct Copying {
-    range: usize,
+    index: usize,
     chunk: Chunk,
     buf: DmaBuf,
     event: Event,
@@ -28,8 +35,7 @@ struct Copying {
 
 struct BatchRun<'a> {
     pipeline: &'a mut StagingPipeline,
-    /// Each with the index of its request's outcome.
-    ranges: Vec<(usize, StagedRange)>,
+    ranges: Vec<BatchRange>,
     outcomes: &'a mut [Result<Transfer, Error>],
     next_range: usize,
     next_tag: u64,
@@ -41,7 +47,7 @@ struct BatchRun<'a> {
 /// Either way nothing is in flight afterwards, once the pipeline has been dropped.
 pub(super) fn run(
     pipeline: &mut StagingPipeline,
-    ranges: Vec<(usize, StagedRange)>,
+    ranges: Vec<BatchRange>,
     outcomes: &mut [Result<Transfer, Error>],
 ) -> Result<(), Error> {
     let (on_disk, copies) = Default::default();
@@ -72,7 +78,8 @@ impl BatchRun<'_> {
 
     fn start_chunk(&mut self) -> Result<bool, Error> {
         let under_way = self.on_disk.len() + self.copies.len();
-        let Some((owner, range)) = self.ranges.get_mut(self.next_range).filter(|_| under_way < MAX_CHUNKS)
+        let Some(BatchRange { owner, range }) =
+            self.ranges.get_mut(self.next_range).filter(|_| under_way < MAX_CHUNKS)
         else {
             return Ok(false);
         };
@@ -94,15 +101,15 @@ impl BatchRun<'_> {
         Ok(true)
     }
 
-    fn start_disk(&mut self, range: usize, chunk: Chunk, buf: DmaBuf) {
+    fn start_disk(&mut self, index: usize, chunk: Chunk, buf: DmaBuf) {
         self.next_tag += 1;
-        self.pipeline.queue.push(self.ranges[range].1.disk_request(&chunk, buf).tag(self.next_tag));
-        self.on_disk.insert(self.next_tag, (range, chunk));
+        self.pipeline.queue.push(self.ranges[index].range.disk_request(&chunk, buf).tag(self.next_tag));
+        self.on_disk.insert(self.next_tag, (index, chunk));
     }
 
     fn finish_disk(&mut self, Completion { tag, result, buffers }: Completion) -> Result<(), Error> {
         let (index, chunk) = self.on_disk.remove(&tag).expect("the queue is this pipeline's alone");
-        let (owner, range) = &mut self.ranges[index];
+        let BatchRange { owner, range } = &mut self.ranges[index];
         let part = result.map(|disk| range.account(&chunk, disk));
         let moved = part.as_ref().map_or(0, |part| part.bytes);
         merge(&mut self.outcomes[*owner], part.map_err(Into::into));
@@ -115,11 +122,11 @@ impl BatchRun<'_> {
         }
     }
 
-    fn start_copy(&mut self, range: usize, len: usize, chunk: Chunk, mut buf: DmaBuf) -> Result<(), Error> {
-        let (stream, address) = (&self.pipeline.stream, self.ranges[range].1.address_of(&chunk));
+    fn start_copy(&mut self, index: usize, len: usize, chunk: Chunk, mut buf: DmaBuf) -> Result<(), Error> {
+        let (stream, address) = (&self.pipeline.stream, self.ranges[index].range.address_of(&chunk));
         let event = self.pipeline.spare_events.pop().map_or_else(|| Event::new(&stream.context), Ok)?;
         let host = buf[chunk.skip()..][..len].as_mut_ptr();
-        let copy = if self.ranges[range].1.is_read() {
+        let copy = if self.ranges[index].range.is_read() {
             Memcpy::ToGpu { from: host, to: address, len }
         } else {
             Memcpy::FromGpu { from: address, to: host, len }
@@ -127,17 +134,17 @@ impl BatchRun<'_> {
         // SAFETY: the caller's requests hold the GPU's range. The buffer stays in `copies` until the
         // event has fired, or until the drop has waited for the stream.
         let started = unsafe { stream.copy(copy) }.and_then(|()| event.record(stream));
-        self.copies.push_back(Copying { range, chunk, buf, event });
+        self.copies.push_back(Copying { index, chunk, buf, event });
         started
     }
 
     /// Waits for the oldest copy, and returns whether there was one.
     fn finish_copy(&mut self) -> Result<bool, Error> {
         self.copies.front().map_or(Ok(()), |copy| copy.event.wait())?;
-        let Some(Copying { range, chunk, buf, event }) = self.copies.pop_front() else { return Ok(false) };
+        let Some(Copying { index, chunk, buf, event }) = self.copies.pop_front() else { return Ok(false) };
         self.pipeline.spare_events.push(event);
-        if !self.ranges[range].1.is_read() && self.outcomes[self.ranges[range].0].is_ok() {
-            self.start_disk(range, chunk, buf);
+        if !self.ranges[index].range.is_read() && self.outcomes[self.ranges[index].owner].is_ok() {
+            self.start_disk(index, chunk, buf);
         }
         Ok(true)
     }

@@ -27,6 +27,13 @@ pub struct Completion {
     pub buffers: Buffers,
 }
 
+/// The memory of an upload or a download, and the pin of its host side.
+struct CopyBuffers {
+    host: DmaBuf,
+    device: DeviceBuf,
+    _pinned: PinnedPool,
+}
+
 /// All that the stream may touch until `done` fires.
 struct Operation {
     outcome: SharedOutcome,
@@ -34,7 +41,7 @@ struct Operation {
     done: Option<Event>,
     request: Option<Request>,
     calls: Vec<Call>,
-    copy: Option<(DmaBuf, DeviceBuf, PinnedPool)>,
+    copy: Option<CopyBuffers>,
 }
 
 /// Runs transfers in order with each other and with the kernels on one CUDA or HIP stream.
@@ -139,16 +146,23 @@ impl Stream {
 
     /// Adds what [`PinnedPool::upload`] does.
     pub fn upload(&mut self, pinned: &PinnedPool, from: DmaBuf, to: &DeviceBuf) {
-        self.add_copy(pinned.plan_upload(&from, to), (from, to.clone(), pinned.clone()));
+        self.add_copy(
+            pinned.plan_upload(&from, to),
+            CopyBuffers { host: from, device: to.clone(), _pinned: pinned.clone() },
+        );
     }
 
     /// Adds what [`PinnedPool::download`] does.
     pub fn download(&mut self, pinned: &PinnedPool, from: &DeviceBuf, mut to: DmaBuf) {
-        self.add_copy(pinned.plan_download(from, &mut to), (to, from.clone(), pinned.clone()));
+        self.add_copy(
+            pinned.plan_download(from, &mut to),
+            CopyBuffers { host: to, device: from.clone(), _pinned: pinned.clone() },
+        );
     }
 
-    fn add_copy(&mut self, copy: Result<Memcpy, Error>, held: (DmaBuf, DeviceBuf, PinnedPool)) {
-        let (bytes, copy) = (held.0.len(), self.gpu.check_owns(held.1.context().info, "a buffer").and(copy));
+    fn add_copy(&mut self, copy: Result<Memcpy, Error>, held: CopyBuffers) {
+        let (bytes, copy) =
+            (held.host.len(), self.gpu.check_owns(held.device.context().info, "a buffer").and(copy));
         self.add(None, Some(held), copy, |stream, operation, copy| {
             *operation.outcome.lock() = Ok(Transfer { bytes, staged: bytes, ..Transfer::default() });
             // SAFETY: the operation holds both buffers and the pin until it is done.
@@ -159,7 +173,7 @@ impl Stream {
     fn add<Plan>(
         &mut self,
         request: Option<Request>,
-        copy: Option<(DmaBuf, DeviceBuf, PinnedPool)>,
+        copy: Option<CopyBuffers>,
         plan: Result<Plan, Error>,
         enqueue: impl FnOnce(&mut Self, &mut Operation, Plan) -> Result<(), Error>,
     ) {
@@ -202,7 +216,7 @@ impl Stream {
         if let Some(request) = request.filter(|_| result.is_ok()) {
             calls.into_iter().for_each(|call| merge(&mut result, account(&request.file, call)));
         }
-        Some(Completion { result, buffers: copy.map_or(Buffers::None, |(buffer, ..)| buffer.into()) })
+        Some(Completion { result, buffers: copy.map_or(Buffers::None, |copy| copy.host.into()) })
     }
 }
 

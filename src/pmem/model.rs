@@ -25,14 +25,34 @@ enum Safeguard {
     FenceFlag,
 }
 
+/// A stored byte that may or may not have reached the media.
+struct Store {
+    at: usize,
+    byte: u8,
+    /// Whether a fence would make the byte durable.
+    is_flushed: bool,
+}
+
+/// A write that the test has pushed.
+struct Write {
+    offset: usize,
+    bytes: Vec<u8>,
+}
+
+/// A READ that has been posted and has not run.
+struct PendingRead {
+    range: Range<usize>,
+    /// The sorted offsets of the bytes that were not yet durable when the READ was posted.
+    earlier: Vec<usize>,
+}
+
 #[derive(Default)]
 struct State {
     current: Vec<u8>,
     durable: Vec<u8>,
-    /// The stores that may or may not have reached the media, and whether a fence would settle each.
-    unpersisted: Vec<(usize, u8, bool)>,
-    /// Each write of the test: its offset and its bytes. No two share a byte, and no byte is zero.
-    writes: Vec<(usize, Vec<u8>)>,
+    unpersisted: Vec<Store>,
+    /// No two writes share a byte, and no byte is zero.
+    writes: Vec<Write>,
     /// For each commit, its place among the writes.
     commits: Vec<usize>,
     safeguards: Vec<Safeguard>,
@@ -48,13 +68,13 @@ struct Memory {
 
 impl State {
     fn survives(&self, write: usize) -> bool {
-        let (offset, bytes) = &self.writes[write];
+        let Write { offset, bytes } = &self.writes[write];
         self.durable[*offset..][..bytes.len()] == bytes[..]
     }
 
     /// What a crash now could leave: a commit must be whole or absent, and never ahead of its data.
     fn crash(&mut self) {
-        let is_exposed = |commit: usize| self.current[self.writes[commit].0] != 0;
+        let is_exposed = |commit: usize| self.current[self.writes[commit].offset] != 0;
         self.is_broken |= self
             .commits
             .iter()
@@ -63,14 +83,14 @@ impl State {
 
     fn put(&mut self, offset: usize, bytes: &[u8], is_flushed: bool) {
         self.current[offset..][..bytes.len()].copy_from_slice(bytes);
-        self.unpersisted.extend((offset..).zip(bytes).map(|(at, &byte)| (at, byte, is_flushed)));
+        self.unpersisted.extend((offset..).zip(bytes).map(|(at, &byte)| Store { at, byte, is_flushed }));
         self.crash();
     }
 
     fn persist(&mut self, covers: impl Fn(usize, bool) -> bool) {
         self.unpersisted
-            .extract_if(.., |&mut (at, _, is_flushed)| covers(at, is_flushed))
-            .for_each(|(at, byte, _)| self.durable[at] = byte);
+            .extract_if(.., |store| covers(store.at, store.is_flushed))
+            .for_each(|Store { at, byte, .. }| self.durable[at] = byte);
     }
 
     fn applies(&mut self, safeguard: Safeguard) -> bool {
@@ -114,7 +134,7 @@ impl Medium for Memory {
     fn store(&self, offset: usize, bytes: &[u8]) {
         let state = &mut *self.state.borrow_mut();
         // A plain copy could tear a commit.
-        state.is_broken |= state.commits.iter().any(|&commit| state.writes[commit].0 == offset);
+        state.is_broken |= state.commits.iter().any(|&commit| state.writes[commit].offset == offset);
         state.put(offset, bytes, false);
     }
 
@@ -133,7 +153,7 @@ impl Medium for Memory {
             state
                 .unpersisted
                 .iter_mut()
-                .for_each(|(at, _, is_flushed)| *is_flushed |= lines.contains(&(*at / LINE)))
+                .for_each(|store| store.is_flushed |= lines.contains(&(store.at / LINE)))
         });
     }
 
@@ -153,15 +173,14 @@ struct Network<'a> {
     session: Session<'a, Memory>,
     batch: usize,
     requests: VecDeque<Vec<u8>>,
-    /// Each READ that has not run: its range, and the bytes that WRITEs had left loose before it.
-    reads: VecDeque<(Range<usize>, Vec<usize>)>,
+    reads: VecDeque<PendingRead>,
     answers: VecDeque<Vec<u8>>,
     lent: Vec<u8>,
 }
 
 impl Network<'_> {
     fn run_read(&mut self) -> Option<()> {
-        let (range, earlier) = self.reads.pop_front()?;
+        let PendingRead { range, earlier } = self.reads.pop_front()?;
         self.memory.guard(Safeguard::FlushingRead, |state| {
             state.persist(|at, _| earlier.binary_search(&at).is_ok())
         });
@@ -185,9 +204,10 @@ impl Link for Network<'_> {
     }
 
     fn read(&mut self, offset: u64, len: usize) {
-        let mut earlier: Vec<_> = self.memory.state.borrow().unpersisted.iter().map(|&(at, ..)| at).collect();
+        let mut earlier: Vec<_> =
+            self.memory.state.borrow().unpersisted.iter().map(|store| store.at).collect();
         earlier.sort_unstable();
-        self.reads.push_back((offset as usize..offset as usize + len, earlier));
+        self.reads.push_back(PendingRead { range: offset as usize..offset as usize + len, earlier });
     }
 
     fn submit(&mut self) {}
@@ -230,7 +250,7 @@ fn run(memory: &Memory, method: Method, batch: usize, steps: impl IntoIterator<I
         if !matches!(step, Step::Wait) {
             let state = &mut *memory.state.borrow_mut();
             state.commits.extend(matches!(step, Step::Commit).then_some(state.writes.len()));
-            state.writes.push((at, bytes.clone()));
+            state.writes.push(Write { offset: at, bytes: bytes.clone() });
         }
         match step {
             Step::Write(_) => client.push_write(at as u64, &bytes),
@@ -253,7 +273,7 @@ fn run(memory: &Memory, method: Method, batch: usize, steps: impl IntoIterator<I
     assert!(
         seen == state.current[100..at]
             && client.durable_bytes as usize
-                == state.writes.iter().map(|(_, bytes)| bytes.len()).sum::<usize>()
+                == state.writes.iter().map(|write| write.bytes.len()).sum::<usize>()
     );
     !state.is_broken
 }

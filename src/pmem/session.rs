@@ -1,5 +1,7 @@
 //! The server's side of the protocol, for one client.
 
+use std::ops::Range;
+
 use super::error::{check_commit, check_range};
 use super::persist::{Medium, Writer};
 use super::wire::{HEADER, Message};
@@ -9,7 +11,7 @@ pub(super) struct Session<'a, M> {
     writer: Writer<'a, M>,
     handled: u64,
     /// The range of the read that the next answer carries.
-    read: Option<(usize, usize)>,
+    read: Option<Range<usize>>,
 }
 
 impl<'a, M: Medium> Session<'a, M> {
@@ -36,7 +38,7 @@ impl<'a, M: Medium> Session<'a, M> {
             }
             Some(Message::Read { offset, len }) => {
                 check_range(offset, len, size)?;
-                self.read = Some((offset as usize, len as usize));
+                self.read = Some(offset as usize..(offset + len) as usize);
             }
             _ => {
                 return Err(Error::new(
@@ -53,9 +55,10 @@ impl<'a, M: Medium> Session<'a, M> {
     /// Makes all that was handled durable, and only then writes the answer that says so. Returns its length.
     pub fn answer(&mut self, room: &mut [u8]) -> Result<usize, Error> {
         self.writer.barrier()?;
-        let (offset, len) = self.read.take().unwrap_or_default();
+        let range = self.read.take().unwrap_or_default();
+        let (offset, len) = (range.start, range.len());
         if len > 0 {
-            self.writer.medium.prepare(offset..offset + len, false)?;
+            self.writer.medium.prepare(range, false)?;
             self.writer.medium.load(offset, &mut room[HEADER..][..len]);
         }
         Ok(Message::Done { through: self.handled, data: &[] }.write_to(room) + len)

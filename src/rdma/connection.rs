@@ -33,9 +33,17 @@ pub struct Connection {
     is_established: bool,
     completion_fd: Option<CompletionFd>,
     last_check: Instant,
-    /// How many sends had finished at the last glance, whether we awaited the peer, whether it had
-    /// confirmed, and since when all that is so.
-    progress: ((u64, bool, bool), Instant),
+    progress: Progress,
+    /// When a check last found that `progress` had changed. The timeout and the keepalive count from here.
+    progress_changed_at: Instant,
+}
+
+/// The state that a check compares with the previous check's, to tell whether the connection is stalled.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Progress {
+    finished_sends: u64,
+    is_awaiting_peer: bool,
+    is_established: bool,
 }
 
 impl Connection {
@@ -51,7 +59,8 @@ impl Connection {
             is_established: false,
             completion_fd: None,
             last_check: now,
-            progress: ((0, false, false), now),
+            progress: Progress::default(),
+            progress_changed_at: now,
         })
     }
 
@@ -263,12 +272,17 @@ impl Connection {
             }
         }
         self.last_check = Instant::now();
-        let (finished, left) = self.pair.send_counts();
-        let state = (finished, left > 0 || !self.is_established, self.is_established);
-        if state != self.progress.0 {
-            self.progress = (state, self.last_check);
+        let sends = self.pair.send_counts();
+        let progress = Progress {
+            finished_sends: sends.finished,
+            is_awaiting_peer: sends.pending > 0 || !self.is_established,
+            is_established: self.is_established,
+        };
+        if progress != self.progress {
+            self.progress = progress;
+            self.progress_changed_at = self.last_check;
         }
-        let (is_busy, age) = (state.1, self.last_check - self.progress.1);
+        let (is_busy, age) = (progress.is_awaiting_peer, self.last_check - self.progress_changed_at);
         if is_busy && age >= self.timeout() {
             return Err(self.error(
                 ErrorKind::TimedOut,
@@ -294,8 +308,10 @@ impl Connection {
         self.pair.windows.retain(|window| window.strong_count() > 0);
         self.pair.windows.push(Arc::downgrade(window));
         self.push(Request::new(Verb::Bind(bind), Memory::Pool(Buffers::None), Owner::Connection));
-        let (finished, left) = self.pair.send_counts();
-        self.wait_until(Duration::MAX, |this| this.pair.send_counts().0 >= finished + left as u64);
+        let sends = self.pair.send_counts();
+        self.wait_until(Duration::MAX, |this| {
+            this.pair.send_counts().finished >= sends.finished + sends.pending as u64
+        });
         self.submit();
         self.failure.clone().map_or(Ok(()), Err)
     }

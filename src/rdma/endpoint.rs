@@ -102,8 +102,9 @@ impl Endpoint {
             )
         };
         let mut device = all.into_iter().find(is_it).ok_or_else(missing)?;
-        if let Some(pretence) = self.settings().pretends {
-            [device.info.has_windows, device.info.is_iwarp] = pretence;
+        if let Some(forced) = self.settings().device_override {
+            device.info.has_windows = forced.has_windows;
+            device.info.is_iwarp = forced.is_iwarp;
         }
         let domain = Domain::new(device, &self.0.pool)?;
         domains.push(domain.clone());

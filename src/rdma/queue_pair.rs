@@ -42,6 +42,13 @@ pub(super) struct Done {
     pub unfinished: usize,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct SendCounts {
+    pub finished: u64,
+    /// The sends that are posted or waiting to be posted.
+    pub pending: usize,
+}
+
 pub(super) struct QueuePair {
     /// `None` once it has been destroyed, or given up on.
     raw: Option<Raw<abi::Qp>>,
@@ -114,9 +121,11 @@ impl QueuePair {
         self.modify(QpAttr { min_rnr_timer: 12, ..QpAttr::default() }, abi::IBV_QP_MIN_RNR_TIMER);
     }
 
-    /// How many sends have finished, and how many more there are.
-    pub fn send_counts(&self) -> (u64, usize) {
-        (self.sends.finished, self.sends.posted.len() + self.sends.waiting.len())
+    pub fn send_counts(&self) -> SendCounts {
+        SendCounts {
+            finished: self.sends.finished,
+            pending: self.sends.posted.len() + self.sends.waiting.len(),
+        }
     }
 
     pub fn push(&mut self, request: Request, failure: Option<Error>) {

@@ -19,7 +19,14 @@ pub struct EndpointBuilder {
     pub(super) receive_retries: u8,
     pub(super) traffic_class: Option<u8>,
     pub(super) source: Option<IpAddr>,
-    pub(super) pretends: Option<[bool; 2]>,
+    pub(super) device_override: Option<DeviceOverride>,
+}
+
+/// The capabilities that a test substitutes for those that the device reports.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct DeviceOverride {
+    pub has_windows: bool,
+    pub is_iwarp: bool,
 }
 
 impl Default for EndpointBuilder {
@@ -34,7 +41,7 @@ impl Default for EndpointBuilder {
             receive_retries: 7,
             traffic_class: None,
             source: None,
-            pretends: None,
+            device_override: None,
         }
     }
 }
@@ -98,7 +105,7 @@ impl EndpointBuilder {
     #[doc(hidden)]
     #[allow(unsafe_code, reason = "passes a duty on to the caller")]
     pub unsafe fn __pretend(self, has_windows: bool, is_iwarp: bool) -> Self {
-        Self { pretends: Some([has_windows, is_iwarp]), ..self }
+        Self { device_override: Some(DeviceOverride { has_windows, is_iwarp }), ..self }
     }
 
     /// Makes an endpoint for this pool's buffers. A device gets to know the pool on its first use.

@@ -24,6 +24,12 @@ pub struct Serving<'a> {
     pub wait: Duration,
 }
 
+/// A client that has been accepted and has not yet sent its `Offer`.
+struct Handshaking {
+    connection: Connection,
+    accepted_at: Instant,
+}
+
 struct Client {
     id: PeerId,
     offer: Offer,
@@ -37,8 +43,7 @@ struct Server<'a> {
     endpoint: Endpoint,
     listener: Listener,
     reader: Reader,
-    /// Those who have greeted and not yet offered, and since when.
-    handshaking: Vec<(Connection, Instant)>,
+    handshaking: Vec<Handshaking>,
     clients: Vec<Client>,
     last_heartbeat: Instant,
 }
@@ -95,7 +100,7 @@ impl Server<'_> {
             let problem = match check_greeting(incoming.greeting(), self.common.dc.is_some()).and(has_room) {
                 Ok(()) => match incoming.accept(&[], [self.endpoint.pool().get(MAX_MESSAGE)?]) {
                     Ok(connection) => {
-                        self.handshaking.push((connection, Instant::now()));
+                        self.handshaking.push(Handshaking { connection, accepted_at: Instant::now() });
                         continue;
                     }
                     Err(error) if error.kind() == ErrorKind::Limit => return Err(error),
@@ -112,12 +117,12 @@ impl Server<'_> {
     }
 
     fn receive_offers(&mut self) {
-        for (mut connection, since) in std::mem::take(&mut self.handshaking) {
+        for Handshaking { mut connection, accepted_at } in std::mem::take(&mut self.handshaking) {
             connection.prepare_to_sleep();
             let peer = connection.peer_addr();
             let offer = match connection.take_ready().map(|completion| completion.into_buffer()) {
-                None if since.elapsed() < self.common.patience => {
-                    self.handshaking.push((connection, since));
+                None if accepted_at.elapsed() < self.common.patience => {
+                    self.handshaking.push(Handshaking { connection, accepted_at });
                     continue;
                 }
                 None => Err("it has sent no offer".into()),
@@ -199,7 +204,7 @@ impl Server<'_> {
             sleep(
                 self.handshaking
                     .iter()
-                    .flat_map(|(connection, _)| connection.fds())
+                    .flat_map(|client| client.connection.fds())
                     .chain([self.listener.as_fd()]),
                 self.period(),
             );

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::PeerConnection;
-use super::scheduler::{Scheduler, Segment};
+use super::scheduler::{Finished, Scheduler, Segment};
 use crate::dma::{Buffers, DmaBuf};
 use crate::rdma::abi::Sge;
 use crate::rdma::dc::{DcAddress, DcPath, Initiators, Route};
@@ -350,7 +350,7 @@ impl Reader {
             }
             peer.in_flight > 0
         });
-        while let Some((slot, is_whole)) = self.scheduler.take_finished() {
+        while let Some(Finished { peer: slot, is_whole }) = self.scheduler.take_finished() {
             let peer = self.peers[slot].as_mut().expect("a peer is removed only after its reads");
             let Job { tag, whole, buf, .. } =
                 peer.jobs.pop_front().expect("the scheduler has the same reads");

@@ -14,6 +14,13 @@ pub(super) struct Segment {
     pub range: Range<usize>,
 }
 
+/// A request that has no segment left to issue or in flight.
+pub(super) struct Finished {
+    pub peer: usize,
+    /// Whether every byte was read.
+    pub is_whole: bool,
+}
+
 struct Job {
     len: usize,
     issued: usize,
@@ -42,8 +49,7 @@ pub(super) struct Scheduler {
     open: usize,
     /// The peers that have something to issue or in flight.
     busy: usize,
-    /// For each request that is over: its peer, and whether all of it was read.
-    finished: VecDeque<(usize, bool)>,
+    finished: VecDeque<Finished>,
 }
 
 impl Scheduler {
@@ -133,11 +139,11 @@ impl Scheduler {
         while let Some(job) = peer.jobs.pop_front_if(|job| job.issued == job.len && job.in_flight == 0) {
             (peer.retired, peer.issued) = (peer.retired + 1, peer.issued - 1);
             self.busy -= usize::from(peer.jobs.is_empty());
-            self.finished.push_back((number, !job.has_failed));
+            self.finished.push_back(Finished { peer: number, is_whole: !job.has_failed });
         }
     }
 
-    pub fn take_finished(&mut self) -> Option<(usize, bool)> {
+    pub fn take_finished(&mut self) -> Option<Finished> {
         self.finished.pop_front()
     }
 }
@@ -200,7 +206,7 @@ mod tests {
                             .iter()
                             .all(|&peer| scheduler.peers[peer].in_flight >= scheduler.share())
                 );
-                while let Some((peer, is_whole)) = scheduler.take_finished() {
+                while let Some(Finished { peer, is_whole }) = scheduler.take_finished() {
                     let counts = &reads[peer][finished[peer]];
                     assert!(
                         !flying

@@ -7,10 +7,15 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 static COUNTS: Mutex<BTreeMap<String, i64>> = Mutex::new(BTreeMap::new());
-/// For a function: how many calls still succeed, and the code of the one after.
-static FAULTS: Mutex<BTreeMap<String, (u32, i32)>> = Mutex::new(BTreeMap::new());
+static FAULTS: Mutex<BTreeMap<String, Fault>> = Mutex::new(BTreeMap::new());
 pub static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 thread_local!(pub static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+/// A failure that a test has scheduled for one function.
+struct Fault {
+    successes_left: u32,
+    code: i32,
+}
 
 unsafe extern "C" {
     safe fn __errno_location() -> *mut i32;
@@ -36,8 +41,10 @@ pub fn enter(name: &str) -> Option<i32> {
     require(!IN_CALLBACK.get(), "a callback called the runtime");
     count(name, 1);
     let mut faults = FAULTS.lock().unwrap();
-    let (left, code) = faults.remove(name)?;
-    left.checked_sub(1).map_or(Some(code), |left| faults.insert(name.into(), (left, code)).and(None))
+    let Fault { successes_left, code } = faults.remove(name)?;
+    successes_left.checked_sub(1).map_or(Some(code), |successes_left| {
+        faults.insert(name.into(), Fault { successes_left, code }).and(None)
+    })
 }
 
 pub trait Answer {
@@ -69,7 +76,7 @@ fn text(name: *const c_char) -> String {
 
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_fail(name: *const c_char, after: u32, code: i32) {
-    FAULTS.lock().unwrap().insert(text(name), (after, code));
+    FAULTS.lock().unwrap().insert(text(name), Fault { successes_left: after, code });
 }
 
 #[unsafe(no_mangle)]

@@ -15,10 +15,15 @@ const FIRST_ADDRESS: u64 = 1 << 62;
 const CAPACITY: usize = 8 << 30;
 const POISON: u8 = 0xDD;
 
+struct Allocation {
+    gpu: i32,
+    bytes: Vec<u8>,
+}
+
 pub struct Memory {
     next: u64,
-    /// By address: the GPU and the bytes.
-    allocations: BTreeMap<u64, (i32, Vec<u8>)>,
+    /// The key is an allocation's start address.
+    allocations: BTreeMap<u64, Allocation>,
     pins: Vec<Range<usize>>,
 }
 
@@ -30,10 +35,9 @@ pub fn memory() -> MutexGuard<'static, Memory> {
 
 impl Memory {
     pub fn on_gpu(&mut self, gpu: i32, address: u64, len: usize) -> &mut [u8] {
-        let found =
-            self.allocations.range_mut(..=address).next_back().filter(|(_, (owner, _))| *owner == gpu);
-        let bytes =
-            found.and_then(|(start, (_, bytes))| bytes.get_mut((address - start) as usize..)?.get_mut(..len));
+        let found = self.allocations.range_mut(..=address).next_back().filter(|(_, found)| found.gpu == gpu);
+        let bytes = found
+            .and_then(|(start, found)| found.bytes.get_mut((address - start) as usize..)?.get_mut(..len));
         require(bytes.is_some(), "a range is not live memory of the current GPU");
         bytes.unwrap()
     }
@@ -77,12 +81,12 @@ export! {
         let mut memory = memory();
         let start = memory.next;
         memory.next += (len as u64 + 1).next_multiple_of(1 << 21);
-        memory.allocations.insert(start, (current(), vec![0; len]));
+        memory.allocations.insert(start, Allocation { gpu: current(), bytes: vec![0; len] });
         count("live", 1);
         put(address, start)
     }
     cuMemFree_v2 | hipFree (address: u64) -> i32 {
-        require(memory().allocations.remove(&address).is_some_and(|(gpu, _)| gpu == current()), "a bad free");
+        require(memory().allocations.remove(&address).is_some_and(|freed| freed.gpu == current()), "a bad free");
         require(count(&format!("registered {address}"), 0) == 0, "freed memory is still registered");
         count("live", -1).min(0) as i32
     }

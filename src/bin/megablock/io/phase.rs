@@ -24,6 +24,11 @@ pub struct Phase<'a> {
     pub requests: u64,
 }
 
+struct InFlight {
+    pushed_at: Instant,
+    offset: u64,
+}
+
 impl Phase<'_> {
     /// The number of whole blocks.
     fn blocks(&self) -> u64 {
@@ -103,26 +108,26 @@ impl Phase<'_> {
         bufs.iter_mut().for_each(|buf| fastrand::fill(buf));
         let (mut tally, mut cause) = (Tally::new(self)?, None);
         let (start, mut next_offset) = (tally.start, self.offsets(tally.start));
-        // For each tag, when its request was pushed, and its offset.
+        // A request's tag is its index in `slots`.
         let mut slots = Vec::new();
         for buf in bufs {
             if let Some(offset) = next_offset(start, slots.is_empty()) {
                 queue.push(self.request(offset, buf)?.tag(slots.len() as u64));
-                slots.push((start, offset));
+                slots.push(InFlight { pushed_at: start, offset });
             }
         }
         while let Some(completion) = queue.wait()? {
             let (now, transfer, slot) =
                 (Instant::now(), completion.result?, &mut slots[completion.tag as usize]);
             let buf = completion.buffers.into_one().ok_or("a request lost its buffer")?;
-            tally.add(transfer.bytes, slot.0, now)?;
-            self.check(self.checks_data().then_some(&buf), transfer.bytes, slot.1)?;
+            tally.add(transfer.bytes, slot.pushed_at, now)?;
+            self.check(self.checks_data().then_some(&buf), transfer.bytes, slot.offset)?;
             tally.buffered_bytes += transfer.buffered as u64;
             tally.bounced_bytes += transfer.bounced as u64;
             cause = transfer.cause.or(cause);
             if let Some(offset) = next_offset(now, queue.pending() == 0) {
                 queue.push(self.request(offset, buf)?.tag(completion.tag));
-                *slot = (if self.verifies { Instant::now() } else { now }, offset);
+                *slot = InFlight { pushed_at: if self.verifies { Instant::now() } else { now }, offset };
             }
         }
         tally.finish(cause.map(|cause| cause.to_string()))
