@@ -1,8 +1,8 @@
-//! What a range means for a buffer of a given length.
+//! Checks a range against the length of a buffer.
 
 use std::ops::{Bound, Range, RangeBounds};
 
-/// The error has the ends that were asked for, if they are backwards or reach past `len`.
+/// Resolves `range` within `0..len`. If it is backwards or too long, the error has the requested ends.
 pub(crate) fn resolve<T: Copy + TryInto<u128> + TryFrom<u128>>(
     range: impl RangeBounds<T>,
     len: T,

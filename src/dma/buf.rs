@@ -104,8 +104,8 @@ impl Deref for DmaBuf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are this buffer's alone, and a region's are always initialised. Whoever
-        // forks, which is unsafe, takes on not to get here in the child.
+        // SAFETY: the bytes are this buffer's alone, and a region's are always initialised. Forking is
+        // unsafe, and its caller must not use the buffer in the child.
         unsafe { slice::from_raw_parts(self.piece.start.as_ptr(), self.len as usize) }
     }
 }

@@ -14,21 +14,22 @@ use crate::sync::{AtomicU32, UnsafeCell, fence, light_fence};
 
 /// How many buffers move between a cache and the pool at once. A stack holds two such batches.
 pub(super) const BATCH: usize = if cfg!(loom) { 2 } else { 128 };
-/// Lengths share stacks by their remainder. This divisor keeps all powers of two apart.
+/// A length's stack is its block count modulo this. With 37, no two powers of two share a stack.
 const STACKS: usize = 37;
 
 const CLOSED: u32 = 0;
 const OPEN: u32 = 1;
-/// Where the kernel will not fence other threads, the owner does that for itself.
+/// The cache is open, and its owner executes a fence on each use because `membarrier` is unavailable.
 const OPEN_WITH_FENCE: u32 = 2;
 
 /// Free pieces of one length. Batches change hands whole, so nothing is copied under a lock.
 #[derive(Default)]
 pub(super) struct Stack {
-    /// Zero while the stack is not in use, so that no length matches.
+    /// The length of each piece. It is zero while the stack is unused, so that no length matches.
     pub blocks: usize,
     pub top: Vec<Piece>,
-    /// Full or empty. With it, a count that hovers around a batch does not go to the pool each time.
+    /// A second batch, either full or empty. It keeps a thread whose count hovers around one batch from
+    /// going to the pool each time.
     pub spare: Vec<Piece>,
 }
 
@@ -41,7 +42,7 @@ impl Stack {
         self.top.pop()
     }
 
-    /// It never allocates.
+    /// Pushes a piece without allocating. It returns `None` if both batches are full.
     #[inline]
     pub fn push(&mut self, piece: Piece) -> Option<()> {
         if self.top.len() == self.top.capacity() {
@@ -71,7 +72,8 @@ impl Stacks {
 #[derive(Default)]
 pub(super) struct Contents {
     pub stacks: Stacks,
-    /// The blocks lent less those returned since the pool last looked, and the most that this was.
+    /// `lent` is the net number of blocks lent since the last `merge_counts`, and `most_lent` is its
+    /// peak.
     pub lent: isize,
     pub most_lent: isize,
 }

@@ -19,7 +19,7 @@ use super::switch::fence_all_threads;
 use super::threads::{NO_NUMBER, claim_number};
 use crate::sync::{Ordering::SeqCst, fence};
 
-/// A request for this fraction of a region is placed as if nothing were cached.
+/// A request for at least 1/8 of a region flushes the caches before it takes from the free list.
 const LARGE_FRACTION: usize = 8;
 
 pub(super) struct Waiter {
@@ -38,15 +38,15 @@ pub(super) struct Central {
     caches_in_use: BTreeSet<usize>,
     /// Whether `membarrier` worked when the pool was made.
     kernel_fences: bool,
-    /// The rest counts in blocks. `lent` leaves out what caches have not yet reported.
+    /// The next three fields count blocks. `lent` leaves out what caches have not yet reported.
     pub capacity: usize,
     pub lent: isize,
     pub most_lent: isize,
-    /// By ticket, so in order of arrival.
+    /// The key is a ticket, so waiters are in order of arrival.
     pub waiters: BTreeMap<u64, Waiter>,
     pub granted: BTreeMap<u64, Piece>,
     pub next_ticket: u64,
-    /// Set once the last handle is gone, until the last buffer is back.
+    /// Keeps the pool alive from the drop of its last handle until its last buffer is back.
     pub keep_alive: Option<Arc<Shared>>,
     pub registrars: Vec<(u64, String)>,
     pub growth_failure: Option<String>,
@@ -85,7 +85,7 @@ impl Central {
         self.free.blocks() == self.capacity
     }
 
-    /// Takes over a cache's counts.
+    /// Adds a cache's counts to the pool's, and resets them.
     fn merge_counts(&mut self, contents: &mut Contents) {
         self.most_lent = self.most_lent.max(self.lent + contents.most_lent);
         self.lent += contents.lent;
@@ -168,7 +168,8 @@ impl Central {
         });
         let cached = cached.flatten();
         let is_large = self.regions.first().is_some_and(|first| blocks >= first.blocks() / LARGE_FRACTION);
-        // What is merely cached must not push a buffer out of step with others of its length.
+        // Try an offset that is a multiple of the length first, so that cached pieces cannot cause a
+        // placement that fragments the region.
         let piece = cached
             .or_else(|| (!is_large).then(|| self.take_free(blocks, FreeRanges::take_aligned))?)
             .or_else(|| {

@@ -12,7 +12,8 @@ pub(crate) struct Generation(usize);
 
 impl Generation {
     pub fn current() -> Self {
-        // Not a `Once`, on which a child could wait for ever. A second hook does no harm.
+        // This is not a `Once`, on which a forked child could wait for ever. A second hook does no
+        // harm.
         static IS_HOOKED: AtomicBool = AtomicBool::new(false);
         extern "C" fn nothing() {}
         extern "C" fn count_fork() {

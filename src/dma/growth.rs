@@ -22,7 +22,7 @@ impl Plan {
         self.max_capacity.div_ceil(self.region_len)
     }
 
-    /// The size of the region that follows these. Only the last is short.
+    /// The size of the next region. Only the pool's last region is short.
     fn next_region_len(&self, central: &Central) -> usize {
         // The first may have been rounded up to a page of 1 GiB.
         let usual = central.regions.first().map_or(0, |first| first.size()).max(self.region_len);
@@ -30,7 +30,8 @@ impl Plan {
     }
 }
 
-/// Its lock is held across system calls and registrars' code, so gets and drops do not take it.
+/// The attached registrars. Their lock is held across system calls and registrars' code, so gets and
+/// drops do not take it.
 #[derive(Default)]
 pub(super) struct Attachments {
     pub registrars: Vec<(u64, Arc<dyn Attached>)>,
@@ -62,7 +63,7 @@ impl Shared {
             if self.central.lock().capacity == capacity {
                 let grown = self.add_region(&attachments, capacity * ALIGNMENT);
                 drop(attachments);
-                // Before the lock, since this runs a registrar's `Display`.
+                // Format the error before taking the lock, because that runs a registrar's `Display`.
                 let failure = grown.as_ref().err().map(Error::to_string);
                 let mut central = self.central.lock();
                 central.growth_failure = failure;

@@ -18,11 +18,12 @@ use super::switch::{Mutex, MutexGuard};
 use super::threads::{self, NUMBERS};
 use super::{ALIGNMENT, DmaBuf, Error, GetFuture, PoolBuilder, PoolStats};
 
-/// What every get and drop reads comes first, apart from the reference counts and from `central`.
+/// The state of a pool. The fields that every get and drop reads come first, on other cache lines than
+/// the reference counts and `central`.
 #[repr(C, align(128))]
 pub(super) struct Shared {
     pub generation: Generation,
-    /// By thread number.
+    /// One cache for each thread number.
     pub caches: [Cache; NUMBERS],
     pub supplier: Box<dyn Supplier>,
     pub plan: Plan,
@@ -30,7 +31,7 @@ pub(super) struct Shared {
     pub central: Mutex<Central>,
 }
 
-/// All of a pool's handles share one of these, so that the last one to go can be told.
+/// All clones of a `DmaPool` share one `Handle`, whose drop shows that the last clone has gone.
 struct Handle(Arc<Shared>);
 
 /// A pool of buffers that devices can read and write. Clones share the pool.
@@ -116,7 +117,7 @@ impl DmaPool {
         Ok(unsafe { DmaBuf::new(piece, len) })
     }
 
-    /// No stack has pieces for a length that is invalid.
+    /// The fast path. It need not validate `len`, because no stack has pieces of an invalid length.
     #[inline(always)]
     pub(super) fn take_cached(&self, len: usize) -> Option<Piece> {
         if self.is_inert() {
@@ -180,7 +181,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let shared = &self.0;
         if shared.generation.is_inherited() {
-            // Another thread of the parent may have been changing it.
+            // Leak the pool: another thread of the parent may have been changing it during the fork.
             return std::mem::forget(Arc::clone(shared));
         }
         let mut central = shared.central.lock();
@@ -222,7 +223,7 @@ impl Shared {
         Self::serve_and_unlock(central);
     }
 
-    /// A waker is the program's code, and may do anything with the pool.
+    /// Serves waiters, and wakes them only after unlocking, because a waker may call into the pool.
     pub fn serve_and_unlock(mut central: MutexGuard<'_, Central>) {
         /// Wakes on drop, so that one waker's panic does not keep the others asleep.
         struct WakeOnDrop(Option<Waker>);

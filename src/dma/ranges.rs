@@ -34,8 +34,8 @@ impl FreeRanges {
         Some(self.cut(start, start.1, len))
     }
 
-    /// Takes at a multiple of `len`, if such a place is found quickly. Whatever is in the way now,
-    /// the region can later be filled with that length around the result.
+    /// Takes blocks at a multiple of `len`, if such a place is found quickly. The rest of the region
+    /// can then be filled with buffers of that length with no gaps.
     pub fn take_aligned(&mut self, len: usize) -> Option<Position> {
         let from = |least: usize| self.by_len.range((least, (0, 0))..).next();
         let fits =

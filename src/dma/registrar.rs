@@ -73,7 +73,7 @@ pub(super) trait Attached: Send + Sync {
 
 struct Keyed<R: Registrar> {
     registrar: R,
-    /// By region. It is replaced whole, so readers need no lock.
+    /// The keys, indexed by region. The table is replaced whole, so readers need no lock.
     keys: Atomic<Vec<R::Key>>,
 }
 
@@ -101,7 +101,7 @@ impl<R: Registrar> Attached for Keyed<R> {
     }
 
     fn remove(&self, region: &Region) {
-        // Set first, in case the registrar panics.
+        // Set the flag first, so that the region stays mapped if the registrar panics.
         let had_to_stay = region.must_stay_mapped.swap(true, Relaxed);
         if self.key(region.index()).is_some_and(|key| self.registrar.deregister(region, key).is_ok()) {
             region.must_stay_mapped.store(had_to_stay, Relaxed);

@@ -39,7 +39,8 @@ impl GetFuture {
         let mut waker = waker.clone();
         let mut central = shared.central.lock();
         let Some(ticket) = self.ticket else {
-            // Room may have come since. If not, this has taken the caches out of use.
+            // Try again under the lock. A failed attempt also closes the caches, so every later drop
+            // sees this waiter.
             let piece = central.take(&shared.caches, blocks);
             if piece.is_none() {
                 let ticket = central.next_ticket;
@@ -104,7 +105,7 @@ struct Bell {
 }
 
 impl Bell {
-    /// May return early.
+    /// Blocks until the waker is woken or the deadline passes. It may return early.
     fn wait(&self, deadline: Option<Instant>) {
         let mut has_rung = self.has_rung.lock();
         match deadline {

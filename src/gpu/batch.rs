@@ -7,12 +7,13 @@ use parking_lot::Mutex;
 use super::request::Routes;
 use super::{Error, Gpu, Request, Transfer, staged};
 
-/// The vendors' own batches are not used: hipFile's never complete, and cuFile's may fall back.
+/// Direct ranges run on up to this many threads. The vendors' batch APIs are not used, because
+/// hipFile's batches never complete and cuFile's may fall back.
 const MAX_DIRECT_THREADS: usize = 8;
 
 type Outcome = Result<Transfer, Error>;
 
-/// Adds a part's result to its request's. The first error stays.
+/// Adds the result of one part to the outcome of its request. The first error is kept.
 pub(super) fn merge(outcome: &mut Outcome, part: Outcome) {
     match (outcome.as_mut(), part) {
         (Ok(transfer), Ok(part)) => *transfer += part,

@@ -18,7 +18,7 @@ struct Allocation {
     context: Arc<Context>,
     start: u64,
     len: usize,
-    /// `None` if the memory is ours to free.
+    /// The owner of another library's memory. It is `None` if this crate must free the memory.
     foreign_owner: Option<Box<dyn Send + Sync>>,
     known_to: OnceLock<Option<&'static VendorFiles>>,
 }

@@ -26,7 +26,8 @@ fn driver(flavour: usize) -> Claims {
     claims
 }
 
-/// Lets the cast in the per-thread stream's macro give a number, which a constant expression can hold.
+/// Defines the stream type as an integer, so that the per-thread stream's macro is a constant
+/// expression.
 fn with_streams_as_numbers(head: &str, stream: &str) -> String {
     format!("{head}\n#define {stream} long\n")
 }

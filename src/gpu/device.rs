@@ -57,7 +57,8 @@ impl Gpu {
         self.0.context.info
     }
 
-    /// One aligned block to read into. It is kept, since freeing GPU memory waits for every kernel.
+    /// Returns one aligned block of GPU memory for a trial read. The block is kept, because freeing GPU
+    /// memory waits for every kernel.
     pub(super) fn scratch(&self, block: usize) -> Result<DeviceBuf, Error> {
         const TWO_OF_THE_LARGEST_BLOCKS: usize = 128 << 10;
         let whole =
@@ -67,7 +68,7 @@ impl Gpu {
         whole.slice(skip..skip + block)
     }
 
-    /// Checks that something of `owner` may be used with this GPU.
+    /// Checks that a file or buffer that belongs to `owner` may be used with this GPU.
     pub(super) fn check_owns(&self, owner: &DeviceInfo, what: &str) -> Result<(), Error> {
         if std::ptr::eq(self.info(), owner) {
             return self.0.context.runtime.check_process();

@@ -30,18 +30,19 @@ pub(super) struct VendorFiles {
     library: Library,
     calls: Files,
     streams: Option<FileStreams>,
-    /// Whether the library's own fallback is off. It is never closed, since cuFile may crash then.
+    /// The result of opening the library: whether its own fallback is off. The library is never closed,
+    /// because cuFile may crash on closing.
     opened: OnceLock<Result<bool, String>>,
 }
 
 /// Why a call did not move its bytes.
 pub(super) enum DirectError {
-    /// There is no direct route after all, and the staged one may do.
+    /// The library or the kernel refused the direct route. The staged route may still work.
     Refused(String),
     Failed(Error),
 }
 
-/// Runs `call`, and gives the process its standard input back if that closed it.
+/// Runs `call`, and restores standard input if `call` closed it.
 fn keeping_descriptor_0<T>(call: impl FnOnce() -> T) -> T {
     // SAFETY: the call takes no pointer, and its result is a new descriptor or -1.
     let copy = unsafe {
@@ -87,7 +88,7 @@ impl VendorFiles {
         self.library.name
     }
 
-    /// What a code means, if it means that only the direct route is barred.
+    /// Explains a code that rules out only the direct route. Any other code gives `None`.
     fn refusal(&self, code: Code) -> Option<&'static str> {
         let is_nvidia = self.vendor == Vendor::Nvidia;
         Some(match code {
@@ -138,7 +139,7 @@ impl VendorFiles {
             if self.vendor == Vendor::Nvidia && !kernel.nvidia_fs {
                 set(abi::USE_P2PDMA, true);
             }
-            // A setting wins over the environment. The latest cuFile no longer reads this variable.
+            // This setting overrides the environment variable, which the latest cuFile no longer reads.
             let is_strict = set(abi::ALLOW_COMPAT_MODE, false)
                 || (self.vendor == Vendor::Amd && CompatMode::is_off_for_hipfile());
             match keeping_descriptor_0(|| (self.calls.open)()).code {
@@ -159,7 +160,7 @@ impl VendorFiles {
             self.opened.get_or_init(|| self.open(kernel)).clone().map_err(DirectError::Refused)?;
         let failed =
             |error| DirectError::Failed(storage::Error::on_file("register", file.path(), error).into());
-        // The library refuses a descriptor that it knows already.
+        // The descriptor is duplicated, because the library refuses one that is already registered.
         let fd = file.direct_fd().ok_or_else(|| DirectError::Refused("the file has no direct I/O".into()))?;
         let fd = fd.try_clone_to_owned().map_err(failed)?;
         let mut descriptor = abi::Descriptor {
@@ -184,7 +185,8 @@ impl VendorFiles {
         }
     }
 
-    /// Without this the library goes through a buffer of its own on the GPU, which is still direct.
+    /// Registers GPU memory with the library. For unregistered memory the library copies through its
+    /// own GPU buffer, which still avoids the host.
     ///
     /// # Safety
     ///
@@ -203,7 +205,8 @@ impl VendorFiles {
     }
 }
 
-/// One call's arguments and answer. On a stream the library uses them in place, later.
+/// The arguments and result of one library call. On a stream, the library reads and writes these fields
+/// in place when the stream reaches the call.
 #[derive(Clone, Copy)]
 pub(super) struct Call {
     pub direction: Direction,

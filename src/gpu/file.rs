@@ -110,7 +110,7 @@ impl Shared {
         self.refusal.get().map_or(self.direct_route.as_ref(), Err)
     }
 
-    /// The registration, even if it has been refused since a transfer chose it.
+    /// Returns the registration, even if the direct route was refused after a transfer chose it.
     pub fn registered(&self) -> &Registered {
         self.direct_route.as_ref().expect("a transfer has chosen the direct route")
     }

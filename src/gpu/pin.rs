@@ -128,8 +128,8 @@ impl PinnedPool {
 ///
 /// As for [`RawStream::copy`], for the length of this call.
 unsafe fn copy_and_wait(context: &Arc<Context>, copy: Memcpy) -> Result<(), Error> {
-    // SAFETY: every thread has this stream. The wait fails only once the context is dead, and its
-    // copies with it.
+    // SAFETY: every thread has this stream. The wait fails only if the context is dead, and then no
+    // copy is still running.
     unsafe {
         let stream = RawStream::borrowed(context, std::ptr::without_provenance_mut(abi::STREAM_PER_THREAD));
         stream.copy(copy).and_then(|()| stream.wait())

@@ -63,7 +63,8 @@ impl PipelinePool {
         self.settings.depth
     }
 
-    /// The GPU's pin keeps the memory resident, so neither `mlock` nor io_uring need pin it again.
+    /// Makes a pipeline's pinned memory and disk queue. The GPU's pin keeps the memory resident, so
+    /// neither `mlock` nor io_uring pins it again.
     pub fn new_staging(&self) -> Result<(PinnedPool, Queue), Error> {
         let builder = DmaPool::builder().capacity(self.chunk_size() * self.depth()).lock(false);
         let pool = match builder.clone().node_of(&self.context.info.pci_address).build() {

@@ -8,7 +8,8 @@ pub(super) enum Direction {
     Write,
 }
 
-/// The whole units in a range. If there are none, it is empty and lies at the range's end.
+/// Returns the part of `range` that consists of whole units. If there is none, the result is an empty
+/// range at `range.end`.
 pub(super) fn aligned_middle(range: &Range<u64>, unit: u64) -> Range<u64> {
     let middle = range.start.next_multiple_of(unit)..range.end - range.end % unit;
     if middle.is_empty() { range.end..range.end } else { middle }
@@ -38,7 +39,7 @@ impl Chunk {
         (self.wanted.start - self.on_disk.start) as usize
     }
 
-    /// How many of the wanted bytes are among the first `moved` of the disk's.
+    /// Returns how many wanted bytes arrived, given that the disk moved `moved` bytes.
     pub fn wanted_of(&self, moved: usize) -> usize {
         moved.saturating_sub(self.skip()).min(self.len())
     }
@@ -49,9 +50,9 @@ impl Chunk {
 pub(super) struct Chunks {
     pub rest: Range<u64>,
     pub direction: Direction,
-    /// A multiple of the block.
+    /// The longest chunk, which is a multiple of `block`.
     pub size: u64,
-    /// `None` sends everything through the page cache.
+    /// The block size for direct I/O. With `None`, everything goes through the page cache.
     pub block: Option<u64>,
 }
 

@@ -101,7 +101,7 @@ impl Request {
         routes.staged.iter().map(staged_range).collect()
     }
 
-    /// The first call for a part of the direct range.
+    /// Builds the library call that moves the start of `range`, up to `MAX_CALL` bytes.
     pub(super) fn call(&self, range: &Range<u64>) -> Call {
         let (base, skip) = self.buf.base_for(self.file.0.registered().files);
         let (skip, len) =
@@ -116,7 +116,7 @@ impl Request {
         }
     }
 
-    /// After a refusal, what is left of the direct range joins the staged ones.
+    /// Handles a failed direct call. After a refusal, the rest of the direct range is staged instead.
     pub(super) fn recover(&self, direct_error: DirectError, routes: &mut Routes) -> Result<(), Error> {
         routes.cause = match direct_error {
             DirectError::Refused(reason) => self.file.0.remember(reason).clone(),
@@ -139,7 +139,7 @@ impl Request {
                     if count > 0 {
                         shared.proven.get_or_init(|| ());
                     }
-                    // Asking again at the ragged end of the file would be an unaligned call.
+                    // Stop at the end of the file: another call from there would be unaligned.
                     if count == 0
                         || (count < call.len
                             && self.direction == Direction::Read
@@ -164,7 +164,7 @@ impl StagedRange {
         self.origin.wrapping_add(chunk.wanted.start)
     }
 
-    /// `buf` has the chunk's length on the disk.
+    /// Builds the disk request for a chunk. The length of `buf` must be `chunk.disk_len()`.
     pub fn disk_request(&self, chunk: &Chunk, buf: DmaBuf) -> storage::Request {
         let make = if self.is_read() { storage::Request::read } else { storage::Request::write };
         make(&self.file, buf, chunk.on_disk.start).through_page_cache(chunk.is_cached)

@@ -40,7 +40,8 @@ pub(super) struct Runtime {
 }
 
 impl Runtime {
-    /// A runtime that has at least one GPU. It is loaded once, and so is its failure.
+    /// Returns the vendor's runtime if it has a GPU. Loading is tried once, and a failure is
+    /// remembered.
     pub fn of(vendor: Vendor) -> Result<&'static Self, &'static str> {
         static LOADED: [OnceLock<Result<Runtime, String>>; 2] = [const { OnceLock::new() }; 2];
         LOADED[flavour(vendor)].get_or_init(|| Self::load(vendor)).as_ref().map_err(String::as_str)
@@ -147,7 +148,7 @@ pub(super) struct Context {
     primary: Raw,
 }
 
-/// While this lives, the thread's calls go to its GPU. Then the thread's own choice comes back.
+/// A guard that makes a GPU current on this thread. Dropping it restores the previous one.
 pub(super) struct Current<'a> {
     context: &'a Context,
     previous_device: c_int,
@@ -187,7 +188,8 @@ impl Context {
             previous_capture_mode: None,
             _stays_on_thread: PhantomData,
         };
-        // Otherwise, while any thread captures a graph, a wait fails with its copies still running.
+        // Relax the capture mode. Otherwise, while any thread captures a graph, a wait fails although
+        // its copies are still running.
         let mut mode = abi::CAPTURE_RELAXED;
         // SAFETY: the mode is live.
         let code = unsafe { (self.runtime.calls.exchange_capture_mode)(&raw mut mode) };

@@ -25,7 +25,7 @@ pub enum Policy {
     StagedOnly,
 }
 
-/// The vendor's two variables.
+/// The values of the vendor's `*_FORCE_COMPAT_MODE` and `*_ALLOW_COMPAT_MODE` variables.
 pub(super) struct CompatMode {
     /// The variable that forces the staged route, if it is on.
     pub forced_by: Option<String>,
@@ -55,7 +55,7 @@ impl CompatMode {
         })
     }
 
-    /// hipFile itself knows no other spelling.
+    /// Whether hipFile's own fallback is off. hipFile accepts only `false` for that.
     pub fn is_off_for_hipfile() -> bool {
         env::var("HIPFILE_ALLOW_COMPAT_MODE").is_ok_and(|value| value.eq_ignore_ascii_case("false"))
     }
@@ -114,7 +114,7 @@ impl GpuBuilder {
     /// If there is no such GPU, or a setting or a vendor's variable is invalid.
     pub fn open(&self, index: usize) -> Result<Gpu, Error> {
         let refuse = |kind, problem: &str| Err(Error::new(kind, format_args!("open GPU {index}"), problem));
-        // No disk has larger blocks than this.
+        // Round up to 64 KiB, the largest block size of any disk.
         let chunk_size = self.chunk_size.min(MAX_STAGING).next_multiple_of(16 * ALIGNMENT);
         if !(2..=MAX_DEPTH).contains(&self.depth)
             || !(1..=MAX_STAGING).contains(&(chunk_size * self.depth))

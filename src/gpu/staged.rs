@@ -1,7 +1,8 @@
 //! The staged route of blocking calls: the disk works on some chunks while the GPU copies others.
 //!
-//! A chunk that is read goes from the disk to its copy, and one that is written goes the other way.
-//! Its buffer is with the queue for the one, and in `copies` until its event has fired for the other.
+//! A chunk that is read goes to the disk queue and is then copied to the GPU; a write is the reverse.
+//! The queue owns the chunk's buffer during disk I/O, and `copies` owns it until the copy's event
+//! fires.
 #![allow(unsafe_code, reason = "starts copies")]
 
 use std::collections::{HashMap, VecDeque};
@@ -16,7 +17,7 @@ use super::{Error, Transfer};
 use crate::dma::DmaBuf;
 use crate::storage::Completion;
 
-/// How long to wait for the disk while copies may finish too. No one call waits for both.
+/// The longest wait for the disk while copies are also in flight. No single call can wait for both.
 const DISK_POLL_TIMEOUT: Duration = Duration::from_micros(100);
 
 /// A staged range of one of a batch's requests.
@@ -43,8 +44,8 @@ struct BatchRun<'a> {
     copies: VecDeque<Copying>,
 }
 
-/// A disk's error goes to its request alone. An error of the GPU or of the queue ends them all.
-/// Either way nothing is in flight afterwards, once the pipeline has been dropped.
+/// Transfers the ranges. A disk error fails only its own request, and a GPU or queue error fails all of
+/// them. Nothing is in flight once this has returned and the pipeline has been dropped.
 pub(super) fn run(
     pipeline: &mut StagingPipeline,
     ranges: Vec<BatchRange>,
@@ -153,7 +154,7 @@ impl BatchRun<'_> {
 impl Drop for BatchRun<'_> {
     fn drop(&mut self) {
         if !self.copies.is_empty() {
-            // It fails only once the context is dead, and its copies with it.
+            // The wait fails only if the context is dead, and then no copy is still running.
             let _ = self.pipeline.stream.wait();
         }
     }

@@ -37,7 +37,7 @@ struct CopyBuffers {
 /// All that the stream may touch until `done` fires.
 struct Operation {
     outcome: SharedOutcome,
-    /// `None` if the stream has nothing of this operation left.
+    /// The event that marks the operation's end. It is `None` if no part of it is on the stream.
     done: Option<Event>,
     request: Option<Request>,
     calls: Vec<Call>,
@@ -193,7 +193,7 @@ impl Stream {
     }
 
     fn drain(&self) {
-        // The wait fails only once the context is dead, and its work with it.
+        // The wait fails only if the context is dead, and then no work is still running.
         let _ = self.raw.wait();
         self.pipeline
             .iter()
@@ -262,7 +262,8 @@ impl fmt::Debug for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // All first, since dropping a buffer or an owner may run the program's code and panic.
+        // Wait for every operation before dropping any: dropping a buffer or its owner may run the
+        // program's code, which may panic.
         let last = self.operations.iter().rev().find_map(|operation| operation.done.as_ref());
         if last.is_some_and(|done| done.wait().is_err()) {
             self.drain();

@@ -20,10 +20,10 @@ use crate::storage::Queue;
 
 pub(super) type SharedOutcome = Arc<Mutex<Result<Transfer, Error>>>;
 
-/// The slots and the queue. Only the callbacks touch it, and they run one at a time.
+/// The pipeline's slots and its disk queue. Only the callbacks use them, and they run one at a time.
 struct Slots {
     queue: Queue,
-    /// `None` while the disk has the buffer.
+    /// Each slot's buffer, or `None` while the disk queue owns it.
     buffers: Vec<Option<DmaBuf>>,
     on_disk: Vec<Option<Chunk>>,
 }
@@ -89,7 +89,8 @@ impl StreamPipeline {
         step(run.chunks.len())
     }
 
-    /// After a failed `enqueue`, once the stream is idle: takes back what the disk still has.
+    /// Takes back the buffers that the disk queue still owns. Call it after a failed `enqueue`, once
+    /// the stream is idle.
     pub fn reclaim_buffers(&self) {
         let mut slots = self.slots.lock();
         while let Ok(Some(completion)) = slots.queue.wait() {
@@ -110,7 +111,7 @@ impl Run {
         };
         due.for_each(|due| self.start_disk(slots, due));
         let awaited = if number < self.chunks.len() { number % depth..number % depth + 1 } else { 0..depth };
-        // Without its buffer back, the copy that follows would race the disk.
+        // An error must not be ignored here: the next copy would use a buffer that the disk still has.
         self.await_slots(slots, awaited).expect("a queue that has started work can finish it");
     }
 
@@ -137,7 +138,8 @@ impl Run {
                 .zip(completion.buffers.into_one())
                 .expect("the slot was with the disk");
             if self.range.is_read() {
-                // The copy's length is set already, and must not carry an earlier file's bytes.
+                // The copy was enqueued with its full length. After a short read, zero the rest so that
+                // an earlier file's bytes do not reach the GPU.
                 buf[completion.result.as_ref().map_or(0, |disk| disk.bytes)..].fill(0);
             }
             slots.buffers[slot] = Some(buf);

@@ -24,7 +24,7 @@ pub enum StagedCause {
     /// The checks passed, but the library or the kernel refused. It is not asked again for this file.
     #[non_exhaustive]
     Refused { reason: String },
-    /// They were a ragged end, or the GPU address is not aligned like the file offset.
+    /// The bytes were a ragged end, or the GPU address is not aligned like the file offset.
     Unaligned,
 }
 
@@ -75,7 +75,7 @@ impl std::ops::AddAssign for Transfer {
         self.add_library_bytes(other.unconfirmed, false);
         (self.bytes, self.staged, self.buffered) =
             (self.bytes + other.staged, self.staged + other.staged, self.buffered + other.buffered);
-        // Any other cause accounts for more than the ragged ends.
+        // Prefer any other cause to `Unaligned`, which explains only the ragged ends.
         if other.cause.is_some() && matches!(self.cause, None | Some(StagedCause::Unaligned)) {
             self.cause = other.cause;
         }

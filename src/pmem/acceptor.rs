@@ -1,4 +1,4 @@
-//! Takes clients, decides what each may do, and gives it a thread.
+//! The acceptor: it answers each client's handshake, and starts a worker thread for the client.
 #![allow(unsafe_code, reason = "registers the target")]
 
 use std::collections::VecDeque;
@@ -29,11 +29,12 @@ pub(super) struct Shared {
     pub settings: ServerBuilder,
     pub is_stopping: AtomicBool,
     pub clients: AtomicUsize,
-    /// Counts the sessions. Each batch holds it, so a new session starts only between batches.
+    /// The number of sessions started so far. A worker holds the read lock during each batch, so a new
+    /// session starts only between batches.
     pub sessions_started: RwLock<u64>,
 }
 
-/// A client's place among `max_clients`.
+/// Counts one client against `max_clients` until it is dropped.
 struct ClientSlot(Arc<Shared>);
 
 impl Drop for ClientSlot {
@@ -51,7 +52,7 @@ pub(super) struct Acceptor {
     workers: Vec<JoinHandle<()>>,
 }
 
-/// What a client gets.
+/// The handshake reply and the memory that are set aside for a new client.
 struct ClientResources {
     reply: HandshakeReply,
     bufs: Vec<DmaBuf>,

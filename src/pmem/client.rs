@@ -94,7 +94,8 @@ impl ClientBuilder {
     }
 }
 
-/// Stands for a write or a commit of one [`Client`], and for all that it pushed before.
+/// Identifies a write or a commit of one [`Client`], together with all that the client pushed before
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 

@@ -145,7 +145,7 @@ mod arch {
     }
 }
 
-/// Elsewhere only `msync` is used.
+/// Other architectures have no flush instruction here, so they use only `msync`.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod arch {
     #[derive(Clone, Copy, Debug)]

@@ -9,9 +9,9 @@ use super::{Error, Method};
 use crate::dma::{ALIGNMENT, DmaBuf};
 use crate::rdma::{self, Completion, Connection, RemoteBuf, Request};
 
-/// Marks what the protocol waits for, as opposed to a buffer that merely comes back.
+/// The tag of a completion that carries an answer. Other completions only return a buffer.
 const ANSWER: u64 = 1;
-/// As many as fit one hugepage. For RPC, the answers take just over half.
+/// The number of message buffers that fit one hugepage. With RPC, just over half receive answers.
 pub(super) const BUFFERS: usize = (2 << 20) / MAX_MESSAGE.next_multiple_of(ALIGNMENT);
 
 pub(super) struct RdmaLink {
@@ -21,12 +21,12 @@ pub(super) struct RdmaLink {
     timeout: Duration,
     spare: Vec<DmaBuf>,
     answers: VecDeque<DmaBuf>,
-    /// The answer that was given out last.
+    /// The buffer of the answer that `next` returned last.
     lent: Option<DmaBuf>,
     failure: Option<rdma::Error>,
 }
 
-/// Gives a buffer that has come back its whole length again.
+/// Sets the length of a message buffer that is being reused.
 pub(super) fn restored(mut buf: DmaBuf, len: usize) -> DmaBuf {
     buf.set_len(len).expect("every buffer holds the longest message");
     buf
@@ -43,7 +43,8 @@ impl RdmaLink {
             .map(|_| connection.domain().pool().get(MAX_MESSAGE))
             .collect::<Result<Vec<_>, _>>()?;
         if method == Method::Rpc {
-            // One more than the credits, since the last answer is still lent when the next request goes out.
+            // Post one more receive than there are credits, because the caller still borrows the last
+            // answer when the next request goes out.
             spare.drain(..=CREDITS).for_each(|buf| connection.push(Request::receive(buf).tag(ANSWER)));
             connection.submit();
         }
@@ -136,7 +137,7 @@ impl Link for RdmaLink {
         }
         self.collect(|link| !link.answers.is_empty());
         self.connection.submit();
-        // What was acknowledged before a failure still counts.
+        // Answers that arrived before a failure are still delivered.
         let buf = self
             .answers
             .pop_front()

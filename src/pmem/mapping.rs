@@ -21,7 +21,7 @@ const SYNCHRONOUS: i32 = libc::MAP_SHARED_VALIDATE | libc::MAP_SYNC;
 #[derive(Clone, Copy)]
 pub(super) enum MappingKind {
     Device(Flush),
-    /// A fault returns only once the file system's own records are durable.
+    /// A `MAP_SYNC` mapping: a page fault returns only once the file system's metadata is durable.
     Synchronous(Flush),
     PageCache,
 }
@@ -31,8 +31,8 @@ pub(super) struct Mapping {
     len: usize,
     reservation: Range<usize>,
     mapping_kind: MappingKind,
-    /// The kernel tells of a failed write-back only once, to whichever thread asks first, and then
-    /// calls the pages clean. So syncs take turns, and after one failure none is believed.
+    /// Serialises `msync`. The kernel reports a failed write-back only once, to whichever thread asks
+    /// first, and then marks the pages clean. So after one failure, every later sync fails too.
     syncing: Mutex<()>,
     failure: OnceLock<Error>,
     _file: File,

@@ -56,7 +56,7 @@ struct State {
     /// For each commit, its place among the writes.
     commits: Vec<usize>,
     safeguards: Vec<Safeguard>,
-    /// Which of those is left out, to prove that the check notices.
+    /// The index of the safeguard to leave out, to prove that the check notices.
     omitted: Option<usize>,
     is_broken: bool,
 }
@@ -72,7 +72,8 @@ impl State {
         self.durable[*offset..][..bytes.len()] == bytes[..]
     }
 
-    /// What a crash now could leave: a commit must be whole or absent, and never ahead of its data.
+    /// Checks what a crash now could leave: a commit must be whole or absent, and never ahead of its
+    /// data.
     fn crash(&mut self) {
         let is_exposed = |commit: usize| self.current[self.writes[commit].offset] != 0;
         self.is_broken |= self
@@ -167,7 +168,7 @@ impl Medium for Memory {
     }
 }
 
-/// A network as late as it may be: the server and the READs run only when the client waits for them.
+/// A network with the longest possible delays: requests and READs run only when the client waits.
 struct Network<'a> {
     memory: &'a Memory,
     session: Session<'a, Memory>,
@@ -236,7 +237,7 @@ enum Step {
     Wait,
 }
 
-/// Returns whether the promise held at every step.
+/// Runs the steps, and returns whether every acknowledged write was durable and no commit was early.
 fn run(memory: &Memory, method: Method, batch: usize, steps: impl IntoIterator<Item = Step>) -> bool {
     let (requests, reads, answers, lent) = Default::default();
     let network = Network { memory, session: Session::new(memory), batch, requests, reads, answers, lent };

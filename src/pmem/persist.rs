@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Error;
 use super::cpu::LINE;
 
-/// The media's own block. From this length, whole lines go past the cache.
+/// The media's internal block size. Writes of at least this length use non-temporal stores.
 pub(super) const BLOCK: usize = 256;
 
 /// Memory that can lose power. Every range has been checked.
@@ -13,7 +13,7 @@ pub(super) trait Medium {
     fn size(&self) -> u64;
     /// Whether a flush and a fence make a store durable. If not, only `sync` does.
     fn is_direct(&self) -> bool;
-    /// Finds out now what would otherwise be a SIGBUS.
+    /// Faults the range in, so that a disk failure is an error here and not a SIGBUS later.
     fn prepare(&self, range: Range<usize>, for_writing: bool) -> Result<(), Error>;
     fn load(&self, offset: usize, bytes: &mut [u8]);
     fn store(&self, offset: usize, bytes: &[u8]);
@@ -71,7 +71,7 @@ impl<'a, M: Medium> Writer<'a, M> {
         Ok(())
     }
 
-    /// The word cannot reach the media before the writes that came before it.
+    /// Stores a word so that it cannot reach the media before the writes that came before it.
     pub fn commit(&mut self, offset: usize, value: u64) -> Result<(), Error> {
         self.barrier()?;
         self.begin(offset..offset + 8)?;

@@ -6,7 +6,7 @@ use super::error::{check_commit, check_range};
 use super::wire::{CHUNK, CREDITS, Message};
 use super::{Error, ErrorKind, Method};
 
-/// The way to the server. Operations start in order, and their failures show in `next`.
+/// The transport to the server. Operations start in order, and `next` reports their failures.
 pub(super) trait Link {
     fn send(&mut self, message: Message<'_>);
     /// A fenced WRITE waits for the READs before it.
@@ -64,7 +64,7 @@ impl<L: Link> Protocol<L> {
         self.method == Method::Rpc
     }
 
-    /// Waits for a credit.
+    /// Starts a step, after waiting for a credit if none is left.
     fn begin_step(&mut self, bytes: usize) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), Err)?;
         if self.under_way.len() == CREDITS {
@@ -86,7 +86,7 @@ impl<L: Link> Protocol<L> {
     pub fn push_write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         check_range(offset, bytes.len() as u64, self.size)?;
         for (at, part) in chunks(offset, bytes.len()) {
-            // The chunk before can travel while this one is copied.
+            // Submit the previous chunk now, so that it travels while this one is copied.
             (part.start > 0).then(|| self.link.submit());
             self.begin_step(part.len())?;
             let (extent, data) = ((bytes.len() - part.start) as u64, &bytes[part]);
@@ -155,7 +155,7 @@ impl<L: Link> Protocol<L> {
         Ok(())
     }
 
-    /// Returns the last step that it covers.
+    /// Reads one answer, and returns the last step that it acknowledges.
     fn read_answer(&mut self, room: Option<&mut [u8]>) -> Result<u64, Error> {
         let malformed = || Error::new(ErrorKind::Protocol, "take the server's answer", "it is malformed");
         let (flushed, answer) = (self.reads.pop_front(), self.link.next()?);

@@ -65,7 +65,8 @@ impl ServerBuilder {
         Self { allows: Arc::new(allows), ..self }
     }
 
-    /// Is told why a peer was rejected or its connection ended, unless it simply left.
+    /// Sets a callback that is told why a peer was rejected or its connection failed. It is not called
+    /// when a peer just disconnects.
     pub fn on_error(self, report: impl Fn(Option<SocketAddr>, &Error) + Send + Sync + 'static) -> Self {
         Self { report: Arc::new(report), ..self }
     }

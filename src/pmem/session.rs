@@ -24,7 +24,7 @@ impl<'a, M: Medium> Session<'a, M> {
         self.read.is_some()
     }
 
-    /// After an error the session is over.
+    /// Applies one request. After an error the session is over.
     pub fn handle(&mut self, request: &[u8]) -> Result<(), Error> {
         let size = self.writer.medium.size();
         match Message::parse(request) {

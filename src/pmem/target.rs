@@ -90,7 +90,7 @@ fn volatility(path: &Path) -> Option<String> {
     }
 }
 
-/// Gives every block its place, so that no store can find the disk full.
+/// Allocates every block of the file, so that no store can find the disk full.
 fn allocate(file: &File, len: u64) -> io::Result<()> {
     let len = i64::try_from(len).map_err(|_| Errno::EFBIG)?;
     match fallocate(file, FallocateFlags::empty(), 0, len) {
@@ -191,7 +191,7 @@ impl TargetOptions {
             return Err(refuse("it is empty; give a size"));
         } else if metadata.is_file() {
             allocate(&file, len).inspect_err(|_| _ = file.set_len(held)).map_err(failed)?;
-            // A file whose name is lost is lost. Whoever made it may not have synced that.
+            // Sync the directory too: the file's creator may not have made its entry durable.
             let parent = path.canonicalize().ok().and_then(|path| File::open(path.parent()?).ok());
             parent.map_or(Ok(()), |parent| parent.sync_all()).map_err(failed)?;
         } else if len > held {
@@ -213,7 +213,7 @@ impl TargetOptions {
 }
 
 impl Target {
-    /// Opens one that exists and is durable.
+    /// Opens a target that exists and is durable.
     ///
     /// # Errors
     ///
@@ -222,12 +222,12 @@ impl Target {
         Self::options().open(path)
     }
 
-    /// The other ways to open one.
+    /// Returns options for opening a target in other ways.
     pub fn options() -> TargetOptions {
         TargetOptions::default()
     }
 
-    /// What it is.
+    /// The kind of target.
     #[must_use]
     pub fn kind(&self) -> TargetKind {
         self.kind

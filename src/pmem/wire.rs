@@ -2,7 +2,8 @@
 
 use crate::rdma::RemoteBuf;
 
-/// The most data in one message. Writes are cut at its multiples, which are the media's too.
+/// The most data in one message. Writes are cut at multiples of this, which are also boundaries of the
+/// media's blocks.
 pub(super) const CHUNK: usize = 64 << 10;
 const _: () = assert!(CHUNK.is_multiple_of(super::persist::BLOCK));
 pub(super) const HEADER: usize = 24;
@@ -40,7 +41,7 @@ const HANDSHAKE_REQUESTS: [(u8, HandshakeRequest); 3] = [
 ];
 
 impl HandshakeRequest {
-    /// No byte is zero, so padding cannot complete a greeting that is cut short.
+    /// Encodes the request. No byte is zero, so zero padding cannot complete a truncated request.
     pub fn to_bytes(self) -> Vec<u8> {
         let letter =
             HANDSHAKE_REQUESTS.iter().filter(|(_, request)| *request == self).map(|&(letter, _)| letter);
@@ -61,12 +62,12 @@ impl HandshakeRequest {
     }
 }
 
-/// The server's reply to a greeting.
+/// The server's reply to a handshake request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct HandshakeReply {
     pub size: u64,
     pub is_durable: bool,
-    /// What one-sided operations go to. It is empty for RPC.
+    /// The memory that one-sided operations target. It is empty for RPC.
     pub memory: RemoteBuf,
 }
 
@@ -81,7 +82,7 @@ impl HandshakeReply {
         .concat()
     }
 
-    /// Padding may follow it.
+    /// Parses a reply, and ignores any padding after it.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let [VERSION, durability @ (b'D' | b'V'), rest @ ..] = bytes.strip_prefix(&MAGIC)? else {
             return None;
@@ -95,7 +96,8 @@ impl HandshakeReply {
 /// A header of three words, which are a letter and two numbers, and then any data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Message<'a> {
-    /// `extent` reaches to the end of the whole write, so that the first part can be refused.
+    /// `extent` is the length from `offset` to the end of the whole write, so that the server can
+    /// refuse an out-of-range write at its first chunk.
     Write {
         offset: u64,
         extent: u64,
@@ -114,7 +116,7 @@ pub(super) enum Message<'a> {
         through: u64,
         data: &'a [u8],
     },
-    /// The server's last word.
+    /// The server reports an error, and then closes the connection.
     Failed {
         is_storage: bool,
         reason: &'a [u8],
@@ -134,7 +136,7 @@ impl<'a> Message<'a> {
         (words.as_flattened().try_into().expect("a header has three words"), data)
     }
 
-    /// Returns the length.
+    /// Encodes the message into `room`, and returns its length.
     pub fn write_to(self, room: &mut [u8]) -> usize {
         let (header, data) = self.parts();
         room[..HEADER].copy_from_slice(&header);

@@ -15,13 +15,14 @@ use crate::rdma::{Connection, Request};
 
 /// How soon a thread notices that the server is stopping.
 pub(super) const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Answering halfway lets the client refill the pipe while the rest is stored.
+/// The most requests that one answer covers. Answering after half of the credits lets the client send
+/// more while the rest are stored.
 const BATCH: usize = CREDITS / 2;
 const FAILURE_SEND_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Worker {
     pub connection: Connection,
-    /// The buffers for answers that are not on their way.
+    /// The buffers for answers that are not being sent.
     pub spare: Vec<DmaBuf>,
     pub inbox: VecDeque<DmaBuf>,
 }
@@ -39,7 +40,8 @@ impl Worker {
             })?;
             let Some(buf) = self.spare.pop_if(|_| !self.inbox.is_empty()) else { continue };
             let (mut buf, sessions_started) = (restored(buf, MAX_MESSAGE), shared.sessions_started.read());
-            // The newcomer may be this client's successor, whom its last requests must not overwrite.
+            // If a session has started, check that this client is still connected. The new client may
+            // be its replacement, whose writes this client's remaining requests must not overwrite.
             if std::mem::replace(&mut seen, *sessions_started) != *sessions_started {
                 self.connection.prepare_to_sleep();
                 self.connection.failure().cloned().map_or(Ok(()), Err)?;
@@ -81,7 +83,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Waits for its delivery, which hanging up would cut short.
+    /// Sends the error to the client and waits for the send, which disconnecting would cancel.
     fn send_failure(&mut self, mut buf: DmaBuf, error: &Error) {
         let reason = error.to_string();
         let len =

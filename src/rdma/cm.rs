@@ -20,7 +20,7 @@ pub(super) struct Event {
     pub kind: u32,
     pub status: i32,
     pub data: Vec<u8>,
-    /// The READs that this side may have on the wire, and that it must serve at once.
+    /// `own_reads` limits this side's outstanding READs, and `peers_reads` limits the peer's.
     pub own_reads: u8,
     pub peers_reads: u8,
     /// The new identifier of a connection request, unless it could not be set up.
@@ -75,7 +75,7 @@ impl Id {
         &self.libraries.cm
     }
 
-    /// The library changes these fields only during our own calls.
+    /// Returns a copy of the identifier's fields. The library changes them only during our own calls.
     pub fn fields(&self) -> abi::CmId {
         // SAFETY: the identifier is live.
         unsafe { *self.raw.0 }
@@ -124,7 +124,7 @@ impl Id {
             from.as_ref().map_or(ptr::null(), SockaddrLike::as_ptr),
             timeout.as_millis().clamp(1, i32::MAX as u128) as i32,
         );
-        // The kernel reports its own timeout, a little late.
+        // Wait a little longer than the kernel does, so that its own timeout error is the one reported.
         let event_timeout = timeout + Duration::from_secs(2);
         // SAFETY: the identifier and the addresses are live.
         check(unsafe { (self.calls().resolve_addr)(self.raw.0, from, to.as_ptr(), millis) }, action)?;

@@ -15,7 +15,7 @@ pub(crate) fn sleep<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: 
     let _ = ppoll(&mut fds, Some(timeout.min(Duration::from_secs(3600)).into()), None);
 }
 
-/// Readable when any of its descriptors is, and at each tick.
+/// An epoll descriptor that is readable when any of the connection's descriptors is, and at each tick.
 pub(super) struct CompletionFd {
     epoll: Epoll,
     timer: TimerFd,
@@ -23,7 +23,7 @@ pub(super) struct CompletionFd {
 }
 
 impl CompletionFd {
-    /// It starts readable, for whatever has happened already.
+    /// The descriptor starts readable, so that the caller collects any earlier completions.
     pub fn new(fds: [BorrowedFd<'_>; 2], tick: Duration) -> nix::Result<Self> {
         let timer =
             TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK)?;

@@ -15,7 +15,7 @@ use super::request::{Bind, Memory, Owner, Verb};
 use super::{Completion, Domain, Endpoint, Error, ErrorKind, RemoteBuf, Request, abi};
 use crate::dma::Buffers;
 
-/// How often a caller that only polls pays for a look at rdma_cm's events.
+/// How often polling checks rdma_cm's events, which costs a system call.
 const EVENT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A reliable connection to one peer.
@@ -212,7 +212,7 @@ impl Connection {
         [self.pair.cq.as_fd(), self.id().as_fd()]
     }
 
-    /// The longest that the connection may go without a turn.
+    /// The longest that a caller may sleep before it must call `drive` again.
     pub(crate) fn tick(&self) -> Duration {
         self.endpoint.settings().tick()
     }
@@ -237,7 +237,7 @@ impl Connection {
         });
     }
 
-    /// After this, whatever happens next makes one of `fds` readable.
+    /// Arms the completion queue, so that the next completion or event makes one of `fds` readable.
     pub(crate) fn prepare_to_sleep(&mut self) {
         self.attempt(|this| {
             this.pair.cq.arm()?;
@@ -262,7 +262,7 @@ impl Connection {
         self.completion_fd.iter().filter(|_| self.pair.done.users.len() > 1).for_each(CompletionFd::wake);
     }
 
-    /// Looks at rdma_cm's events and at the clocks.
+    /// Handles rdma_cm's events, fails a stalled connection, and sends a keepalive on an idle one.
     fn check_events_and_timeouts(&mut self) -> Result<(), Error> {
         while let Some(event) = self.id().next_event()? {
             match event.kind {
@@ -294,7 +294,7 @@ impl Connection {
         Ok(())
     }
 
-    /// An empty WRITE needs no key, and the peer's program never sees it.
+    /// Pushes an empty WRITE, which needs no key and which the peer's program never sees.
     fn probe(&mut self) {
         self.push(Request::new(
             Verb::Write(RemoteBuf::new(0, 0, 0)),

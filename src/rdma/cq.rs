@@ -74,7 +74,8 @@ impl Cq {
             abi::IBV_WC_RNR_RETRY_EXC_ERR => {
                 (ErrorKind::TimedOut, "the peer has pushed no receive; raise receive_retries")
             }
-            // Soft-RoCE gives the second of each pair.
+            // For a message that is too long, Soft-RoCE reports the second status in each of these two
+            // arms.
             abi::IBV_WC_LOC_LEN_ERR | abi::IBV_WC_LOC_QP_OP_ERR => {
                 (ErrorKind::InvalidInput, "a message may be longer than its receive")
             }

@@ -81,8 +81,9 @@ fn why_no_device(libraries: &Libraries) -> Error {
 }
 
 impl Device {
-    /// Each stays open for good. `rdma_free_devices` would let librdmacm close one that is unplugged
-    /// while its domains live, so the list is freed with its references still counted.
+    /// Opens every device, for the life of the process. The list is freed with `free`, because
+    /// `rdma_free_devices` would let librdmacm close an unplugged device whose domains are still in
+    /// use.
     pub fn all() -> Result<Vec<Self>, Error> {
         let (libraries, mut count) = (Libraries::get()?, 0);
         // SAFETY: the output is live, the list has that many entries, and it came from `malloc`.
@@ -150,7 +151,7 @@ impl Device {
         check(code, "query an RDMA port").map(|()| port)
     }
 
-    /// The functions that the library does not export.
+    /// The context, whose table of operations has the functions that the library does not export.
     #[inline]
     pub fn table(&self) -> &Context {
         // SAFETY: the device is open, and this part of it never changes.

@@ -130,7 +130,7 @@ impl Endpoint {
     pub(super) fn handshake(&self, domain: &Domain, [own_reads, peers_reads]: [u8; 2]) -> ConnParam {
         let limits = &domain.pd().device.limits;
         ConnParam {
-            // 255 would mean "the most".
+            // The limit is 254, because rdma_cm takes 255 to mean the device's maximum.
             initiator_depth: limits.max_qp_init_rd_atom.min(own_reads.min(254).into()) as u8,
             responder_resources: limits.max_qp_rd_atom.min(peers_reads.min(254).into()) as u8,
             flow_control: 1,
@@ -197,7 +197,7 @@ impl Endpoint {
                 .connect_or_accept(false, offer, greeting)
                 .and_then(|()| id.expect(abi::RDMA_CM_EVENT_ESTABLISHED, settings.timeout, action));
             let event = answer.inspect_err(|_| {
-                // The next address gets them.
+                // Take the receive buffers back, for the attempt on the next address.
                 connection.disconnect();
                 receives.extend(std::iter::from_fn(|| connection.take_ready()?.buffers.into_one()));
             })?;

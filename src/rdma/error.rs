@@ -85,13 +85,14 @@ impl Error {
     }
 }
 
-/// For a call that returns null and sets `errno`.
+/// Checks the result of a call that returns null and sets `errno` on failure.
 pub(super) fn made<T>(pointer: *mut T, action: impl Display) -> Result<super::library::Raw<T>, Error> {
     let error = io::Error::last_os_error();
     if pointer.is_null() { Err(Error::os(action, error)) } else { Ok(super::library::Raw(pointer)) }
 }
 
-/// Calls differ: some return -1 and set `errno`, and others return the number, with either sign.
+/// Checks a return code. Some calls return -1 and set `errno`, and others return the error number, with
+/// either sign.
 pub(super) fn check(code: i32, action: impl Display) -> Result<(), Error> {
     let error = if code == -1 {
         io::Error::last_os_error()

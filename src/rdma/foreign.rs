@@ -16,7 +16,8 @@ struct Registered {
     _owner: Owner,
 }
 
-/// A request may hold the last clone, and a panic must not unwind through its queue pair.
+/// Catches a panic in the owner's drop. A request may hold the last clone, and a panic must not unwind
+/// through its queue pair.
 struct Owner(Option<Box<dyn Send + Sync>>);
 
 impl Drop for Owner {

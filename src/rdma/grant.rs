@@ -75,7 +75,7 @@ pub struct Grant<B = DmaBuf> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Refused<B = DmaBuf> {
-    /// Why.
+    /// The reason for the failure.
     pub error: Error,
     /// `None` only if the device failed in a way that may have left the buffer open.
     pub buffer: Option<B>,

@@ -62,7 +62,8 @@ impl Libraries {
         libraries.check_process().map(|()| libraries)
     }
 
-    /// A child shares the parent's devices, so even its drops must leave them alone.
+    /// Whether this is a forked child. A child shares the parent's devices, so even its drops must
+    /// leave them alone.
     #[inline]
     pub fn is_forked(&self) -> bool {
         self.generation.is_inherited()
@@ -74,7 +75,7 @@ impl Libraries {
     }
 }
 
-/// What one of the libraries' functions for names says of a code.
+/// Returns the name of a code, from `ibv_wc_status_str` or `rdma_event_str`.
 pub(super) fn name_of(code: u32, names: unsafe extern "C" fn(u32) -> *const c_char) -> String {
     // SAFETY: both such functions give a static C string for any code.
     unsafe { CStr::from_ptr(names(code)) }.to_string_lossy().into()

@@ -1,4 +1,4 @@
-//! A request that has been checked against the device, and its form on the queue.
+//! A request that has been checked against the device's limits, and its work request.
 #![allow(unsafe_code, reason = "registers a READ's sink buffer on iWARP")]
 
 use super::abi::{self, RecvWr, SendWr};
@@ -20,7 +20,8 @@ pub(super) struct Operation {
     pub request: Request,
     pub len: usize,
     sges: Sges,
-    /// iWARP answers a READ with a WRITE, so the buffer is open to that for this operation alone.
+    /// On iWARP a READ's response is a WRITE, so its sink buffers are registered for remote writes
+    /// until this operation ends.
     read_sinks: Vec<Mr>,
 }
 
@@ -32,7 +33,8 @@ impl Operation {
     ) -> Result<Self, Box<(Request, Error)>> {
         match request.sges(domain).and_then(|sges| Ok((check(&request, &sges, domain, limits)?, sges))) {
             Ok((len, sges)) => {
-                // Soft-iWARP finishes a SEND before the READs ahead of it, which would then pass for done.
+                // Fence on iWARP: Soft-iWARP finishes a SEND before the READs ahead of it, and its
+                // completion would wrongly cover them.
                 request.is_fenced |= domain.device().is_iwarp && !matches!(request.verb, Verb::Read(_));
                 Ok(Self { request, len, sges, read_sinks: Vec::new() })
             }
@@ -55,7 +57,7 @@ impl Operation {
         Ok(())
     }
 
-    /// It points into this operation, so it must be posted before that moves.
+    /// Builds the work request. It points into this operation, so post it before the operation moves.
     pub fn send_wr(&self, wr_id: u64, is_signalled: bool) -> SendWr {
         let Request { verb, immediate, is_fenced, .. } = self.request;
         let base = SendWr {
@@ -92,7 +94,7 @@ impl Operation {
         }
     }
 
-    /// As for `send_wr`.
+    /// Builds the work request for a receive, under the same rule as `send_wr`.
     pub fn recv_wr(&self, wr_id: u64) -> RecvWr {
         RecvWr { wr_id, sg_list: self.sges.as_ptr(), num_sge: self.sges.len() as u32, ..RecvWr::default() }
     }
@@ -105,7 +107,8 @@ impl Operation {
     }
 }
 
-/// Returns the length. The device would answer any of these mistakes by ending the connection.
+/// Validates a request, and returns its length. The device would answer any of these mistakes by ending
+/// the connection.
 fn check(request: &Request, sges: &Sges, domain: &Domain, limits: &Limits) -> Result<usize, Error> {
     let (len, name) = (sges.iter().map(|sge| sge.length as usize).sum::<usize>(), &domain.device().name);
     let refuse = |kind, problem: std::fmt::Arguments<'_>| {

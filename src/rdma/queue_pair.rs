@@ -20,7 +20,7 @@ use super::request::{Owner, Verb};
 use super::{Completion, Domain, Error, Request};
 
 const MAX_BUFFERS: u32 = 8;
-/// A long batch signals this often too, so that its progress shows before the timeout.
+/// A long batch also signals after this many bytes, so that its progress shows before the timeout.
 const SIGNAL_EVERY: usize = 8 << 20;
 /// Marks the identifiers of receives.
 const RECEIVE: u64 = 1 << 63;
@@ -169,7 +169,8 @@ impl QueuePair {
             && queue.posted.len() < depth
             && let Some(mut operation) = queue.waiting.pop_front()
         {
-            // Failing it alone would let later operations pass it.
+            // A failure here ends the connection. Failing only this operation would let later ones
+            // overtake it.
             let opened = operation.register_read_sinks(domain);
             queue.posted.push_back(operation);
             opened?;
@@ -212,7 +213,7 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Returns whether it was a success.
+    /// Handles one work completion, and returns whether it was a success.
     fn complete(&mut self, found: &Wc) -> bool {
         let (is_receive, is_success) = (found.wr_id & RECEIVE != 0, found.status == abi::IBV_WC_SUCCESS);
         if !is_success {
@@ -242,7 +243,7 @@ impl QueuePair {
         let is_gone = !self.id.libraries.is_forked() && {
             self.modify(QpAttr { qp_state: abi::IBV_QPS_ERR, ..QpAttr::default() }, abi::IBV_QP_STATE);
             self.id.disconnect();
-            // What arrived before the end still counts.
+            // Deliver the completions that succeeded before the connection ended.
             while self.reap().is_err_and(|error| error.kind() == super::ErrorKind::Disconnected) {}
             self.windows
                 .drain(..)

@@ -136,7 +136,7 @@ impl Request {
 
     pub(super) fn sges(&self, domain: &Domain) -> Result<Sges, Error> {
         fn list<B: Buffer>(domain: &Domain, bufs: &[B]) -> Result<Sges, Error> {
-            // To a device, a length of zero may mean 2 GiB.
+            // Leave empty buffers out: a device may take a length of zero to mean 2 GiB.
             let filled = bufs.iter().filter(|buf| !buf.is_empty());
             filled
                 .map(|buf| {
@@ -166,7 +166,7 @@ impl Request {
         Completion { tag: self.tag, result, buffers, is_receive, immediate: None, is_write: false }
     }
 
-    /// For memory that the device may never be done with.
+    /// Leaks the memory, for when the device cannot be stopped from using it.
     pub(super) fn leak_memory(&mut self) {
         std::mem::forget(std::mem::replace(&mut self.memory, Memory::Pool(Buffers::None)));
     }

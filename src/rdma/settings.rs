@@ -130,7 +130,7 @@ impl EndpointBuilder {
         Ok(Endpoint::with(Self { timeout, resolve_timeout, ..self.clone() }, pool))
     }
 
-    /// How often a connection looks at its clocks.
+    /// How often a connection checks its timeout and its keepalive.
     pub(super) fn tick(&self) -> Duration {
         (self.timeout.min(self.keepalive.unwrap_or(Duration::MAX)) / 4)
             .clamp(Duration::from_millis(1), Duration::from_secs(1))

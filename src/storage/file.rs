@@ -75,7 +75,8 @@ impl DirectFile {
         self.0.direct.as_ref().map(|(_, alignment)| alignment.offset)
     }
 
-    /// Where other transfers are cut, usually every 4096 bytes. See [the rule](super#concurrent-writes).
+    /// The boundary at which unaligned transfers are cut, usually 4096 bytes. See [the
+    /// rule](super#concurrent-writes).
     #[must_use]
     pub fn block_size(&self) -> usize {
         self.0.direct.as_ref().map_or_else(page_size, |(_, alignment)| alignment.block())

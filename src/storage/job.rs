@@ -59,7 +59,7 @@ impl Segment {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum IoPath {
     Direct,
-    /// Direct, through aligned memory of the job's own.
+    /// Direct I/O through the job's own aligned bounce buffer.
     Bounced,
     Buffered(BufferedCause),
 }
@@ -79,7 +79,7 @@ pub(super) struct Job {
     action: Action,
     offset: u64,
     len: usize,
-    /// The caller's memory that is still to do, last first.
+    /// The caller's segments that remain to be transferred, in reverse order.
     rest: SmallVec<[Segment; 1]>,
     /// The alignment that direct steps keep to, or `None` if there can be none.
     direct: Option<Alignment>,

@@ -73,7 +73,7 @@ impl OpenOptions {
             self.options(libc::O_NONBLOCK).create(self.create).create_new(self.create_new).open(path);
         self.complete(opened.map_err(|error| Error::on_file("open", path, error))?, path).inspect_err(|_| {
             if self.create_new {
-                // Or a second attempt would find it there.
+                // Remove the new file, or a second attempt would fail because it exists.
                 let _ = fs::remove_file(path);
             }
         })
@@ -133,7 +133,8 @@ impl OpenOptions {
         if (self.create || self.create_new)
             && reopened.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EACCES))
         {
-            // Only the call that creates a file is let off its permissions.
+            // Permissions are waived only for the call that creates a file, so widen them while
+            // reopening it.
             let permissions = file.metadata()?.permissions();
             file.set_permissions(fs::Permissions::from_mode(permissions.mode() | 0o600))?;
             reopened = reopen();

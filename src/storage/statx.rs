@@ -59,7 +59,7 @@ pub(super) fn alignment_of(file: &File, is_regular: bool) -> Option<Alignment> {
         return (memory.is_power_of_two() && offset.is_power_of_two())
             .then_some(Alignment { memory, offset });
     }
-    // A device node lies on a tmpfs too.
+    // Only a regular file on tmpfs is in memory: device nodes lie on a tmpfs too.
     let is_in_memory =
         is_regular && fstatfs(file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC);
     (!is_in_memory).then_some(Alignment { memory: SAFE_ALIGNMENT, offset: SAFE_ALIGNMENT })

@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BufferedCause {
-    /// They were a ragged end of the transfer.
+    /// The bytes were a ragged end of the transfer.
     Unaligned,
     /// The file system refuses O_DIRECT for this file, or accepts it and caches anyway.
     Unsupported,
@@ -50,11 +50,11 @@ impl Display for Engine {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Route {
-    /// None went through the page cache.
+    /// No byte went through the page cache.
     Direct,
-    /// Some did.
+    /// Some bytes went through the page cache.
     Mixed,
-    /// All did.
+    /// Every byte went through the page cache.
     Buffered,
 }
 
@@ -66,7 +66,7 @@ pub struct Transfer {
     pub bytes: usize,
     /// How many of them went through the page cache.
     pub buffered: usize,
-    /// Why they did, if any did.
+    /// Why bytes went through the page cache, if any did.
     pub cause: Option<BufferedCause>,
     /// How many went direct but had to be copied, because their memory was not aligned.
     pub bounced: usize,

@@ -18,7 +18,7 @@ pub struct Rig {
     _folder: tempfile::TempDir,
 }
 
-/// The build's disk seldom passes the checks. The guest's tests cover those.
+/// Skips the storage checks, which a build machine's disk seldom passes. The guest's tests cover them.
 pub fn direct() -> FileOptions {
     GpuFile::options().skip_checks(true)
 }

@@ -33,7 +33,7 @@ impl Output {
     }
 }
 
-/// False means that a reader such as `head` has seen enough.
+/// Returns false if the pipe is closed, as when a reader such as `head` has exited.
 pub fn is_written(result: io::Result<()>) -> Result<bool, Failure> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),

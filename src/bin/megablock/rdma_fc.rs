@@ -88,7 +88,8 @@ struct Report {
     bytes: u64,
     seconds: f64,
     bytes_per_second: f64,
-    /// The slowest connection's bytes over the fastest's, when that was done.
+    /// The slowest connection's bytes divided by the fastest's, at the moment that the fastest
+    /// finished.
     fairness: Option<f64>,
     verified: bool,
     connections: Vec<Figures>,

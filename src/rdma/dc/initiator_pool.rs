@@ -1,14 +1,16 @@
-//! Which initiator has which READ. It is pure: the initiators are whatever the caller makes.
+//! The initiator pool assigns READs to DC initiators. It makes no calls: the caller creates the
+//! initiators.
 //!
-//! Each has one READ at a time, so a dead target blocks only the initiators that are reading from it.
-//! One that fails is thrown away, since its queue pair is in the error state, and a new one is made.
+//! An initiator has one READ at a time, so a dead target blocks only the initiators that read from it.
+//! A failed initiator is replaced, because its queue pair is in the error state.
 
 use std::collections::{BTreeMap, VecDeque};
 
 pub(super) struct InitiatorPool<I, W> {
     size: usize,
     idle: Vec<I>,
-    /// By ticket. No ticket is used twice, so a late completion of a discarded initiator finds nothing.
+    /// The key is a ticket. No ticket is used twice, so a late completion of a discarded initiator
+    /// finds nothing.
     busy: BTreeMap<u64, (I, W)>,
     waiting: VecDeque<W>,
     next_ticket: u64,
@@ -45,7 +47,8 @@ impl<I, W> InitiatorPool<I, W> {
         Some(work)
     }
 
-    /// Takes out the work that `is_lost`, with its ticket if it has one, and the initiators that have it.
+    /// Removes the work that `is_lost` selects, and returns it with its initiator, if it has one.
+    /// `is_lost` is given the ticket of work that has started.
     pub fn abandon(&mut self, is_lost: impl Fn(Option<u64>, &W) -> bool) -> Vec<(Option<I>, W)> {
         let busy = self.busy.extract_if(.., |&ticket, (_, work)| is_lost(Some(ticket), work));
         let mut lost: Vec<_> = busy.map(|(_, (initiator, work))| (Some(initiator), work)).collect();

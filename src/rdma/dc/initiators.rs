@@ -24,7 +24,7 @@ struct AddressHandle {
     domain: Domain,
 }
 
-/// The way to one target.
+/// A shared address handle for one DC target.
 #[derive(Clone)]
 pub(in crate::rdma) struct Route(Arc<AddressHandle>);
 
@@ -128,7 +128,7 @@ impl Initiators {
         Ok(())
     }
 
-    /// Posts what has an initiator.
+    /// Posts each waiting READ for which an initiator is free.
     pub fn submit(&mut self) {
         while let Some(assigned) = self.pool.assign(|| new_initiator(&self.port, &self.cq)) {
             match assigned

@@ -87,13 +87,14 @@ impl Port {
         u32::from(self.state.link_layer) == abi::IBV_LINK_LAYER_ETHERNET
     }
 
-    /// The GID to send from, unless the LID is enough. A virtual InfiniBand port needs its first.
+    /// The index of the source GID, or `None` if the LID is enough. A virtual InfiniBand port needs GID
+    /// 0.
     fn gid_index(&self) -> Option<u8> {
         let needs_gid = u32::from(self.state.flags) & abi::IBV_QPF_GRH_REQUIRED != 0;
         if self.is_ethernet() { Some(self.path.gid_index) } else { needs_gid.then_some(0) }
     }
 
-    /// It is zero where the LID is enough.
+    /// Returns the source GID, or zero if the LID is enough.
     pub fn gid(&self) -> Result<[u64; 2], Error> {
         let (device, index, mut gid) = (&self.domain.pd().device, self.gid_index().unwrap_or(0), [0; 2]);
         // SAFETY: the device is open, and the output is live.
@@ -172,7 +173,8 @@ impl Port {
         Ok(qp)
     }
 
-    /// The step to "ready to receive". The kernel wants a whole address here, so it gets our own.
+    /// The attributes for the transition to RTR. The kernel demands an address vector, so it is given
+    /// this port's own address.
     pub fn ready_step(&self) -> Result<(QpAttr, u32), Error> {
         let ah_attr = self.ah_attr_for(self.gid()?, self.state.lid);
         let settings = QpAttr {
@@ -187,7 +189,7 @@ impl Port {
 }
 
 impl DcQp {
-    /// Returns whether the device has let go of all that was posted.
+    /// Destroys the queue pair, and returns whether the device has released all that was posted.
     pub fn destroy(&mut self) -> bool {
         let libraries = self.domain.pd().device.libraries;
         // SAFETY: the pair is ours, and is not used again.

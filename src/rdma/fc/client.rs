@@ -32,7 +32,7 @@ impl Client<'_> {
         let (mut buf, seed) =
             (pool.get(LEN)?, std::process::id().wrapping_mul(4099).wrapping_add(index as u32));
         pattern::fill(&mut buf, Offer::pattern_offset(seed));
-        // A window would serve this connection alone, and not the target.
+        // DC needs a grant on the domain: a memory window would work only on this connection.
         let grant = if dc.is_some() {
             connection.domain().grant(buf, Access::Read)
         } else {
@@ -55,7 +55,8 @@ impl Offering {
         self.connection.prepare_to_sleep();
         let server = self.connection.peer_addr();
         while let Some(completion) = self.connection.take_ready() {
-            // The server's last word may follow a send of ours that its leaving has failed.
+            // Ignore sends. One may fail because the server has left, with its final notice still to be
+            // read.
             if !completion.is_receive {
                 continue;
             }
@@ -85,7 +86,7 @@ pub fn offer(common: &Common<'_>, server: &[SocketAddr]) -> Result<Vec<Outcome>,
         (Client { common, endpoint: common.endpoint(1)?, target: None }, Instant::now());
     let (mut open, mut outcomes, mut listened) = (Vec::new(), Vec::new(), start);
     while outcomes.len() < common.connections || !open.is_empty() {
-        // Opening many connections can take longer than the server's patience with the first ones.
+        // Pause to serve the open connections, or they could time out while the rest are being opened.
         while outcomes.len() < common.connections && listened.elapsed() < common.patience / 8 {
             match client.open(server, outcomes.len()) {
                 Ok(offering) => {
@@ -93,7 +94,8 @@ pub fn offer(common: &Common<'_>, server: &[SocketAddr]) -> Result<Vec<Outcome>,
                         .push(Outcome { peer: Some(offering.connection.peer_addr()), ..Outcome::default() });
                     open.push((outcomes.len() - 1, offering));
                 }
-                // A server that is full goes on with those that it has. After any other error it would wait for ever.
+                // A full server rejects us and runs with the connections that it has. After any other
+                // error it would wait for ever, so give up.
                 Err(error) if outcomes.is_empty() || error.kind() != ErrorKind::Rejected => {
                     return Err(error);
                 }

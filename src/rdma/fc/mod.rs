@@ -27,7 +27,7 @@ pub struct Common<'a> {
     pub dc: Option<DcPath>,
     /// How long a peer may be silent.
     pub patience: Duration,
-    /// Takes a line, and how much verbosity it needs.
+    /// The logger. Its arguments are the verbosity that a line needs, and the line.
     pub log: &'a dyn Fn(u8, &str),
 }
 
@@ -36,14 +36,15 @@ pub struct Common<'a> {
 pub struct Outcome {
     pub peer: Option<SocketAddr>,
     pub bytes: u64,
-    /// What it had when the first connection was done.
+    /// The bytes that this connection had moved when the first connection finished.
     pub bytes_at_first_finish: u64,
     pub time: Duration,
     pub error: Option<String>,
 }
 
 impl Common<'_> {
-    /// Its pool has this many buffers of `LEN` for each connection, and room for messages.
+    /// Makes an endpoint whose pool has `buffers` buffers of `LEN` per connection, and room for
+    /// messages.
     fn endpoint(&self, buffers: usize) -> Result<Endpoint, Error> {
         let capacity = self.connections * (buffers * LEN + (64 << 10)) + LEN;
         let pool = DmaPool::builder().capacity(capacity).lock(false).build()?;

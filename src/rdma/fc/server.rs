@@ -10,7 +10,7 @@ use crate::dma::DmaBuf;
 use crate::pattern;
 use crate::rdma::{Connection, Endpoint, Error, ErrorKind, Listener, PeerConnection, PeerId, Reader, sleep};
 
-/// How often the clients hear that the server is alive, and latecomers that it is full.
+/// How often the server sends heartbeats, and rejects late clients during the run.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_BUFFERS: usize = 16;
 
@@ -49,7 +49,7 @@ struct Server<'a> {
 }
 
 pub fn serve(common: &Common<'_>, serving: &Serving<'_>) -> Result<Vec<Outcome>, Error> {
-    // One buffer more than a connection's share of the window, so that the pipe never drains.
+    // Each connection gets one buffer more than its share of the window, so the window stays full.
     let share = serving
         .max_read_size
         .min(LEN)
@@ -215,7 +215,7 @@ impl Server<'_> {
         let client = &mut self.clients[index];
         if client.pushed < self.serving.iterations && client.outcome.error.is_none() {
             if self.serving.verifies {
-                // Or the last iteration's bytes would pass for this one's.
+                // Clear the buffer, or the previous iteration's bytes would pass the check.
                 buf.fill(0);
             }
             client.pushed += 1;

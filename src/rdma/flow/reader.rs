@@ -102,7 +102,7 @@ struct Peer {
     id: PeerId,
     connection: Connection,
     route: Option<Route>,
-    /// From the oldest that is unfinished. That one's number is `retired`.
+    /// The unfinished reads, oldest first. The first one's number is `retired`.
     jobs: VecDeque<Job>,
     retired: u64,
     in_flight: usize,
@@ -361,7 +361,8 @@ impl Reader {
                     .unwrap_or_else(|| Error::new(ErrorKind::Disconnected, "read", "the peer was removed"))
             };
             let result = if is_whole { Ok(whole.length as usize) } else { Err(failure()) };
-            // A segment that the device would not let go of still holds the buffer.
+            // If the device could not be stopped, a leaked segment still holds the buffer, and none is
+            // returned.
             let buffers = Arc::into_inner(buf).map(Buffers::One).unwrap_or_default();
             self.done.push_back(ReadCompletion { peer: peer.id, tag, result, buffers });
         }

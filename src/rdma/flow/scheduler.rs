@@ -30,7 +30,7 @@ struct Job {
 
 #[derive(Default)]
 struct Peer {
-    /// From the oldest that is unfinished. That one's number is `retired`.
+    /// The unfinished requests, oldest first. The first one's number is `retired`.
     jobs: VecDeque<Job>,
     retired: u64,
     /// How many of `jobs` have nothing left to issue.
@@ -99,7 +99,8 @@ impl Scheduler {
         if self.in_flight >= self.window {
             return None;
         }
-        // Those that are passed over keep their places. Each holds a slot, so they are few.
+        // Skipped peers keep their places in the queue. Each has a READ in flight, so the scan is
+        // short.
         let place = self.turns.iter().position(|&peer| self.peers[peer].in_flight < self.share())?;
         let number = self.turns.remove(place)?;
         let peer = &mut self.peers[number];

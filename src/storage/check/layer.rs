@@ -10,7 +10,7 @@ pub struct Layer {
     pub name: String,
     /// The name under `/dev/mapper`.
     pub alias: Option<String>,
-    /// What it is.
+    /// The kind of device.
     pub kind: LayerKind,
     /// The devices right below it.
     pub members: Vec<Layer>,

@@ -30,7 +30,7 @@ impl Display for Vendor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It has.
+    /// The storage has a direct route.
     Direct,
     /// Nothing rules it out, but something could not be examined.
     Unverified,

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use super::layer::{PLAIN, SOME_RAID};
 use super::{Layer, LayerKind};
 
-/// Far beyond any real stack. They bound the work that a damaged sysfs can cause.
+/// These limits are far beyond any real stack. They bound the work that a damaged sysfs can cause.
 const MAX_DEPTH: usize = 128;
 const MAX_LAYERS: usize = 16_384;
 
-/// What LVM puts in the names of hidden volumes, and in the UUIDs of others, and what that says of
-/// the volume above. LVM forbids these in the names that users choose.
+/// LVM marks its hidden volumes in their names or UUIDs. Each entry pairs a mark with the segment type
+/// that it implies for the volume above. LVM forbids these marks in the names that users choose.
 const NAME_MARKS: [(&str, &str); 12] = [
     ("_imeta", "integrity"),
     ("_iorig", "integrity"),
@@ -153,7 +153,8 @@ fn infer_segment(folder: &Path, members: &[PathBuf]) -> &'static str {
     let implied_by = |member: &PathBuf| {
         let (uuid, name) =
             (text(member, "dm/uuid").filter(|uuid| uuid.starts_with("LVM-"))?, volume_name(member));
-        // A name such as `data_tdata_rimage_0` tells the whole path down, so the last mark counts.
+        // A name such as `data_tdata_rimage_0` has a mark for each level, and the last is this
+        // volume's.
         let by_name =
             NAME_MARKS.iter().filter_map(|&(mark, segment)| Some((name.rfind(mark)?, segment))).max();
         let by_uuid =

@@ -122,7 +122,7 @@ impl Queue {
     /// As for `submit`.
     pub fn poll(&mut self) -> Result<Option<Completion>, Error> {
         if self.done.is_empty() && !self.pool.is_inert() {
-            // Before looking, so that whatever finishes later signals again.
+            // Clear the eventfd before collecting, so that whatever finishes later signals it again.
             self.eventfd.get().map(EventFd::read);
         }
         self.take(None)
@@ -175,7 +175,7 @@ impl Queue {
         check_process(&self.pool)?;
         if self.eventfd.get().is_none() {
             let failed = |error: std::io::Error| Error::os("make a completion descriptor", error);
-            // It starts readable, for whatever has finished already.
+            // The eventfd starts readable, so that the caller collects any earlier completions.
             let eventfd = EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
             let eventfd = eventfd.map_err(|errno| failed(errno.into()))?;
             if let Driver::Ring(ring) = &*self.driver {
@@ -233,7 +233,8 @@ impl Queue {
                 }
             };
             self.running = unfinished - self.done.len();
-            // With completions to take, the caller will be back. Else nothing may be left unstarted.
+            // If completions are ready, the caller will call again. Otherwise keep going until all that
+            // can start has started.
             if !has_next_steps && (!self.can_start() || !self.done.is_empty()) {
                 return Ok(());
             }

@@ -63,7 +63,7 @@ pub(super) struct Ring {
     /// Only this struct uses the two queues. The registrar only registers.
     ring: Arc<IoUring>,
     fixed: Option<Registration<FixedBuffers>>,
-    /// Each has at most one step with the kernel, so neither queue can overflow. They never move.
+    /// Each slot has at most one step with the kernel, so neither queue can overflow. Slots never move.
     slots: Box<[Option<Slot>]>,
     free_slots: Vec<usize>,
 }

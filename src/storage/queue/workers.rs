@@ -20,7 +20,7 @@ struct Shared {
 }
 
 pub(super) struct Workers {
-    /// `None` only during the drop, where it tells the threads to finish.
+    /// Dropping this sender tells the threads to finish, so it is `None` only during the drop.
     operations: Option<Sender<Operation>>,
     completions: Receiver<Completion>,
     shared: Arc<Shared>,

@@ -16,7 +16,7 @@ use crate::support::child::is_isolated;
 
 const DEVDAX: &str = "/dev/dax0.0";
 
-/// Changing the namespace's mode takes seconds, so it stays as it is left.
+/// Returns the devdax device. Changing the namespace's mode takes seconds, so it is not changed back.
 fn devdax() -> &'static str {
     shell(&format!("[ -e {DEVDAX} ] || ndctl create-namespace -f -e namespace0.0 -m devdax -a 2M"));
     DEVDAX

@@ -61,7 +61,7 @@ impl Answer for i32 {
     }
 }
 
-/// A read or a write: a code below 5000 is an error number.
+/// A read or a write returns a code below 5000 as -1 with `errno`, and any other code negated.
 impl Answer for isize {
     fn from_code(code: i32) -> Self {
         crate::put(__errno_location(), code);

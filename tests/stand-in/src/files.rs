@@ -15,7 +15,7 @@ use crate::{get, put};
 const MAX_CALL: usize = 0x7fff_f000;
 const O_DIRECT: u32 = if cfg!(target_arch = "aarch64") { 0o200_000 } else { 0o40_000 };
 
-/// By the registered descriptor: a second one without O_DIRECT.
+/// Maps each registered descriptor to a second one, for the same file, without O_DIRECT.
 static FILES: Mutex<BTreeMap<usize, File>> = Mutex::new(BTreeMap::new());
 
 #[repr(C)]

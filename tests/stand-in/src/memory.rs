@@ -10,7 +10,7 @@ use crate::put;
 use crate::runtime::current;
 use crate::streams::enqueue;
 
-/// The host cannot map such an address.
+/// GPU addresses start here, where the host cannot map anything.
 const FIRST_ADDRESS: u64 = 1 << 62;
 const CAPACITY: usize = 8 << 30;
 const POISON: u8 = 0xDD;
@@ -52,7 +52,7 @@ impl Memory {
     }
 }
 
-/// A copy that a stream has reached. It lingers between its two halves, to catch an impatient caller.
+/// Enqueues a copy. The copy pauses midway, to catch a caller that reuses the buffer too early.
 fn copy(stream: usize, host: usize, address: u64, len: usize, is_upload: bool) -> i32 {
     let gpu = current();
     memory().on_host(host, len);

@@ -17,7 +17,7 @@ const CAPTURE_FORBIDS: i32 = 900;
 /// Handles below this are the default streams, which each GPU has.
 const FIRST_HANDLE: usize = 16;
 static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(FIRST_HANDLE);
-/// By GPU and handle.
+/// The keys of both maps are a GPU and a handle.
 static STREAMS: Mutex<BTreeMap<(i32, usize), Sender<Work>>> = Mutex::new(BTreeMap::new());
 static EVENTS: Mutex<BTreeMap<(i32, usize), Fired>> = Mutex::new(BTreeMap::new());
 

@@ -36,7 +36,7 @@ enum Entry {
 #[derive(Serialize)]
 struct Checked {
     path: String,
-    /// By hipFile's rules.
+    /// The verdict by hipFile's rules.
     #[serde(flatten)]
     amd: Storage,
     nvidia: Storage,

@@ -24,7 +24,7 @@ fn draw(f: &mut Formatter<'_>, layers: &[Stack], indent: &str) -> fmt::Result {
     Ok(())
 }
 
-/// A mount point may hold a line break or an escape sequence.
+/// Escapes control characters, because a mount point may hold a line break or an escape sequence.
 fn printable(text: &str) -> String {
     text.chars()
         .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })

@@ -11,10 +11,10 @@ const TRIAL_BYTES: usize = 8 << 20;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Trial {
-    /// Backings go by the names that `MEGABLOCK_PAGES` takes.
+    /// The backing that was asked for, by the name that `MEGABLOCK_PAGES` takes.
     pub asked: String,
     pub got: Option<String>,
-    /// By the kernel's count.
+    /// The share of the memory that the kernel reports as on hugepages.
     pub hugepage_share: Option<f64>,
     /// Why `got` is not `asked`, as a word for programs and as a sentence.
     pub cause: Option<String>,

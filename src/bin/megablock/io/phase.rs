@@ -19,7 +19,7 @@ pub struct Phase<'a> {
     pub is_random: bool,
     pub verifies: bool,
     pub direction: Direction,
-    /// With no time, the phase is one pass, or this many whole blocks if that is less.
+    /// How long the phase runs. With `None` it makes one pass, of at most `requests` whole blocks.
     pub time: Option<Duration>,
     pub requests: u64,
 }
@@ -60,7 +60,7 @@ impl Phase<'_> {
         self.blocks().min(self.limit()).clamp(1, self.depth as u64) as usize
     }
 
-    /// Gives the next offset, when told the time and whether nothing is under way.
+    /// Returns a function that gives the next offset. It takes the time, and whether the queue is idle.
     pub fn offsets(&self, start: Instant) -> impl FnMut(Instant, bool) -> Option<u64> {
         let (mut started, mut tail, limit) = (0, self.tail(), self.limit());
         move |now, is_idle| {
@@ -104,7 +104,7 @@ impl Phase<'_> {
 
     pub fn run(&self, pool: &DmaPool, queue: &mut Queue) -> Result<Figures, Failure> {
         let mut bufs = (0..self.slots()).map(|_| pool.get(self.block)).collect::<Result<Vec<_>, _>>()?;
-        // Zeroes would flatter a disk that compresses.
+        // Use random data, because a disk that compresses would be unrealistically fast on zeroes.
         bufs.iter_mut().for_each(|buf| fastrand::fill(buf));
         let (mut tally, mut cause) = (Tally::new(self)?, None);
         let (start, mut next_offset) = (tally.start, self.offsets(tally.start));

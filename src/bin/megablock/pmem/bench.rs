@@ -16,9 +16,9 @@ use crate::values::{nonzero_size_argument, time_argument};
 
 const SMALL: usize = 64;
 const BLOCK: usize = 256;
-/// The start of the target that the writes go round in.
+/// The writes cycle through this many bytes at the start of the target.
 const AREA: u64 = 64 << 20;
-/// As many as a client has under way.
+/// Plain WRITEs keep as many requests in flight as a `Client` does.
 const DEPTH: usize = 16;
 
 #[derive(clap::Args)]
@@ -121,7 +121,7 @@ fn measure(
     );
     fastrand::fill(&mut bytes);
     let offsets = |size: usize| (0..=area - size as u64).step_by(size.next_multiple_of(BLOCK)).cycle();
-    // The first touch of each page is no part of either figure.
+    // Touch each page first, so that page faults are not measured.
     (0..area)
         .step_by(1 << 20)
         .try_for_each(|offset| writer.write(offset, &bytes[..(area - offset).min(1 << 20) as usize], true))?;

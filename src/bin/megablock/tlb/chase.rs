@@ -31,7 +31,7 @@ pub struct Timing {
     pub ns_per_access: f64,
     /// `None` where the CPU or the kernel does not expose the counter.
     pub dtlb_misses_per_access: Option<f64>,
-    /// Taken while the working set was built.
+    /// The page faults that were taken while the working set was built.
     pub page_faults: u64,
 }
 

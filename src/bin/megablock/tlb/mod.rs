@@ -48,9 +48,9 @@ pub struct Measured {
     working_set_bytes: usize,
     #[serde(flatten)]
     timing: Timing,
-    /// By the kernel's count.
+    /// The share of the memory that the kernel reports as on hugepages.
     hugepage_share: Option<f64>,
-    /// Over small pages, on the same working set.
+    /// The speed-up over small pages, on the same working set.
     speed_up: Option<f64>,
 }
 
