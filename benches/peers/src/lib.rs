@@ -2,6 +2,7 @@
 
 pub mod launch;
 pub mod status;
+pub mod svg;
 pub mod workloads;
 
 use std::time::Instant;
