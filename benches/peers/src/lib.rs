@@ -1,5 +1,6 @@
-//! The workloads, the `main` that each allocator's binary shares, and what the drivers share.
+//! The workloads, the cache server, and what the allocators' binaries and the drivers share.
 
+pub mod cache;
 pub mod launch;
 pub mod status;
 pub mod svg;

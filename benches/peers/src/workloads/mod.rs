@@ -101,6 +101,12 @@ fn size(random: &mut Rng, shifts: std::ops::Range<u32>) -> usize {
     least + (bits as usize & (least - 1))
 }
 
+/// The size of a value in a cache: 64 bytes to 64 KiB, and one time in 200 up to 256 KiB.
+pub fn cache_value_size(random: &mut Rng) -> usize {
+    let shifts = if random.u8(..200) == 0 { 16..18 } else { 6..16 };
+    size(random, shifts)
+}
+
 /// A buffer of this capacity whose first byte is written.
 fn object(capacity: usize) -> Vec<u8> {
     let mut object = Vec::with_capacity(capacity);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::size;
+use super::{cache_value_size, size};
 
 const MIB: usize = 1 << 20;
 
@@ -77,13 +77,10 @@ impl Cache {
     }
 }
 
-/// 700 MiB of values lose 80%. They have 64 bytes to 64 KiB, and one in 200 has up to 256 KiB.
+/// 700 MiB of values lose 80%.
 fn evicted_cache() -> Cache {
     let mut cache = Cache::new(9);
-    cache.add(700 * MIB, |random| {
-        let shifts = if random.u8(..200) == 0 { 16..18 } else { 6..16 };
-        size(random, shifts)
-    });
+    cache.add(700 * MIB, cache_value_size);
     cache.evict(80);
     cache
 }
