@@ -1,6 +1,8 @@
 //! The allocators and their settings, and how one run is measured.
 
 use std::error::Error;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -96,11 +98,27 @@ impl Contender {
         workload.measure == Measure::Service && self.binary == Binary::Built("on-jemalloc")
     }
 
-    fn command(&self, binaries: &Path, workload: &Workload) -> Command {
-        let mut command = Command::new(match self.binary {
+    fn path(&self, binaries: &Path) -> PathBuf {
+        match self.binary {
             Binary::Built(name) => binaries.join(name),
             Binary::Given(file) => file.into(),
-        });
+        }
+    }
+
+    /// Drops the binary from the page cache. How a file was written affects how much of it a fault
+    /// maps, so a copy would otherwise have more resident memory than the linker's output.
+    pub fn uncache(&self, binaries: &Path) -> std::io::Result<()> {
+        let file = File::open(self.path(binaries))?;
+        file.sync_all()?;
+        // SAFETY: the call takes no pointers, and the file is open.
+        match unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) } {
+            0 => Ok(()),
+            code => Err(std::io::Error::from_raw_os_error(code)),
+        }
+    }
+
+    fn command(&self, binaries: &Path, workload: &Workload) -> Command {
+        let mut command = Command::new(self.path(binaries));
         command.arg(workload.name).envs(self.setting).stdout(Stdio::piped());
         if self.wants_background_thread(workload) {
             let others = self.setting.map_or(String::new(), |(_, value)| format!(",{value}"));

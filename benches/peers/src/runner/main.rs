@@ -74,6 +74,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     contenders.extend(&other);
     let workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
     let binaries = contenders::build(&contenders, if options.no_lto { "no-lto" } else { "release" })?;
+    if other.is_some() {
+        contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
+    }
     let mut rows = Vec::new();
     for workload in workloads {
         eprintln!("running {}", workload.name);
