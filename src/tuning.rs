@@ -42,7 +42,7 @@ pub(crate) const WORTH_A_CHILDS_HELPER: usize = 16 * MIB;
 /// Free memory may not suit new requests. When the heap grows past it, some goes back at once, rather
 /// than let the heap exceed its highest use by more than this fraction and a floor. The floor is lower
 /// for whole hugepages than for pages that need a split.
-pub(crate) const OVERSHOOT_DIVISOR: usize = 4;
+pub(crate) const OVERSHOOT_DIVISOR: usize = 8;
 pub(crate) const OVERSHOOT_FLOOR: usize = 8 * MIB;
 pub(crate) const GROWTH_SLACK_FLOOR: usize = 32 * MIB;
 /// The most that one system call releases, which bounds how long the kernel holds its own locks.
@@ -52,6 +52,8 @@ pub(crate) const RELEASE_PIECE: usize = 64 * MIB;
 pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
 /// From this size, used memory is zeroed by replacing its pages, since part may never be touched.
 pub(crate) const WORTH_REPLACING: usize = 128 * MIB;
+/// From this size, zeroes are written past the CPU's caches, in which they would not stay anyway.
+pub(crate) const WORTH_STREAMING: usize = 16 * MIB;
 /// An arena tells the heap's gauges of a change once it is this large.
 pub(crate) const GAUGE_STEP: usize = 256 * KIB;
 
@@ -95,6 +97,8 @@ pub(crate) const RECLAIM_SIXTEENTHS: [usize; 3] = [8, SPLIT_SIXTEENTHS, 0];
 /// touched: below that, hugepages would cost over half as much again as small pages.
 pub(crate) const SAMPLES: usize = 4;
 pub(crate) const DENSE_PERCENT: usize = 63;
+/// Of an object of two hugepages or more, only this much is sampled.
+pub(crate) const SAMPLE_WINDOW: usize = 128 * KIB;
 /// A sample with this much touched is not measured again.
 pub(crate) const SETTLED_PERCENT: usize = 88;
 /// Below this, an object is worth system calls that keep stale pages out of it.
@@ -148,7 +152,7 @@ pub(crate) const QUIET_MS: u64 = 30;
 // Spans and large objects.
 
 /// Spans aim at this size. Longer ones cost less to make; shorter ones empty sooner.
-pub(crate) const SPAN_BYTES: usize = 64 * KIB;
+pub(crate) const SPAN_BYTES: usize = 32 * KIB;
 pub(crate) const MIN_SPAN_OBJECTS: usize = 4;
 /// Spans are sorted by fullness into this many lists. More would mean more moves between them.
 pub(crate) const SPAN_LISTS: usize = 4;

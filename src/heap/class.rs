@@ -1,4 +1,4 @@
-//! Size classes: steps of 8 bytes up to 128, of 16 up to 256, then four for each doubling.
+//! Size classes: steps of 8 bytes up to 128, of 16 up to 256, then eight for each doubling.
 //!
 //! A size is first rounded up to its alignment. Its class is then a multiple of that alignment, and
 //! spans start on a block, so every object is aligned with no padding.
@@ -26,14 +26,14 @@ const fn index_of(last: usize) -> usize {
         128..256 => 8 + last / 16,
         _ => {
             let log = last.ilog2() as usize;
-            24 + (log - 8) * 4 + (last >> (log - 2) & 3)
+            24 + (log - 8) * 8 + (last >> (log - 3) & 7)
         }
     }
 }
 
-/// The classes of the first 128 multiples of `step`.
-const fn table(step: usize) -> [Class; 128] {
-    let mut table = [Class(0); 128];
+/// The classes of the first multiples of `step`.
+const fn table<const LEN: usize>(step: usize) -> [Class; LEN] {
+    let mut table = [Class(0); LEN];
     let mut index = 0;
     while index < table.len() {
         table[index] = Class(index_of(index * step) as u8);
@@ -43,7 +43,7 @@ const fn table(step: usize) -> [Class; 128] {
 }
 
 const TINY: [Class; MAX_TINY / 8] = table(8);
-const MEDIUM: [Class; MAX_SMALL / 256] = table(256);
+const MEDIUM: [Class; MAX_SMALL / 128] = table(128);
 
 /// How a class's spans are laid out.
 #[derive(Clone, Copy)]
@@ -120,7 +120,7 @@ impl Class {
     pub fn of(layout: Layout) -> Option<Self> {
         Self::of_tiny(layout).or_else(|| {
             let last = last_byte(layout);
-            (last < MAX_SMALL && layout.align() <= BLOCK).then(|| MEDIUM[last / 256])
+            (last < MAX_SMALL && layout.align() <= BLOCK).then(|| MEDIUM[last / 128])
         })
     }
 
@@ -158,7 +158,7 @@ mod tests {
                 let layout = Layout::from_size_align(size, align).unwrap();
                 let (padded, class) = (layout.pad_to_align().size(), Class::of(layout).unwrap());
                 assert!(class.size().is_multiple_of(align), "{layout:?}");
-                assert!((padded..padded + 8.max(padded / 4)).contains(&class.size()), "{layout:?}");
+                assert!((padded..padded + 8.max(padded / 8)).contains(&class.size()), "{layout:?}");
             }
         }
         assert_eq!(Class::of(Layout::from_size_align(MAX_SMALL + 1, 1).unwrap()), None);

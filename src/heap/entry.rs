@@ -16,6 +16,7 @@ use super::class::Class;
 use super::large::blocks_of;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
+use crate::tuning::MAX_ORGANIC_GROWTH;
 
 /// A heap, and the calling thread's cache in it if it has one.
 pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
@@ -55,7 +56,7 @@ pub(crate) unsafe trait Caller: Copy {
     #[inline(always)]
     fn alloc_zeroed(self, layout: Layout) -> *mut u8 {
         if Class::of(layout).is_none() {
-            return alloc_large(self, layout, true) as *mut u8;
+            return alloc_large(self, layout, Contents::Zeroes) as *mut u8;
         }
         let object = self.alloc(layout);
         if !object.is_null() {
@@ -100,8 +101,13 @@ pub(crate) unsafe trait Caller: Copy {
             // SAFETY: the caller's promise.
             (None, None) => unsafe { resize_large(self, object as usize, old, size) as *mut u8 },
             (old_class, new_class) if old_class == new_class => object,
-            _ => {
-                let moved = self.alloc(new);
+            (_, new_class) => {
+                let is_organic = new_class.is_none() && size <= MAX_ORGANIC_GROWTH * old.size();
+                let moved = if is_organic {
+                    alloc_large(self, new, Contents::Grown) as *mut u8
+                } else {
+                    self.alloc(new)
+                };
                 if !moved.is_null() {
                     // SAFETY: both objects are the caller's, they are apart, and the old is given up.
                     unsafe {
@@ -142,7 +148,7 @@ fn take_memory<R>(
 #[cold]
 #[inline(never)]
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
-    let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, false) };
+    let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, Contents::Any) };
     // SAFETY: the bins are this thread's.
     unsafe { caller.bins()[class.index()].pop() }.unwrap_or_else(|| refill(caller, class))
 }
@@ -160,8 +166,18 @@ extern "C" fn refill(caller: impl Caller, class: Class) -> usize {
         .unwrap_or(0)
 }
 
+/// What a new large object starts with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contents {
+    Any,
+    Zeroes,
+    /// The bytes of a small object, which fill a good part of it.
+    Grown,
+}
+
 #[inline(never)]
-extern "C" fn alloc_large(caller: impl Caller, layout: Layout, is_zeroed: bool) -> usize {
+extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
+    let is_zeroed = contents == Contents::Zeroes;
     let Some(context @ (heap, cache)) = caller.context() else { return 0 };
     // SAFETY: the cache is this thread's.
     let cached = cache.filter(|_| !is_zeroed).and_then(|cache| unsafe { cache.take_large(layout) });
@@ -169,7 +185,10 @@ extern "C" fn alloc_large(caller: impl Caller, layout: Layout, is_zeroed: bool) 
         let large = heap.large;
         take_memory(
             context,
-            |client| large.allocate(client, layout, is_zeroed),
+            |client| match contents {
+                Contents::Grown => large.allocate_dense(client, layout),
+                Contents::Any | Contents::Zeroes => large.allocate(client, layout, is_zeroed),
+            },
             |_| large.allocate_anywhere(layout, is_zeroed),
         )
     });

@@ -38,8 +38,8 @@ pub(crate) use run::{Run, round_up};
 
 use crate::meta::{AddressMap, MBLOCK, MetadataAllocator};
 use crate::sync::HeldLocks;
-use crate::sys::{Backing, Extent, Kernel};
-use crate::tuning::WORTH_REPLACING;
+use crate::sys::{Backing, Extent, Kernel, memory};
+use crate::tuning::{WORTH_REPLACING, WORTH_STREAMING};
 
 pub(crate) struct MBlocks {
     shared: &'static SharedContext,
@@ -155,8 +155,15 @@ impl MBlocks {
             .filter(|whole| whole.len > 0 && unsafe { self.kernel().discard(whole.extent()) }.is_ok())
             .map_or(0..0, Run::indices);
         for mblock in run.indices().filter(|mblock| !replaced.contains(mblock) && !self.was_zeroed(*mblock)) {
+            let extent = Run::new(mblock, 1).extent();
             // SAFETY: as above.
-            unsafe { ptr::write_bytes((mblock * MBLOCK) as *mut u8, 0, MBLOCK) };
+            unsafe {
+                if run.len >= WORTH_STREAMING / MBLOCK {
+                    memory::stream_zeroes(extent);
+                } else {
+                    ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
+                }
+            }
         }
     }
 

@@ -96,6 +96,28 @@ pub(crate) unsafe fn discard(extent: Extent) -> Result<(), Errno> {
     unsafe { madvise(extent, libc::MADV_DONTNEED) }
 }
 
+/// Writes zeroes without reading the memory into the CPU's caches, where the CPU has a way to.
+///
+/// # Safety
+///
+/// The caller owns the range, whose ends are multiples of 64 bytes.
+pub(crate) unsafe fn stream_zeroes(extent: Extent) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise. The fence orders these stores like any others.
+    unsafe {
+        use core::arch::x86_64::{__m128i, _mm_setzero_si128, _mm_sfence, _mm_stream_si128};
+        for line in (extent.addr..extent.end()).step_by(64).map(|addr| addr as *mut __m128i) {
+            (0..4).for_each(|part| _mm_stream_si128(line.add(part), _mm_setzero_si128()));
+        }
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        core::ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
+    }
+}
+
 /// Whether `discard` zeroes memory. Some emulators report success and do nothing.
 pub(super) fn discard_works() -> Result<bool, Errno> {
     let page = Extent::new(mmap(0, page_size(), READ_WRITE, 0)?, page_size());

@@ -23,7 +23,7 @@ pub(super) enum Outlook {
     Sparse,
 }
 
-/// An object that lies on small pages, wholly or with its head, so that its use can be seen.
+/// An object that lies on small pages, wholly or with a window, so that its use can be seen.
 pub(super) struct Sample {
     /// The object's first block, or zero once it has been freed.
     start: Word,

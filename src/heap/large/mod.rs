@@ -77,7 +77,7 @@ impl LargeObjects {
         let Some(history) = self.history(request, is_zeroed) else { return dense(Reach::Kernel) };
         let warm = match history.outlook() {
             Outlook::Dense => dense(Reach::Lists),
-            Outlook::Sparse if !self.has_head(request) => {
+            Outlook::Sparse if !self.has_window(request) => {
                 let reused = self.arenas.take_blocks(client, sparse(request), Reach::Lists);
                 reused.map(|taken| self.ready_sparse(taken, history, is_zeroed, false))
             }
@@ -86,8 +86,8 @@ impl LargeObjects {
         warm.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed))
     }
 
-    /// Whether an object is so large that only its first whole hugepage is sampled.
-    fn has_head(&self, request: Request) -> bool {
+    /// Whether an object is so large that only a window of it is sampled.
+    fn has_window(&self, request: Request) -> bool {
         request.len * BLOCK >= 2 * self.shared.kernel.thp_size()
     }
 
@@ -111,15 +111,20 @@ impl LargeObjects {
         self.sampler.refresh(history, is_zeroed);
         let is_sample = history.wants_sample(bytes.max(thp.context.granule * MBLOCK), shared.kernel.now_ms());
         let is_sparse = history.outlook() == Outlook::Sparse || bytes > shared.gauges.headroom.get();
-        if is_sparse || (is_sample && !self.has_head(request)) {
+        if is_sparse || (is_sample && !self.has_window(request)) {
             return take(sparse(request)).map(|taken| self.ready_sparse(taken, history, is_zeroed, true));
         }
         let object = self.ready(take(request)?, is_zeroed);
         if is_sample {
             // SAFETY: the object was just taken, and a discard leaves zeroes.
-            unsafe { self.sampler.add_by_head(history, object) };
+            unsafe { self.sampler.add_by_window(history, object) };
         }
         Some(object)
+    }
+
+    /// For a small object that has outgrown its class. What it holds already makes it dense.
+    pub fn allocate_dense(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
+        Some(self.arenas.take_blocks(client, request_for(layout)?, Reach::Kernel)?.blocks)
     }
 
     /// The last resort of `allocate`.

@@ -9,7 +9,7 @@ use crate::heap::shared::Shared;
 use crate::mblock::{PageHeap, Run};
 use crate::meta::MBLOCK;
 use crate::sys::{Backing, Extent};
-use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SETTLED_PERCENT, SPARSE_PERCENT};
+use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SAMPLE_WINDOW, SETTLED_PERCENT, SPARSE_PERCENT};
 
 pub(in crate::heap) struct Sampler {
     shared: &'static Shared,
@@ -22,6 +22,13 @@ struct Hugepages {
     page_heap: &'static PageHeap,
     head: Run,
     body: Run,
+}
+
+impl Hugepages {
+    /// The part that is sampled: the end of the head.
+    fn window(&self) -> Extent {
+        Extent::new(self.head.extent().end() - SAMPLE_WINDOW, SAMPLE_WINDOW)
+    }
 }
 
 impl Sampler {
@@ -52,7 +59,7 @@ impl Sampler {
 
     fn measure(&self, history: &History, sample: &Sample, is_zeroed: bool) {
         let Some(object) = sample.object() else { return };
-        let extent = self.hugepages_of(object).map_or(object.extent(), |hugepages| hugepages.head.extent());
+        let extent = self.hugepages_of(object).map_or(object.extent(), |hugepages| hugepages.window());
         let mut percent = self.percent_resident(extent);
         if is_zeroed && percent >= SPARSE_PERCENT {
             // A program may read zeroes that it never writes.
@@ -90,15 +97,19 @@ impl Sampler {
         history.push(object, has_huge_body, self.shared.footprint().used, self.shared.kernel.now_ms());
     }
 
-    /// Moves the first whole hugepage of an object onto small pages, and makes a sample of that.
+    /// Makes a sample of a large object that lies on THPs, by freeing the pages of a window in its
+    /// first whole hugepage. The rest of that is faulted in as a THP, which costs far less.
     ///
     /// # Safety
     ///
     /// The caller has just taken the object, and has no use for its contents.
-    pub(super) unsafe fn add_by_head(&self, history: &History, object: Blocks) {
-        let Some(Hugepages { page_heap, head, .. }) = self.hugepages_of(object) else { return };
+    pub(super) unsafe fn add_by_window(&self, history: &History, object: Blocks) {
+        let (kernel, Some(hugepages)) = (self.shared.kernel, self.hugepages_of(object)) else { return };
+        let _ = kernel.populate(Extent::new(hugepages.head.extent().addr, kernel.page_size()));
         // SAFETY: the caller's promise.
-        if page_heap.make_small(head) && unsafe { self.shared.kernel.discard(head.extent()) }.is_ok() {
+        if hugepages.page_heap.make_small(hugepages.head)
+            && unsafe { kernel.discard(hugepages.window()) }.is_ok()
+        {
             self.add(history, object, true);
             self.shared.pacer.notice_if(object.len() * BLOCK >= REMAPPABLE);
         }
@@ -126,7 +137,7 @@ impl Sampler {
         }
     }
 
-    /// The hugepages of a sample whose head is barely touched, while its body is on THPs.
+    /// The hugepages of a sample whose window is barely touched, while its body is on THPs.
     fn suspect(&self, object: Blocks, sample: &Sample) -> Option<Hugepages> {
         let is_suspect =
             sample.has_huge_body.get() && sample.percent().is_some_and(|percent| percent < SPARSE_PERCENT);
@@ -159,16 +170,18 @@ impl Sampler {
     /// Returns whether there is nothing more to do.
     fn split_body(
         &self,
-        &Hugepages { page_heap, head, body }: &Hugepages,
+        parts @ &Hugepages { page_heap, head, body }: &Hugepages,
         may_go_on: &dyn Fn() -> bool,
     ) -> bool {
         let (kernel, context) = (self.shared.kernel, page_heap.context);
-        let Some(written_in_head) = kernel.written(head.extent()) else { return true };
+        if kernel.written(parts.window()).is_none() {
+            return true;
+        }
         let hugepages = || body.indices().step_by(head.len).map(|start| Run::new(start, head.len));
         let is_resident = |hugepage: &Run| self.percent_resident(hugepage.extent()) >= SETTLED_PERCENT;
         // A hash table writes its control bytes, at its end, before it has any entry.
         let filled_end =
-            if written_in_head == 0 { hugepages().rev().take_while(is_resident).count() } else { 0 };
+            hugepages().rev().take(body.len.div_ceil(2 * head.len)).take_while(is_resident).count();
         let is_ours = |hugepage: &Run| {
             self.shared
                 .mblocks
@@ -176,8 +189,9 @@ impl Sampler {
                 .is_some_and(|found| core::ptr::eq(found, page_heap))
         };
         let (mut has_freed, mut full_in_a_row) = (false, 0);
-        for hugepage in hugepages().take(body.len / head.len - filled_end).take_while(is_ours) {
-            if context.hugepage(hugepage.start).is_split() || !is_resident(&hugepage) {
+        for (index, hugepage) in hugepages().take_while(is_ours).enumerate() {
+            let may_be_control = index >= body.len / head.len - filled_end && !has_freed;
+            if may_be_control || context.hugepage(hugepage.start).is_split() || !is_resident(&hugepage) {
                 continue;
             }
             if !may_go_on() {
@@ -192,6 +206,7 @@ impl Sampler {
             }
         }
         if has_freed {
+            page_heap.split_at(head.extent().addr);
             page_heap.make_small(body);
         }
         has_freed || full_in_a_row > 0
