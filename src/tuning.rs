@@ -97,8 +97,9 @@ pub(crate) const RECLAIM_SIXTEENTHS: [usize; 3] = [8, SPLIT_SIXTEENTHS, 0];
 /// touched: below that, hugepages would cost over half as much again as small pages.
 pub(crate) const SAMPLES: usize = 4;
 pub(crate) const DENSE_PERCENT: usize = 63;
-/// Of an object of two hugepages or more, only this much is sampled.
-pub(crate) const SAMPLE_WINDOW: usize = 128 * KIB;
+/// Of an object of two hugepages or more, only this much is sampled. It is twice what a collapse lets
+/// be missing, or the scavenger would fill it in.
+pub(crate) const SAMPLE_WINDOW: usize = 512 * KIB;
 /// A sample with this much touched is not measured again.
 pub(crate) const SETTLED_PERCENT: usize = 88;
 /// Below this, an object is worth system calls that keep stale pages out of it.
@@ -110,13 +111,18 @@ pub(crate) const MIN_SAMPLE_GAP: usize = 16 * MIB;
 pub(crate) const SAMPLE_GAP_FACTOR: usize = 4;
 pub(crate) const SAMPLE_GAP_DIVISOR: usize = 6;
 pub(crate) const SAMPLE_LIFE_MS: u64 = 1000;
-/// Reusing sparse memory may make this many system calls at once, and this many more each millisecond.
+/// Reusing sparse memory may cause this many system calls and faults at once, and this many more each
+/// millisecond. That is about 3% of a core.
 pub(crate) const INSPECTION_BURST: u64 = 2048;
 pub(crate) const INSPECTIONS_PER_MS: u64 = 8;
 /// From this size, discarding sparse memory is always cheaper than writing zeroes to it.
 pub(crate) const WORTH_DISCARDING: usize = 256 * KIB;
 /// An object that grows by at most this factor is expected to go on as it has been used.
 pub(crate) const MAX_ORGANIC_GROWTH: usize = 4;
+/// Of the objects that grow out of their class, at least one in this many is put on small pages, to
+/// see whether it is full when it grows again. After this many in a row were not, all of them are.
+pub(crate) const MAX_REGROWTH_GAP: u32 = 1024;
+pub(crate) const EMPTY_REGROWTHS: u8 = 2;
 
 // Thread caches.
 
@@ -137,6 +143,12 @@ pub(crate) const REQUESTS_TO_KEEP: usize = if cfg!(any(loom, fuzzing)) { 1 } els
 pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
 /// The scavenger starts when all thread caches together may hold more than this.
 pub(crate) const WORTH_SWEEPING: usize = 16 * MIB;
+/// A cache hands a freed object straight out again, so a sparse span never empties. While this much
+/// of the heap, and this fraction of what is in use, is free in spans and chunks, each thread's first
+/// frees after a sweep go back to their spans instead. That costs a thread about 1 ms a tick.
+pub(crate) const WORTH_COMPACTING: usize = 8 * MIB;
+pub(crate) const COMPACTING_DIVISOR: usize = 8;
+pub(crate) const FREES_TO_BYPASS: u32 = 16_384;
 
 // Arenas.
 

@@ -81,6 +81,12 @@ impl Shape {
         (free * self.list_scale as usize).div_ceil(1 << 16)
     }
 
+    /// The most free objects that a span on this list can have.
+    #[inline(always)]
+    pub fn most_free_on(self, list: usize) -> usize {
+        (list * self.objects as usize / SPAN_LISTS).min(self.objects as usize - 1)
+    }
+
     /// The object that holds the byte at `offset` of a span.
     #[inline(always)]
     pub fn index_at(self, offset: usize) -> usize {
@@ -172,6 +178,10 @@ mod tests {
             assert_eq!(size * objects, shape.blocks as usize * BLOCK);
             assert!((MIN_SPAN_OBJECTS..=MAX_OBJECTS).contains(&objects));
             assert!((0..size * objects).all(|offset| shape.index_at(offset) == offset / size));
+            for list in 0..SPAN_LISTS {
+                let most = shape.most_free_on(list);
+                assert_eq!([most, most + 1].map(|free| shape.list_for(free)), [list, list + 1], "{size}");
+            }
             assert_eq!([0, 1, objects].map(|free| shape.list_for(free)), [0, 1, SPAN_LISTS]);
         }
     }

@@ -186,7 +186,7 @@ extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Content
         take_memory(
             context,
             |client| match contents {
-                Contents::Grown => large.allocate_dense(client, layout),
+                Contents::Grown => large.allocate_for_growth(client, layout),
                 Contents::Any | Contents::Zeroes => large.allocate(client, layout, is_zeroed),
             },
             |_| large.allocate_anywhere(layout, is_zeroed),

@@ -8,8 +8,8 @@ use core::ops::Range;
 
 use super::bitmap::Bitmap;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::class::{Class, MAX_OBJECTS};
-use crate::meta::{Linked, Links, U8, U16, U32, Word, Zeroable};
+use super::class::{Class, MAX_OBJECTS, Shape};
+use crate::meta::{Linked, Links, U8, U16, Word, Zeroable};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::{OrAbort, invariant};
 
@@ -25,7 +25,8 @@ pub(super) type SpanTable = [Span; BLOCKS_PER_MBLOCK];
 pub(super) struct Span {
     links: Links<Self>,
     addr: Word,
-    reciprocal: U32,
+    /// With more free objects than this, the span belongs on another list, or is empty.
+    relist_above: U16,
     free_count: U16,
     class: U8,
     /// Which words of `free` are not zero.
@@ -47,7 +48,7 @@ impl Span {
     pub fn begin(&self, addr: usize, class: Class) {
         let shape = class.shape();
         self.addr.set(addr);
-        self.reciprocal.set(shape.reciprocal);
+        self.relist_above.set(shape.objects - 1);
         self.class.set(class.index() as u8);
         self.free_count.set(shape.objects);
         self.free_words.set(((1u32 << shape.objects.div_ceil(64)) - 1) as u8);
@@ -70,7 +71,18 @@ impl Span {
 
     #[inline(always)]
     pub fn index_of(&self, object: usize) -> usize {
-        object.wrapping_sub(self.addr.get()).wrapping_mul(self.reciprocal.get() as usize) >> 32
+        object.wrapping_sub(self.addr.get()).wrapping_mul(self.class().shape().reciprocal as usize) >> 32
+    }
+
+    #[inline(always)]
+    pub fn relist_above(&self) -> usize {
+        self.relist_above.get().into()
+    }
+
+    /// Call this when the span has changed its list.
+    #[inline]
+    pub fn update_limit(&self, shape: Shape) {
+        self.relist_above.set(shape.most_free_on(shape.list_for(self.free_count())) as u16);
     }
 
     /// The address of the first of the 64 objects whose bits share a word with `index`.
@@ -83,27 +95,28 @@ impl Span {
     #[inline]
     pub fn take(&self, size: usize, slots: &[AtomicUsize]) -> usize {
         let count = slots.len().min(self.free_count());
-        let (mut slots, mut words) = (slots.iter().rev(), self.free_words.get());
-        while words != 0 && slots.len() > 0 {
+        let (mut slots, mut words) = (slots, self.free_words.get());
+        while words != 0 && !slots.is_empty() {
             let word = words.trailing_zeros() as usize;
             let (first, mut bits) = (self.word_addr(word * 64, size), self.free.0[word].get());
-            if bits == u64::MAX && slots.len() >= 64 {
-                slots
-                    .by_ref()
-                    .take(64)
+            if bits == u64::MAX
+                && let Some((rest, all)) = slots.split_last_chunk::<64>()
+            {
+                // The length is a constant, so this unrolls.
+                all.iter()
+                    .rev()
                     .enumerate()
                     .for_each(|(index, slot)| slot.store(first + index * size, Relaxed));
-                self.free.0[word].set(0);
-                words &= words - 1;
-                continue;
+                (slots, bits) = (rest, 0);
             }
-            for slot in slots.by_ref() {
+            while bits != 0
+                && let Some((slot, rest)) = slots.split_last()
+            {
                 slot.store(first + bits.trailing_zeros() as usize * size, Relaxed);
-                bits &= bits.wrapping_sub(1);
-                if bits == 0 {
-                    words &= words - 1;
-                    break;
-                }
+                (slots, bits) = (rest, bits & (bits - 1));
+            }
+            if bits == 0 {
+                words &= words - 1;
             }
             self.free.0[word].set(bits);
         }
@@ -175,6 +188,8 @@ impl Span {
 
     #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
+        let shape = self.class().shape();
+        assert_eq!(self.relist_above(), shape.most_free_on(shape.list_for(self.free_count())));
         assert_eq!(self.free_count(), self.free.count());
         assert!(self.free_count() < self.class().shape().objects.into(), "an empty span was kept");
         assert!(

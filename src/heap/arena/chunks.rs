@@ -176,9 +176,13 @@ impl LockedArena<'_> {
     }
 
     /// Notes that blocks are no longer idle, and returns how many of them were released.
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_use(&mut self, chunk: &Chunk, within: Range<usize>) -> usize {
-        if !chunk.has_idle.get() || chunk.idle.remove(within.clone()) == 0 {
+        if chunk.has_idle.get() { self.clear_marks(chunk, within) } else { 0 }
+    }
+
+    fn clear_marks(&mut self, chunk: &Chunk, within: Range<usize>) -> usize {
+        if chunk.idle.remove(within.clone()) == 0 {
             return 0;
         }
         let released = chunk.released.remove(within);

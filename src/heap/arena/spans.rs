@@ -24,10 +24,19 @@ pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
 /// Whether the addresses go up from `first` in steps of `size`.
 #[inline]
 fn is_sequence(slots: &[AtomicUsize], first: usize, size: usize) -> bool {
-    let error = |(index, slot): (usize, &AtomicUsize)| slot.load(Relaxed) ^ (first + index * size);
-    let mut errors = slots.iter().enumerate().map(error);
+    let error = |slot: &AtomicUsize, index: usize| slot.load(Relaxed) ^ (first + index * size);
     // Looking at the last address first rules most arrays out at once.
-    errors.next_back().is_none_or(|last| last == 0 && errors.fold(0, |all, one| all | one) == 0)
+    if slots.last().is_some_and(|last| error(last, slots.len() - 1) != 0) {
+        return false;
+    }
+    let ((eights, rest), mut expected, mut errors) = (slots.as_chunks::<8>(), first, 0);
+    let mut check = |slot: &AtomicUsize| {
+        errors |= slot.load(Relaxed) ^ expected;
+        expected += size;
+    };
+    eights.iter().for_each(|eight| eight.iter().for_each(&mut check));
+    rest.iter().for_each(check);
+    errors == 0
 }
 
 impl Request {
@@ -69,8 +78,25 @@ impl LockedArena<'_> {
     }
 
     #[inline]
-    fn fullest_span(&self, class: Class) -> Option<&'static Span> {
-        self.state.partial[class.index()].iter().find_map(List::front)
+    fn fullest_span(&mut self, class: Class) -> Option<&'static Span> {
+        let [fuller @ .., emptiest] = &self.state.partial[class.index()];
+        if let Some(span) = fuller.iter().find_map(List::front) {
+            return Some(span);
+        }
+        let span = emptiest.front()?;
+        let chunk = self.shared.page_map.chunk_at(span.blocks().addr());
+        if chunk.has_idle.get() { self.span_in_gap(chunk, class).or(Some(span)) } else { Some(span) }
+    }
+
+    /// A chunk that has released pages fills its free blocks too before the next one has its turn.
+    /// Otherwise a heap that grows again would leave gaps in every hugepage, and none would be collapsed.
+    #[cold]
+    fn span_in_gap(&mut self, chunk: &'static Chunk, class: Class) -> Option<&'static Span> {
+        let blocks =
+            chunk.first_fit(class.shape().blocks.into(), 1).filter(|_| chunk.released.count() > 0)?;
+        self.mark_used(chunk, blocks);
+        // SAFETY: the blocks were just taken, for this.
+        unsafe { self.add_span(class, blocks) }
     }
 
     #[inline]
@@ -90,6 +116,7 @@ impl LockedArena<'_> {
         }
         let (from, to) = (shape.list_for(free), shape.list_for(free - count));
         if from != to {
+            span.update_limit(shape);
             self.span_list(class, from).remove(span);
             if to > 0 {
                 self.span_list(class, to).push_front(span);
@@ -173,7 +200,7 @@ impl LockedArena<'_> {
             }
             self.count_free(chunk, (count * class.size()) as isize);
             chunk.note_change();
-            if shape.list_for(free) != shape.list_for(free + count) || free + count == shape.objects.into() {
+            if free + count > span.relist_above() {
                 // SAFETY: the span's bitmap says which objects are free, and the caller gave these up.
                 unsafe { self.relist_span(chunk, span, class, free) };
             }
@@ -199,6 +226,7 @@ impl LockedArena<'_> {
         if was_free > 0 {
             self.span_list(class, shape.list_for(was_free)).remove(span);
         }
+        span.update_limit(shape);
         match span.free_count() {
             0 => {}
             // SAFETY: the caller's promise, and all of the span's objects are free.

@@ -27,12 +27,12 @@ pub(crate) struct Bin {
     /// The first empty slot. Only the owner writes it.
     top: AtomicUsize,
     floor: AtomicUsize,
-    /// Zero where there are several nodes, so that every free has its node checked first.
+    /// Zero while every free must be checked first, as where there are several nodes.
     ceiling: AtomicUsize,
     checked_ceiling: AtomicUsize,
 }
 
-/// A bin for each class, and a last one for objects that belong to another node.
+/// A bin for each class, and a last one for objects on their way back to their spans.
 pub(crate) type Bins = [Bin; Class::COUNT + 1];
 
 /// loom's constructors are not `const`.
@@ -112,11 +112,11 @@ impl Bin {
     /// # Safety
     ///
     /// The calling thread owns the bin, and those slots hold free objects that suit it.
-    pub(in crate::heap) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, check_nodes: bool) {
+    pub(in crate::heap) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, checks_frees: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
         self.floor.store(start as usize, Relaxed);
-        self.ceiling.store(if check_nodes { 0 } else { end as usize }, Relaxed);
+        self.ceiling.store(if checks_frees { 0 } else { end as usize }, Relaxed);
         self.checked_ceiling.store(end as usize, Relaxed);
     }
 

@@ -63,10 +63,11 @@ impl CacheRegistry {
         self.all.iter()
     }
 
-    /// Closes every bin, and empties the caches of large objects.
-    pub(super) fn close_all(&self) {
+    /// Closes every bin, and empties the caches of large objects. The next `bypass` frees of each
+    /// thread go back to their spans.
+    pub(super) fn close_all(&self, bypass: u32) {
         let _sweeping = self.sweeping.lock();
-        self.iter().for_each(ThreadCache::close);
+        self.iter().for_each(|cache| cache.close(bypass));
     }
 
     /// Empties the bins that have not been used since they were closed. Where the kernel refuses

@@ -21,10 +21,11 @@ use crate::tuning::{
     ALLOWED_BATCH, FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MAX_BATCH_BYTES, OVERFLOWS_TO_EMPTY,
 };
 
-/// The bin in which objects of other nodes, of any class, wait to go home.
-const FOREIGN: usize = Class::COUNT;
+/// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
+/// those that bypass the cache.
+const OUTGOING: usize = Class::COUNT;
 /// What an object in that bin is taken to weigh.
-const FOREIGN_SIZE: usize = 1024;
+const OUTGOING_SIZE: usize = 1024;
 
 #[repr(C, align(128))]
 pub(crate) struct ThreadCache {
@@ -35,6 +36,8 @@ pub(crate) struct ThreadCache {
     pub(super) binding: Binding,
     /// The node of the cached objects. Only the owner uses it.
     node_id: U32,
+    /// How many more frees bypass the cache. The cache's lock guards it.
+    bypass: U32,
     older: Link<Self>,
     pub(super) next_unused: Link<Self>,
 }
@@ -72,7 +75,7 @@ impl BinState {
 }
 
 fn object_size(bin: usize) -> usize {
-    Class::from_index(bin).map_or(FOREIGN_SIZE, Class::size)
+    Class::from_index(bin).map_or(OUTGOING_SIZE, Class::size)
 }
 
 /// The first and the longest batch of objects of this size.
@@ -93,6 +96,7 @@ impl ThreadCache {
             arenas,
             binding: Binding::new(),
             node_id: U32::default(),
+            bypass: U32::default(),
             older: Link::new(),
             next_unused: Link::new(),
         }
@@ -102,20 +106,26 @@ impl ThreadCache {
     ///
     /// The calling thread owns the cache.
     pub unsafe fn empty(&self) {
-        self.close();
+        self.close(0);
         // SAFETY: the owner is here, so not in the middle of a pop.
         unsafe { self.empty_closed_bins() };
     }
 
     /// The first step of a sweep. Any thread may call this.
-    pub(super) fn close(&self) {
+    pub(super) fn close(&self, bypass: u32) {
         self.large.empty();
-        for (bin, state) in
-            self.bins.iter().zip(self.states.lock().iter_mut()).filter(|(_, state)| state.is_open)
-        {
+        let mut states = self.states.lock();
+        self.bypass.set(bypass);
+        for (bin, state) in self.bins.iter().zip(states.iter_mut()).filter(|(_, state)| state.is_open) {
             bin.close();
             state.is_open = false;
         }
+    }
+
+    /// Whether every free must leave the inline path.
+    #[inline]
+    fn checks_frees(&self) -> bool {
+        self.arenas.is_numa() || self.bypass.get() > 0
     }
 
     /// Whether `empty_closed_bins` has anything to do.
@@ -187,7 +197,7 @@ impl ThreadCache {
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
         let count = self.arenas.take_objects(client, class, slots)?;
         // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
-        unsafe { bin.open(state.room(), count - 1, self.arenas.is_numa()) };
+        unsafe { bin.open(state.room(), count - 1, self.checks_frees()) };
         Some(slots.get(count - 1).or_abort("no more objects were taken than there are slots").load(Relaxed))
     }
 
@@ -200,8 +210,9 @@ impl ThreadCache {
     pub(in crate::heap) unsafe fn stash(&self, class: Class, object: usize) -> bool {
         // SAFETY: the caller's promises, and `bin_for` checks the node.
         unsafe {
-            let is_full =
-                !(self.arenas.is_numa() && self.bins[self.bin_for(class, object)].push_checked(object));
+            let is_full = !(self.arenas.is_numa()
+                && self.bypass.get() == 0
+                && self.bins[self.bin_for(class, object)].push_checked(object));
             if is_full {
                 self.make_room_and_push(class, object);
             }
@@ -238,7 +249,7 @@ impl ThreadCache {
     #[inline]
     fn bin_for(&self, class: Class, object: usize) -> usize {
         let node = || u32::from(self.arenas.shared.page_map.chunk_at(object).node.get());
-        if self.arenas.is_numa() && node() != self.node_id.get() { FOREIGN } else { class.index() }
+        if self.arenas.is_numa() && node() != self.node_id.get() { OUTGOING } else { class.index() }
     }
 
     /// # Safety
@@ -250,8 +261,13 @@ impl ThreadCache {
         // objects that are given back are free, and the bin is opened again without them.
         unsafe {
             self.client();
-            let (index, mut states) = (self.bin_for(class, object), self.states.lock());
+            let mut states = self.states.lock();
+            let index =
+                if self.bypass.get() > 0 { self.count_bypass(&*states) } else { self.bin_for(class, object) };
             let (bin, state) = (&self.bins[index], &mut states[index]);
+            if bin.push_checked(object) {
+                return;
+            }
             self.adapt(index, state);
             if !bin.push_checked(object) {
                 // The oldest go, since the newest are the likeliest to be in the CPU's cache.
@@ -261,13 +277,30 @@ impl ThreadCache {
                     if state.overflows > OVERFLOWS_TO_EMPTY { objects.len() } else { state.batch.into() };
                 self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
                 shift_down(objects, batch);
-                bin.open(state.room(), objects.len() - batch, self.arenas.is_numa());
+                bin.open(state.room(), objects.len() - batch, self.checks_frees());
                 // A bin has no room at all if there was no memory for its slots.
                 if !bin.push_checked(object) {
                     self.arenas.give_objects(&[AtomicUsize::new(object)]);
                 }
             }
         }
+    }
+
+    /// Returns the bin for a free that bypasses the cache. After the last, frees are inline again.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the cache, and holds its lock.
+    #[cold]
+    unsafe fn count_bypass(&self, states: &[BinState]) -> usize {
+        self.bypass.set(self.bypass.get() - 1);
+        if self.bypass.get() == 0 {
+            for (bin, state) in self.bins.iter().zip(states).filter(|(_, state)| state.is_open) {
+                // SAFETY: the caller's promise, and the bin keeps its objects.
+                unsafe { bin.open(state.room(), state.objects(bin).len(), self.checks_frees()) };
+            }
+        }
+        OUTGOING
     }
 
     /// Doubles the batch of a bin that has run full or empty, or reopens one that a sweep closed.
@@ -311,7 +344,7 @@ impl ThreadCache {
         self.set_batch(index, state, batch.min(state.slots.len() / 2));
         (state.emptied, state.is_open, state.is_at_longest) = (0, true, batch == longest);
         // SAFETY: the caller owns the bin, and its objects are at the front of its slots.
-        unsafe { bin.open(state.room(), objects.len(), self.arenas.is_numa()) };
+        unsafe { bin.open(state.room(), objects.len(), self.checks_frees()) };
     }
 
     fn set_batch(&self, index: usize, state: &mut BinState, batch: usize) {

@@ -6,10 +6,10 @@
 
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::class::MAX_SMALL;
-use crate::meta::{Flag, U8, U64, Word, Zeroable};
+use crate::meta::{Flag, U8, U32, U64, Word, Zeroable};
 use crate::tuning::{
-    DENSE_PERCENT, INSPECTION_BURST, INSPECTIONS_PER_MS, MIN_SAMPLE_GAP, SAMPLE_GAP_DIVISOR,
-    SAMPLE_GAP_FACTOR, SAMPLE_LIFE_MS, SAMPLES, SETTLED_PERCENT,
+    DENSE_PERCENT, EMPTY_REGROWTHS, INSPECTION_BURST, INSPECTIONS_PER_MS, MAX_REGROWTH_GAP, MIN_SAMPLE_GAP,
+    SAMPLE_GAP_DIVISOR, SAMPLE_GAP_FACTOR, SAMPLE_LIFE_MS, SAMPLES, SETTLED_PERCENT,
 };
 
 /// Sizes have a history for each doubling, and all from 4 GiB share the last.
@@ -88,16 +88,27 @@ impl History {
     pub fn wants_sample(&self, bytes: usize, now_ms: u64) -> bool {
         let left = self.until_sample.get();
         self.until_sample.set(left.saturating_sub(bytes));
-        !self.is_surely_dense() || left == 0 || now_ms.saturating_sub(self.sampled_ms.get()) >= SAMPLE_LIFE_MS
+        !self.is_surely_dense() || left == 0 || self.has_expired(now_ms)
     }
 
-    /// Replaces the oldest sample. `heap_bytes` is the size of the heap.
-    pub fn push(&self, object: Blocks, has_huge_body: bool, heap_bytes: usize, now_ms: u64) {
+    pub fn has_expired(&self, now_ms: u64) -> bool {
+        now_ms.saturating_sub(self.sampled_ms.get()) >= SAMPLE_LIFE_MS
+    }
+
+    /// Starts the gap until the next sample. `heap_bytes` is the size of the heap.
+    pub fn start_gap(&self, heap_bytes: usize, now_ms: u64) {
         let wider = if self.is_surely_dense() { self.gap.get().saturating_mul(SAMPLE_GAP_FACTOR) } else { 0 };
         self.gap.set(wider.min(heap_bytes / SAMPLE_GAP_DIVISOR).max(MIN_SAMPLE_GAP));
         self.until_sample.set(self.gap.get());
         self.sampled_ms.set(now_ms);
-        let next = usize::from(self.next.get()) % SAMPLES;
+    }
+
+    /// Replaces the oldest sample, but spares one whose body the scavenger has yet to deal with.
+    pub fn push(&self, object: Blocks, has_huge_body: bool) {
+        let spared =
+            self.samples.iter().position(|sample| sample.has_huge_body.get() && sample.is_unsettled());
+        let oldest = usize::from(self.next.get()) % SAMPLES;
+        let next = (oldest + usize::from(spared == Some(oldest))) % SAMPLES;
         self.next.set(next as u8 + 1);
         let sample = &self.samples[next];
         sample.touched.set(0);
@@ -107,12 +118,44 @@ impl History {
     }
 }
 
+/// Whether the program's objects are full when they grow, as a vector is that is pushed to.
+pub(super) struct Regrowth {
+    /// How many in a row were mostly untouched.
+    empty_in_a_row: U8,
+    /// How many objects outgrow their class between samples, and how many are left until the next.
+    gap: U32,
+    until_sample: U32,
+}
+
+impl Regrowth {
+    pub fn is_sparse(&self) -> bool {
+        self.empty_in_a_row.get() >= EMPTY_REGROWTHS
+    }
+
+    /// Notes that an object outgrows its class, and says whether to put it on small pages.
+    pub fn wants_small_pages(&self) -> bool {
+        let left = self.until_sample.get();
+        if left == 0 {
+            self.gap.set((2 * self.gap.get()).clamp(1, MAX_REGROWTH_GAP));
+        }
+        self.until_sample.set(left.checked_sub(1).unwrap_or(self.gap.get()));
+        left == 0 || self.is_sparse()
+    }
+
+    pub fn record(&self, is_empty: bool) {
+        self.empty_in_a_row.set(if is_empty { self.empty_in_a_row.get().saturating_add(1) } else { 0 });
+        if is_empty {
+            self.until_sample.set(0);
+        }
+    }
+}
+
 pub(super) struct Forecast {
+    pub regrowth: Regrowth,
     /// For each doubling: of plain requests, and of requests for zeroes, which are used differently.
     histories: [[History; 2]; DOUBLINGS],
-    /// A token bucket for the system calls that reuse of sparse memory makes.
-    tokens: U64,
-    refilled_ms: U64,
+    /// The time, in calls, until which the budget for reusing sparse memory is spent.
+    spent_until: U64,
 }
 
 // SAFETY: every field is, down to those of the samples.
@@ -143,16 +186,21 @@ impl Forecast {
         })
     }
 
-    /// Whether the budget allows `calls` more system calls now.
+    /// Whether reuse of sparse memory may make a system call now.
     #[inline]
-    pub fn try_spend(&self, calls: u64, now_ms: u64) -> bool {
-        let earned = now_ms.saturating_sub(self.refilled_ms.get()).saturating_mul(INSPECTIONS_PER_MS);
-        let left = self.tokens.get().saturating_add(earned).min(INSPECTION_BURST).checked_sub(calls);
-        left.inspect(|&left| {
-            self.tokens.set(left);
-            self.refilled_ms.set(now_ms);
-        })
-        .is_some()
+    pub fn has_budget(&self, now_ms: u64) -> bool {
+        self.spent_until.get() < now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST
+    }
+
+    /// Whether the budget is more than half spent.
+    #[inline]
+    pub fn is_hurried(&self, now_ms: u64) -> bool {
+        self.spent_until.get() > now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST / 2
+    }
+
+    /// Charges the budget with system calls, or with page faults, which cost about as much.
+    pub fn spend(&self, calls: usize, now_ms: u64) {
+        self.spent_until.set(self.spent_until.get().max(now_ms * INSPECTIONS_PER_MS) + calls as u64);
     }
 }
 
@@ -179,7 +227,8 @@ mod tests {
             let is_sample = history.wants_sample(MIB, 0);
             counts[usize::from(!is_sample)] += 1;
             if is_sample {
-                history.push(Blocks::new(number + 1, 256), false, number * MIB, 0);
+                history.start_gap(number * MIB, 0);
+                history.push(Blocks::new(number + 1, 256), false);
                 let sample = history.samples.iter().find(|sample| sample.percent().is_none()).unwrap();
                 history.record(sample, percent(number));
             }
@@ -208,7 +257,10 @@ mod tests {
     #[test]
     fn inspections_have_a_budget() {
         let forecast = forecast();
-        let spent = |now_ms| (0..).take_while(|_| forecast.try_spend(1, now_ms)).count() as u64;
+        let spent = |now_ms| {
+            (0..).take_while(|_| forecast.has_budget(now_ms)).map(|_| forecast.spend(1, now_ms)).count()
+                as u64
+        };
         assert_eq!([spent(60_000), spent(60_010)], [INSPECTION_BURST, 10 * INSPECTIONS_PER_MS]);
     }
 }

@@ -23,7 +23,7 @@ use super::shared::Shared;
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
-use crate::tuning::{REMAPPABLE, SAMPLES, SPARSE_PERCENT, WORTH_DISCARDING};
+use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SAMPLES, SPARSE_PERCENT, WORTH_DISCARDING};
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;
@@ -75,15 +75,27 @@ impl LargeObjects {
         let dense =
             |reach| self.arenas.take_blocks(client, request, reach).map(|taken| self.ready(taken, is_zeroed));
         let Some(history) = self.history(request, is_zeroed) else { return dense(Reach::Kernel) };
-        let warm = match history.outlook() {
+        match history.outlook() {
             Outlook::Dense => dense(Reach::Lists),
             Outlook::Sparse if !self.has_window(request) => {
+                let request = self.aligned_if_hurried(request);
                 let reused = self.arenas.take_blocks(client, sparse(request), Reach::Lists);
-                reused.map(|taken| self.ready_sparse(taken, history, is_zeroed, false))
+                let reused = reused.map(|taken| self.ready_reused(taken, history, is_zeroed));
+                return reused.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed));
             }
             Outlook::Sparse | Outlook::Unknown => None,
-        };
-        warm.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed))
+        }
+        .or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed))
+    }
+
+    /// When sparse objects come and go too fast for their stale pages to be freed, they start at few
+    /// addresses, so that they touch the same pages again. The gaps cost only address space.
+    fn aligned_if_hurried(&self, request: Request) -> Request {
+        if self.sampler.forecast.is_hurried(self.shared.kernel.now_ms()) {
+            Request { align: request.align.max((1 << request.len.ilog2()).min(BLOCKS_PER_MBLOCK)), ..request }
+        } else {
+            request
+        }
     }
 
     /// Whether an object is so large that only a window of it is sampled.
@@ -112,7 +124,7 @@ impl LargeObjects {
         let is_sample = history.wants_sample(bytes.max(thp.context.granule * MBLOCK), shared.kernel.now_ms());
         let is_sparse = history.outlook() == Outlook::Sparse || bytes > shared.gauges.headroom.get();
         if is_sparse || (is_sample && !self.has_window(request)) {
-            return take(sparse(request)).map(|taken| self.ready_sparse(taken, history, is_zeroed, true));
+            return take(sparse(request)).map(|taken| self.ready_sample(taken, history, is_zeroed));
         }
         let object = self.ready(take(request)?, is_zeroed);
         if is_sample {
@@ -122,9 +134,28 @@ impl LargeObjects {
         Some(object)
     }
 
-    /// For a small object that has outgrown its class. What it holds already makes it dense.
-    pub fn allocate_dense(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
-        Some(self.arenas.take_blocks(client, request_for(layout)?, Reach::Kernel)?.blocks)
+    /// For a small object that has outgrown its class. What it holds already makes it dense, unless
+    /// the program's objects tend to grow while they are nearly empty.
+    pub fn allocate_for_growth(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
+        let (request, thp) = (request_for(layout)?, client.node.first.node.page_heap(Backing::Thp));
+        let is_sparse =
+            self.predicts && !thp.fits_starter(1) && self.sampler.forecast.regrowth.wants_small_pages();
+        let taken = self.arenas.take_blocks(
+            client,
+            if is_sparse { sparse(request) } else { request },
+            Reach::Kernel,
+        )?;
+        if is_sparse && !contents::is_fresh(self.shared, taken) && self.may_call() {
+            // SAFETY: the blocks were just taken.
+            unsafe { contents::discard(self.shared, taken.blocks) };
+        }
+        Some(taken.blocks)
+    }
+
+    /// Whether the budget allows a system call. If so, it is charged with that.
+    fn may_call(&self) -> bool {
+        let (forecast, now_ms) = (self.sampler.forecast, self.shared.kernel.now_ms());
+        forecast.has_budget(now_ms).then(|| forecast.spend(1, now_ms)).is_some()
     }
 
     /// The last resort of `allocate`.
@@ -145,39 +176,63 @@ impl LargeObjects {
         taken.blocks
     }
 
-    /// Reused memory still has the pages that earlier objects touched, and inside a sparse object
-    /// they would stay for good. So free them, as far as the budget for system calls goes.
-    fn ready_sparse(&self, taken: Taken, history: &History, is_zeroed: bool, wants_sample: bool) -> Blocks {
-        let (shared, object) = (self.shared, taken.blocks);
-        let (extent, forecast) = (object.extent(), self.sampler.forecast);
-        let may_call =
-            |calls: usize| wants_sample || forecast.try_spend(calls as u64, shared.kernel.now_ms());
-        let is_fresh = contents::is_fresh(shared, taken);
-        let wants_discard = !is_fresh
-            && if is_zeroed {
-                extent.len >= WORTH_DISCARDING || may_call(1)
-            } else {
-                // What the object would touch anyway may stay, so that work in rounds takes no faults.
-                let (least, most) =
-                    (history.percents().min().unwrap_or(0), history.percents().max().unwrap_or(0));
-                let usual =
-                    (extent.len * (most + most / 4) / 100 + 2 * BLOCK).min(extent.len * SPARSE_PERCENT / 100);
-                (wants_sample || least < SPARSE_PERCENT)
-                    && may_call(1)
-                    && shared.kernel.resident(extent).is_some_and(|stale| stale > usual)
-            };
+    /// Readies sparse memory that was reused with no need to grow, as far as the budget goes.
+    fn ready_reused(&self, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
+        let (object, bytes) = (taken.blocks, taken.blocks.len() * BLOCK);
+        let is_barely_used = || history.percents().any(|percent| percent < SPARSE_PERCENT);
+        let stale = if contents::is_fresh(self.shared, taken) {
+            None
+        } else if is_zeroed {
+            (bytes >= WORTH_DISCARDING || self.may_call()).then_some(0)
+        } else {
+            (self.may_call() && is_barely_used()).then(|| self.stale_bytes(object, history)).flatten()
+        };
         // SAFETY: the blocks were just taken.
-        let is_discarded = wants_discard && unsafe { contents::discard(shared, object) };
-        if is_discarded && !wants_sample && may_call(SAMPLES) {
+        let Some(stale) = stale.filter(|_| unsafe { contents::discard(self.shared, object) }) else {
+            return self.ready(taken, is_zeroed);
+        };
+        let now_ms = self.shared.kernel.now_ms();
+        self.sampler.forecast.spend(stale / BLOCK, now_ms);
+        // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
+        if history.has_expired(now_ms)
+            || (stale * 100 >= bytes * SPARSE_PERCENT)
+            || (is_zeroed && self.may_call())
+        {
+            self.sampler.forecast.spend(SAMPLES, now_ms);
             self.sampler.refresh(history, is_zeroed);
             self.sampler.add(history, object, false);
-        } else if wants_sample
-            && (is_discarded || !wants_discard)
-            && shared.mblocks.on_small_pages(extent).all(|is_small| is_small)
+        }
+        object
+    }
+
+    /// Readies sparse memory as a sample.
+    fn ready_sample(&self, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
+        let (object, is_fresh) = (taken.blocks, contents::is_fresh(self.shared, taken));
+        if !is_fresh
+            && history.outlook() == Outlook::Dense
+            && self.sampler.percent_resident(object.extent()) >= DENSE_PERCENT
+        {
+            // The heap has not grown after all. A sample would only cost faults.
+            self.sampler.start_gap(history);
+            return self.ready(taken, is_zeroed);
+        }
+        let wants_discard = !is_fresh && (is_zeroed || self.stale_bytes(object, history).is_some());
+        // SAFETY: the blocks were just taken.
+        let is_discarded = wants_discard && unsafe { contents::discard(self.shared, object) };
+        if is_discarded == wants_discard
+            && self.shared.mblocks.on_small_pages(object.extent()).all(|is_small| is_small)
         {
             self.sampler.add(history, object, false);
         }
         self.ready(taken, is_zeroed && !is_discarded)
+    }
+
+    /// Reused memory has the pages that earlier objects touched, and inside a sparse object they would
+    /// stay for good. As many as it would touch anyway may stay, so that work in rounds takes no faults.
+    fn stale_bytes(&self, object: Blocks, history: &History) -> Option<usize> {
+        let (extent, most) = (object.extent(), history.percents().max().unwrap_or(0));
+        let usual = (extent.len * (most + most / 4) / 100 + 2 * BLOCK).min(extent.len * SPARSE_PERCENT / 100);
+        self.shared.kernel.resident(extent).filter(|&resident| resident > usual)
     }
 
     /// # Safety

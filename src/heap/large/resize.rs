@@ -71,13 +71,19 @@ impl LargeObjects {
             .or_else(|| elsewhere(Reach::Kernel))
     }
 
-    /// A THP is resident as a whole, so a short object on THPs is not worth asking about.
+    /// For an object that is growing.
     fn is_mostly_untouched(&self, object: Blocks) -> bool {
-        let extent = object.extent();
-        self.predicts
-            && (extent.len >= REMAPPABLE
-                || self.shared.mblocks.on_small_pages(extent).any(|is_small| is_small))
-            && self.sampler.percent_resident(extent) < DENSE_PERCENT
+        let (extent, regrowth) = (object.extent(), &self.sampler.forecast.regrowth);
+        if !self.predicts {
+            return false;
+        }
+        // A THP is resident as a whole, so the kernel can say nothing about a short object on one.
+        if extent.len < REMAPPABLE && !self.shared.mblocks.on_small_pages(extent).any(|is_small| is_small) {
+            return regrowth.is_sparse() && extent.len < self.shared.kernel.thp_size();
+        }
+        let is_empty = self.sampler.percent_resident(extent) < DENSE_PERCENT;
+        regrowth.record(is_empty);
+        is_empty
     }
 
     /// Copies `len` bytes to `target`, frees `object`, and returns `target`.

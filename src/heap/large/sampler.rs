@@ -94,7 +94,12 @@ impl Sampler {
 
     /// Makes a sample of an object that lies on small pages, none of which is resident.
     pub(super) fn add(&self, history: &History, object: Blocks, has_huge_body: bool) {
-        history.push(object, has_huge_body, self.shared.footprint().used, self.shared.kernel.now_ms());
+        self.start_gap(history);
+        history.push(object, has_huge_body);
+    }
+
+    pub(super) fn start_gap(&self, history: &History) {
+        history.start_gap(self.shared.footprint().used, self.shared.kernel.now_ms());
     }
 
     /// Makes a sample of a large object that lies on THPs, by freeing the pages of a window in its
@@ -177,6 +182,8 @@ impl Sampler {
         if kernel.written(parts.window()).is_none() {
             return true;
         }
+        // The head was faulted in whole, before anything was known.
+        page_heap.split_at(head.extent().addr);
         let hugepages = || body.indices().step_by(head.len).map(|start| Run::new(start, head.len));
         let is_resident = |hugepage: &Run| self.percent_resident(hugepage.extent()) >= SETTLED_PERCENT;
         // A hash table writes its control bytes, at its end, before it has any entry.
@@ -206,7 +213,6 @@ impl Sampler {
             }
         }
         if has_freed {
-            page_heap.split_at(head.extent().addr);
             page_heap.make_small(body);
         }
         has_freed || full_in_a_row > 0

@@ -30,8 +30,8 @@ use crate::mblock::{PageHeap, Run};
 use crate::meta::{MBLOCK, U64};
 use crate::sync::{HeldLocks, Mutex};
 use crate::tuning::{
-    BUSY_LOOK_TICKS, CALLER_BUDGET_MS, HELPER_BUDGET_MS, MAX_IDLE_TICKS, MAX_LOOK_TICKS, TICK_MS,
-    WORTH_A_CHILDS_HELPER, WORTH_FINISHING, WORTH_WATCHING,
+    BUSY_LOOK_TICKS, CALLER_BUDGET_MS, COMPACTING_DIVISOR, FREES_TO_BYPASS, HELPER_BUDGET_MS, MAX_IDLE_TICKS,
+    MAX_LOOK_TICKS, TICK_MS, WORTH_A_CHILDS_HELPER, WORTH_COMPACTING, WORTH_FINISHING, WORTH_WATCHING,
 };
 
 /// How a heap gives memory back.
@@ -167,7 +167,8 @@ impl Scavenger {
         // A bin that is still closed has not been used since the last tick.
         self.caches.empty_closed();
         if noticed {
-            self.caches.close_all();
+            let least = WORTH_COMPACTING.max(shared.footprint().used / COMPACTING_DIVISOR);
+            self.caches.close_all(if shared.gauges.dirty.get() >= least { FREES_TO_BYPASS } else { 0 });
             self.limit.forget_floor();
             state.reclaim = Reclaim::default();
         }
@@ -197,7 +198,7 @@ impl Scavenger {
         }
         let refaulted = shared.gauges.refaulted.load(Relaxed);
         state.for_pages.update(refaulted, now_ms);
-        let age = Age { now: state.now, needed: state.for_pages.ticks as u32 };
+        let age = Age { now: state.now, needed: state.for_pages.ticks.max(state.for_hugepages.ticks) as u32 };
         let (released, findings) = state.sweep.advance(self.arenas, age, may_go_on);
         state.for_pages.note_release(released, refaulted, now_ms);
         let Some(findings) = findings else { return true };
@@ -262,7 +263,7 @@ impl Scavenger {
     /// Empties every thread's cache, releases every free hugepage, and returns the bytes released.
     pub fn trim(&self) -> usize {
         let state = &mut *self.state.lock();
-        self.caches.close_all();
+        self.caches.close_all(0);
         self.caches.empty_closed();
         self.release_hugepages(state, usize::MAX)
     }

@@ -30,7 +30,8 @@ impl Patience {
         let pause_ms = self.ticks as u64 * TICK_MS + now_ms.saturating_sub(episode.started_ms);
         let regrown = faulted.wrapping_sub(episode.faulted);
         if now_ms.saturating_sub(episode.started_ms) > LONGEST_MS {
-            *self = Self::NEW;
+            let ticks = if episode.released >= WORTH_REGRETTING { IDLE_TICKS } else { self.ticks };
+            *self = Self { ticks, episode: None };
         } else if pause_ms <= LONGEST_MS
             && episode.released.min(regrown) >= WORTH_REGRETTING.max(episode.released / 2)
         {
