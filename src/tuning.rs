@@ -115,6 +115,8 @@ pub(crate) const SAMPLE_LIFE_MS: u64 = 1000;
 /// millisecond. That is about 3% of a core.
 pub(crate) const INSPECTION_BURST: u64 = 2048;
 pub(crate) const INSPECTIONS_PER_MS: u64 = 8;
+/// For this long after that has not been enough, sparse objects are aligned to about their size.
+pub(crate) const HURRY_MS: u64 = 1000;
 /// From this size, discarding sparse memory is always cheaper than writing zeroes to it.
 pub(crate) const WORTH_DISCARDING: usize = 256 * KIB;
 /// An object that grows by at most this factor is expected to go on as it has been used.

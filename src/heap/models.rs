@@ -12,13 +12,14 @@ use loom::cell::UnsafeCell;
 use loom::thread::JoinHandle;
 
 use super::{Caller, Heap};
-use crate::mblock::MBlocks;
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
-use crate::testing::{Simulated, Thread, spawn};
+use crate::testing::{Simulated, Thread, new_heap, spawn};
 
 const SMALL: Layout = Layout::new::<[u64; 8]>();
-const SCRATCH: Layout = Layout::new::<[u8; 64 << 10]>();
+const BUFFER: Layout = Layout::new::<[u8; 64 << 10]>();
+const PAGE: Layout = Layout::new::<[u8; 4096]>();
+const HALF: Layout = Layout::new::<[u8; MBLOCK]>();
 const LARGE: Layout = Layout::new::<[u8; 2 * MBLOCK]>();
 
 #[derive(Clone)]
@@ -68,10 +69,10 @@ fn explore(scenario: fn(&World)) {
     let mut model = loom::model::Builder::new();
     (model.max_branches, model.preemption_bound) = (100_000, Some(3));
     let run = move |kernel: &'static Simulated| {
-        let heap = Heap::new(MBlocks::new(kernel).unwrap(), Backing::Thp, || true).unwrap();
+        let heap = new_heap(kernel, true);
         scenario(&World { heap, is_lent: Arc::default() });
-        heap.trim();
-        heap.mblocks.unmap_vacant();
+        heap.audit();
+        heap.scavenger.make_room();
         assert_eq!(kernel.machine().mapped(Backing::Thp), 0, "memory was lost");
     };
     model.check(move || spawn(move || Simulated::run(&[0], run)).join().unwrap());
@@ -114,7 +115,14 @@ fn release_against_allocation() {
         // Two, so that the release has work whichever thread comes first.
         let objects = [(); 2].map(|()| world.alloc(thread, LARGE));
         objects.into_iter().for_each(|object| world.free(thread, object, LARGE));
-        let releasing = world.spawn(|world| world.heap.mblocks.release_all(&|_| ()));
+        let releasing = world.spawn(|world| {
+            world
+                .heap
+                .mblocks
+                .page_heaps()
+                .iter()
+                .for_each(|page_heap| _ = page_heap.release(usize::MAX, &|_| ()));
+        });
         let object = world.alloc(thread, LARGE);
         releasing.join().unwrap();
         world.free(thread, object, LARGE);
@@ -127,7 +135,8 @@ fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option
     let [cached, held, pin] = [(); 3].map(|()| world.alloc(owner, SMALL));
     world.free(owner, cached, SMALL);
     let sweeping = world.spawn(move |world| {
-        world.heap.trim();
+        world.heap.caches.close_all(0);
+        world.heap.caches.empty_closed();
         [(); 2].map(|()| world.alloc(sweeper, SMALL))
     });
     let kept = fast_path(world, owner, held);
@@ -157,18 +166,57 @@ fn sweep_against_push() {
 }
 
 #[test]
-fn sweep_against_a_scratch_buffer() {
+fn sweep_against_a_cached_buffer() {
     explore(|world| {
         let [owner, sweeper] = [(); 2].map(|()| world.thread());
-        world.free(owner, world.alloc(owner, SCRATCH), SCRATCH);
-        let held = world.alloc(owner, SCRATCH);
+        world.free(owner, world.alloc(owner, BUFFER), BUFFER);
+        let held = world.alloc(owner, BUFFER);
         let sweeping = world.spawn(move |world| {
-            world.heap.empty_scratch(&owner.cache.scratch);
-            world.alloc(sweeper, SCRATCH)
+            owner.cache.large.empty();
+            world.alloc(sweeper, BUFFER)
         });
-        world.free(owner, held, SCRATCH);
-        let again = world.alloc(owner, SCRATCH);
+        world.free(owner, held, BUFFER);
+        let again = world.alloc(owner, BUFFER);
         let swept = sweeping.join().unwrap();
-        [again, swept].into_iter().for_each(|object| world.free(owner, object, SCRATCH));
+        [again, swept].into_iter().for_each(|object| world.free(owner, object, BUFFER));
+    });
+}
+
+/// Frees the neighbours of one object, and runs `meanwhile` while the scavenger releases their pages.
+fn against_a_split(world: &World, layout: Layout, meanwhile: fn(&World, Thread, Layout, usize)) {
+    let thread = Thread { is_exiting: true, ..world.thread() };
+    let [survivor, neighbour] = [(); 2].map(|()| world.alloc(thread, layout));
+    world.free(thread, neighbour, layout);
+    let scavenging = world.spawn(|world| world.heap.scavenger.release_free_pages());
+    meanwhile(world, thread, layout, survivor);
+    scavenging.join().unwrap();
+}
+
+/// The new object must keep its contents, though its page was idle when the scavenger looked.
+fn allocate_beside(world: &World, thread: Thread, layout: Layout, survivor: usize) {
+    let object = world.alloc(thread, layout);
+    world.free(thread, survivor, layout);
+    world.free(thread, object, layout);
+}
+
+#[test]
+fn split_of_a_span_against_allocation() {
+    explore(|world| against_a_split(world, PAGE, allocate_beside));
+}
+
+#[test]
+fn split_of_a_chunk_against_allocation() {
+    explore(|world| against_a_split(world, BUFFER, allocate_beside));
+}
+
+#[test]
+fn split_of_a_hugepage_against_allocation() {
+    explore(|world| against_a_split(world, HALF, allocate_beside));
+}
+
+#[test]
+fn split_against_the_last_free() {
+    explore(|world| {
+        against_a_split(world, PAGE, |world, thread, layout, last| world.free(thread, last, layout))
     });
 }

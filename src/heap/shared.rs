@@ -36,6 +36,8 @@ pub(super) struct Gauges {
     pub released: Gauge,
     /// What all thread caches together may hold.
     pub cache_capacity: Gauge,
+    /// So much of `dirty` is no news to the scavenger.
+    pub settled: Word,
     /// Released blocks that were used again, since the start.
     pub refaulted: AtomicUsize,
     /// Parts of objects that had no pages when the scavenger last looked.
@@ -97,7 +99,7 @@ impl Shared {
     /// Whether so much is free in the arenas that a few more frees may empty pages.
     #[inline]
     pub fn has_slack(&self) -> bool {
-        self.gauges.dirty.get() >= WORTH_RELEASING
+        self.gauges.dirty.get() >= self.gauges.settled.get() + WORTH_RELEASING
     }
 
     /// Tells the scavenger that the footprint has changed, if there is a limit to check it against.
@@ -120,8 +122,7 @@ impl Shared {
     pub unsafe fn free_mblocks(&self, run: Run) {
         // SAFETY: the caller's promise.
         if let Some(page_heap) = (run.len > 0).then(|| unsafe { self.mblocks.free(run) }).flatten() {
-            self.pacer
-                .notice_if(page_heap.hints.dirty.get() * MBLOCK + self.gauges.dirty.get() >= WORTH_RELEASING);
+            self.pacer.notice_if(page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING);
             self.note_change();
         }
     }

@@ -442,14 +442,18 @@ impl PageHeap {
     /// Releases a dirty MBlock of a hugepage that is partly in use, which splits that.
     pub fn release_mblock(&self, mblock: usize, on_release: OnRelease<'_>) -> usize {
         let Some(run) = self.with_lists(|lists| lists.take_dirty_mblock(mblock)) else { return 0 };
+        let (descriptor, idle_since) =
+            (self.context.descriptor(mblock), self.context.descriptor(mblock).idle_since.get());
         on_release(run);
         // SAFETY: the MBlock was free, and is on no list now.
         let is_empty = self.split_at(run.extent().addr)
             && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
         if is_empty {
-            self.context.descriptor(mblock).zeroed.set(true);
+            descriptor.zeroed.set(true);
         }
         self.with_lists(|lists| lists.give(run, if is_empty { State::Released } else { State::Dirty }));
+        // After a failure, the scavenger must not start to wait for it again.
+        descriptor.idle_since.set(idle_since);
         self.count_returned(if is_empty { MBLOCK } else { 0 })
     }
 

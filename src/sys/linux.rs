@@ -1,7 +1,7 @@
 //! The real kernel behind the [`Kernel`] interface.
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
-use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{self, Topology};
 use super::{Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, residency, thp, thread};
@@ -10,17 +10,13 @@ const WINDOW_DISTANCE: usize = 1 << 40;
 const WINDOW_LEN: usize = 256 << 30;
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
 
-/// What is known about `MADV_DONTNEED`.
-const UNTESTED: u8 = 0;
-const WORKS: u8 = 1;
-const IGNORED: u8 = 2;
-
 pub(crate) struct Linux {
     thp_size: usize,
     topology: Topology,
     has_windows: bool,
     max_mappings: usize,
-    discard: AtomicU8,
+    /// When `MADV_DONTNEED` was last seen to work.
+    discard_worked_ms: AtomicU64,
     /// Set when the cgroup's limit and the page tables are not to be read again after the start.
     fixed_limit: Option<usize>,
 }
@@ -34,7 +30,7 @@ impl Linux {
             topology: Topology::detect(),
             has_windows: true,
             max_mappings: max_mappings.unwrap_or(DEFAULT_MAX_MAPPINGS),
-            discard: AtomicU8::new(UNTESTED),
+            discard_worked_ms: AtomicU64::new(u64::MAX),
             fixed_limit: None,
         }
     }
@@ -44,13 +40,16 @@ impl Linux {
         Self { fixed_limit: Some(cgroup::memory_limit().unwrap_or(usize::MAX)), ..self }
     }
 
-    /// A seccomp filter can come at any time, so the test is repeated where its cost does not show.
+    /// A seccomp filter can come at any time, so the test is repeated wherever its cost does not show:
+    /// once in each step of the coarse clock, and before each whole hugepage.
     fn check_discard(&self, len: usize) -> Result<(), Errno> {
-        let known = self.discard.load(Relaxed);
-        if known == UNTESTED || (known == WORKS && len >= self.thp_size) {
-            self.discard.fetch_max(if memory::discard_works()? { WORKS } else { IGNORED }, Relaxed);
+        let now_ms = thread::now_ms();
+        if len >= self.thp_size || self.discard_worked_ms.load(Relaxed) != now_ms {
+            let works = memory::discard_works()?;
+            self.discard_worked_ms.store(if works { now_ms } else { u64::MAX }, Relaxed);
+            return if works { Ok(()) } else { Err(Errno(libc::ENOSYS)) };
         }
-        if self.discard.load(Relaxed) == WORKS { Ok(()) } else { Err(Errno(libc::ENOSYS)) }
+        Ok(())
     }
 
     /// For a second MBlock layer, which must leave the heap's addresses to the heap.

@@ -25,7 +25,7 @@ pub(crate) struct Thread {
     pub heap: &'static Heap,
     pub cache: &'static ThreadCache,
     /// As after its exit hook has run. The cache is then empty, and only lends its closed bins.
-    is_exiting: bool,
+    pub is_exiting: bool,
 }
 
 impl Thread {

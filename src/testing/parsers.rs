@@ -1,13 +1,16 @@
 //! Feeds each parser arbitrary bytes, and checks what must hold for any input.
 
-use crate::settings::{parse_pages, parse_size, parse_switch};
-use crate::sys::{smaps, thp};
+use crate::settings::{parse_limit, parse_pages, parse_size, parse_switch};
+use crate::sys::{cgroup, smaps, thp};
 
 pub fn drive_settings(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let parse = |text: &str| (parse_size(text), parse_pages(text), parse_switch(text));
+    let parse = |text: &str| (parse_size(text), parse_pages(text), parse_switch(text), parse_limit(text));
     let parsed = parse(&text);
     assert_eq!(parse(&format!(" {}\n", text.to_ascii_uppercase())), parsed, "case or space mattered");
+    // The default limit comes from the text of `/proc/self/cgroup`.
+    let read = |path: std::fmt::Arguments<'_>| path.to_string().starts_with("/sys/fs/cgroup/").then_some(7);
+    assert!(!text.starts_with("0::") || cgroup::lowest_limit(&text, read) == 7);
     if let Some(size) = parsed.0 {
         assert_eq!(parse_size(&size.to_string()), Some(size));
     }

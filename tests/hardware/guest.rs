@@ -58,7 +58,7 @@ pub fn pages_taken(page: usize) -> [usize; 2] {
 /// Makes a cgroup with one limit, and returns its folder.
 pub fn cgroup(file: &str, value: &str) -> String {
     let folder = format!("/sys/fs/cgroup/{file}-{value}");
-    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+hugetlb +cpuset").unwrap();
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+hugetlb +cpuset +memory").unwrap();
     fs::create_dir_all(&folder).unwrap();
     fs::write(format!("{folder}/{file}"), value).unwrap();
     folder

@@ -23,6 +23,7 @@ mod gpu_routes;
 mod guest;
 mod hugetlb;
 mod limits;
+mod memory_cgroup;
 mod numa;
 mod odd_nodes;
 #[cfg(feature = "cli")]

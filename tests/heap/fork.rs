@@ -25,7 +25,9 @@ fn hundreds_of_forks_under_load() {
                     thread::spawn(move || trade_objects(&shelves(), seed, 100)).join().unwrap()
                 })
             });
-            scope.spawn(|| until_done(&|_| _ = (objects(5 * MIB, 10 * MIB), megablock::trim())));
+            scope.spawn(|| {
+                until_done(&|_| _ = (objects(5 * MIB, 10 * MIB), megablock::trim_splitting_hugepages()))
+            });
             let child = |seed| {
                 trade_objects(&shelves(), seed, 300);
                 megablock::trim();

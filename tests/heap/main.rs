@@ -1,6 +1,7 @@
 //! The installed allocator on the real kernel. These tests need no privilege and no set-up.
 
 mod calls;
+mod capacity;
 mod fork;
 mod hostile;
 #[cfg(debug_assertions)]
@@ -8,6 +9,7 @@ mod misuse;
 mod pages;
 mod release;
 mod settings;
+mod sparse;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;

@@ -5,7 +5,7 @@ use std::thread;
 
 use crate::support::child::isolated;
 use crate::support::kernel::{has_helper_thread, mappings, resident};
-use crate::support::{GIB, KIB, MIB, eventually, objects};
+use crate::support::{GIB, KIB, MIB, eventually, objects, survivors};
 
 #[test]
 fn an_idle_program_gives_back_the_newest_98_percent_and_the_helper_then_exits() {
@@ -50,11 +50,9 @@ fn without_the_helper_the_programs_own_calls_give_memory_back() {
 
 #[test]
 fn only_the_trim_that_asks_splits_hugepages() {
-    isolated().run(|| {
-        let mut held = objects(KIB, 256 * MIB);
-        let mut position = 0..;
-        held.retain(|_| position.next().unwrap() % 200 == 0);
-        held.shrink_to_fit();
+    // Otherwise the scavenger would soon split them too.
+    isolated().env("MEGABLOCK_SPLIT", "0").run(|| {
+        let held = survivors(KIB, 256 * MIB, 200);
         megablock::trim();
         assert!(resident() >= 250 * MIB);
         megablock::trim_splitting_hugepages();

@@ -37,11 +37,13 @@ fn small_pages_are_really_small() {
 #[test]
 fn a_bad_value_prints_one_line_with_the_valid_ones_and_is_ignored() {
     let long = [0xFF, b'\n'].repeat(3000);
-    let cases: [(_, &[u8], _); 6] = [
+    let cases: [(_, &[u8], _); 8] = [
         ("MEGABLOCK_PAGES", b"4m", "thp, 2m, 1g or small"),
         ("MEGABLOCK_PAGES", &long, "thp, 2m, 1g or small"),
         ("MEGABLOCK_RESERVE", b"-1G", "such as 512M"),
         ("MEGABLOCK_RESERVE", b"1000T", "the machine has"),
+        ("MEGABLOCK_LIMIT", b"512", "at least 1M"),
+        ("MEGABLOCK_SPLIT", b"half", "1 or 0"),
         ("MEGABLOCK_STATS", b"loud", "1 or 0"),
         ("MEGABLOCK_BACKGROUND", b"2", "1 or 0"),
     ];

@@ -66,6 +66,12 @@ pub fn resident() -> usize {
     status("RssAnon:") + status("HugetlbPages:")
 }
 
+pub fn minor_faults() -> usize {
+    parse_file("/proc/self/stat", |text| {
+        text.rsplit(')').next().unwrap().split(' ').nth(8).unwrap().parse().unwrap()
+    })
+}
+
 pub fn on_thp() -> usize {
     mappings().iter().map(|mapping| mapping.thp).sum()
 }

@@ -21,14 +21,33 @@ pub fn allow_only(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
 }
 
+/// Makes `MADV_DONTNEED` succeed and do nothing in this thread and those it starts, as an emulator may.
+pub fn ignore_dontneed() {
+    const THIRD_ARGUMENT: u32 = 32;
+    install(&mut [
+        step(LOAD, 0, 0),
+        step(UNLESS_EQUAL_SKIP, 3, libc::SYS_madvise as u32),
+        step(LOAD, 0, THIRD_ARGUMENT),
+        step(UNLESS_EQUAL_SKIP, 1, libc::MADV_DONTNEED as u32),
+        step(RETURN, 0, libc::SECCOMP_RET_ERRNO),
+        step(RETURN, 0, libc::SECCOMP_RET_ALLOW),
+    ]);
+}
+
+const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+const UNLESS_EQUAL_SKIP: u32 = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+const RETURN: u32 = libc::BPF_RET | libc::BPF_K;
+
+fn step(code: u32, jf: u8, k: u32) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt: 0, jf, k }
+}
+
 fn filter(call: libc::c_long, for_call: u32, for_others: u32) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, for_call),
-        step(libc::BPF_RET | libc::BPF_K, 0, for_others),
-    ];
+    let is_call = step(UNLESS_EQUAL_SKIP, 1, call as u32);
+    install(&mut [step(LOAD, 0, 0), is_call, step(RETURN, 0, for_call), step(RETURN, 0, for_others)]);
+}
+
+fn install(filter: &mut [libc::sock_filter]) {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the program is live during the call, which copies it.
     unsafe {

@@ -22,6 +22,19 @@ pub fn objects(size: usize, bytes: usize) -> Vec<Box<[u8]>> {
     std::hint::black_box((0..bytes / size).map(|_| vec![1; size].into()).collect())
 }
 
+/// Every `stride`th of about `bytes` of objects. The others are freed.
+pub fn survivors(size: usize, bytes: usize, stride: usize) -> Vec<Box<[u8]>> {
+    let mut all = objects(size, bytes);
+    all.iter_mut().step_by(stride).map(std::mem::take).collect()
+}
+
+/// A buffer of which only the first 4 KiB are written.
+pub fn barely_used(capacity: usize) -> Vec<u8> {
+    let mut buffer = Vec::with_capacity(capacity);
+    buffer.resize(4 * KIB, 1);
+    std::hint::black_box(buffer)
+}
+
 pub fn addr<T: ?Sized>(value: &T) -> usize {
     std::ptr::from_ref(value).addr()
 }

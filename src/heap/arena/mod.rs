@@ -130,6 +130,9 @@ impl LockedArena<'_> {
             (core::mem::take(&mut state.unreported), core::mem::take(&mut state.unreported_released));
         gauges.dirty.add(free - released);
         gauges.released.add(released);
+        if gauges.dirty.get() < gauges.settled.get() {
+            gauges.settled.set(gauges.dirty.get());
+        }
         if free < 0 && released < 0 {
             gauges.refaulted.fetch_add(free.max(released).unsigned_abs(), Relaxed);
         }

@@ -8,8 +8,8 @@ use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::class::MAX_SMALL;
 use crate::meta::{Flag, U8, U32, U64, Word, Zeroable};
 use crate::tuning::{
-    DENSE_PERCENT, EMPTY_REGROWTHS, INSPECTION_BURST, INSPECTIONS_PER_MS, MAX_REGROWTH_GAP, MIN_SAMPLE_GAP,
-    SAMPLE_GAP_DIVISOR, SAMPLE_GAP_FACTOR, SAMPLE_LIFE_MS, SAMPLES, SETTLED_PERCENT,
+    DENSE_PERCENT, EMPTY_REGROWTHS, HURRY_MS, INSPECTION_BURST, INSPECTIONS_PER_MS, MAX_REGROWTH_GAP,
+    MIN_SAMPLE_GAP, SAMPLE_GAP_DIVISOR, SAMPLE_GAP_FACTOR, SAMPLE_LIFE_MS, SAMPLES, SETTLED_PERCENT,
 };
 
 /// Sizes have a history for each doubling, and all from 4 GiB share the last.
@@ -156,6 +156,7 @@ pub(super) struct Forecast {
     histories: [[History; 2]; DOUBLINGS],
     /// The time, in calls, until which the budget for reusing sparse memory is spent.
     spent_until: U64,
+    hurried_until_ms: U64,
 }
 
 // SAFETY: every field is, down to those of the samples.
@@ -192,10 +193,18 @@ impl Forecast {
         self.spent_until.get() < now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST
     }
 
-    /// Whether the budget is more than half spent.
+    /// Whether stale pages have lately come faster than the budget lets them be freed.
     #[inline]
     pub fn is_hurried(&self, now_ms: u64) -> bool {
-        self.spent_until.get() > now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST / 2
+        now_ms < self.hurried_until_ms.get()
+    }
+
+    /// Notes that stale pages were freed, and may have to be faulted in again.
+    pub fn note_stale(&self, pages: usize, now_ms: u64) {
+        self.spend(pages, now_ms);
+        if pages > 0 && self.spent_until.get() > now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST / 2 {
+            self.hurried_until_ms.set(now_ms + HURRY_MS);
+        }
     }
 
     /// Charges the budget with system calls, or with page faults, which cost about as much.

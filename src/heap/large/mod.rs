@@ -192,7 +192,7 @@ impl LargeObjects {
             return self.ready(taken, is_zeroed);
         };
         let now_ms = self.shared.kernel.now_ms();
-        self.sampler.forecast.spend(stale / BLOCK, now_ms);
+        self.sampler.forecast.note_stale(stale / BLOCK, now_ms);
         // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
         if history.has_expired(now_ms)
             || (stale * 100 >= bytes * SPARSE_PERCENT)

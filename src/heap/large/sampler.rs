@@ -215,6 +215,8 @@ impl Sampler {
         if has_freed {
             page_heap.make_small(body);
         }
+        // The hugepages that turned out to be full must be collapsed again.
+        self.shared.pacer.notice_if(has_freed || full_in_a_row > 0);
         has_freed || full_in_a_row > 0
     }
 }

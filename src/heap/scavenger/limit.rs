@@ -126,9 +126,12 @@ mod tests {
     fn only_growth_far_beyond_the_highest_use_releases_without_a_limit() {
         let limit = Limit::new(None);
         assert_eq!(excess(&limit, 400, 0, true), None);
-        assert_eq!(excess(&limit, 200, 300, true), None);
+        assert_eq!(excess(&limit, 200, 250, true), None);
         assert_eq!(excess(&limit, 300, 300, false), None);
-        assert_eq!(excess(&limit, 300, 300, true), Some((100 - GROWTH_SLACK_FLOOR / MIB, false)));
+        assert_eq!(
+            excess(&limit, 300, 300, true),
+            Some((200 - 400 / OVERSHOOT_DIVISOR - GROWTH_SLACK_FLOOR / MIB, false))
+        );
     }
 
     #[test]

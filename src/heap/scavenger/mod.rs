@@ -167,8 +167,11 @@ impl Scavenger {
         // A bin that is still closed has not been used since the last tick.
         self.caches.empty_closed();
         if noticed {
-            let least = WORTH_COMPACTING.max(shared.footprint().used / COMPACTING_DIVISOR);
-            self.caches.close_all(if shared.gauges.dirty.get() >= least { FREES_TO_BYPASS } else { 0 });
+            let dirty = shared.gauges.dirty.get();
+            let is_fragmented = dirty >= WORTH_COMPACTING.max(shared.footprint().used / COMPACTING_DIVISOR);
+            self.caches.close_all(if is_fragmented { FREES_TO_BYPASS } else { 0 });
+            // In a fragmented heap any free may empty a page. In another, only more slack is news.
+            shared.gauges.settled.set(if is_fragmented { 0 } else { dirty });
             self.limit.forget_floor();
             state.reclaim = Reclaim::default();
         }

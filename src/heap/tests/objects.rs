@@ -1,55 +1,6 @@
-//! The heap on a simulated kernel. One real thread plays all threads.
-#![allow(unsafe_code, reason = "calls the allocator")]
-
-use core::alloc::Layout;
+//! Where objects come from and go to.
 
 use super::*;
-use crate::meta::MBLOCK;
-use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, new_heap};
-use crate::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP, TICK_MS};
-
-fn with_heap(nodes: &[u32], has_helper: bool, test: impl FnOnce(&'static Simulated, &'static Heap)) {
-    Simulated::run(nodes, |kernel| test(kernel, new_heap(kernel, has_helper)));
-}
-
-fn bytes(size: usize) -> Layout {
-    Layout::from_size_align(size, 8).unwrap()
-}
-
-fn take(thread: Thread, size: usize, count: usize) -> Vec<usize> {
-    (0..count).map(|_| thread.alloc(bytes(size)) as usize).inspect(|&object| assert_ne!(object, 0)).collect()
-}
-
-fn free(thread: Thread, size: usize, objects: impl IntoIterator<Item = usize>) {
-    // SAFETY: the tests free only what they took, with its size.
-    objects.into_iter().for_each(|object| unsafe { thread.dealloc(object as *mut u8, bytes(size)) });
-}
-
-fn resize(thread: Thread, object: usize, from: usize, to: usize) -> usize {
-    // SAFETY: as above.
-    unsafe { thread.realloc(object as *mut u8, bytes(from), to) as usize }
-}
-
-fn touch(object: usize, len: usize) {
-    // SAFETY: the tests touch only what they hold.
-    (object..object + len).step_by(4096).for_each(|addr| unsafe { (addr as *mut u8).write(1) });
-}
-
-/// The MBlocks that are not back with the kernel.
-fn footprint(heap: &Heap) -> usize {
-    heap.mblocks
-        .page_heaps()
-        .iter()
-        .map(|page_heap| page_heap.usage())
-        .map(|usage| usage.in_use + usage.cached)
-        .sum::<usize>()
-        / MBLOCK
-}
-
-#[test]
-fn random_calls_agree_with_the_model() {
-    for_each_seed(120, 2500, drive_heap);
-}
 
 #[test]
 fn objects_come_out_dense_and_in_address_order() {

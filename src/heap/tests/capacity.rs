@@ -1,0 +1,107 @@
+//! Capacity that is never touched, with the simulated kernel as the witness.
+
+use super::*;
+
+fn reserved(thread: Thread, size: usize, count: usize) -> Vec<usize> {
+    (0..count).map(|_| take(thread, size, 1)[0]).inspect(|&object| touch(object, 1)).collect()
+}
+
+#[test]
+fn reserved_buffers_cost_little_and_filled_ones_beside_them_get_hugepages() {
+    for size in [40_000, 300_000, MBLOCK, 3 * MBLOCK, 5 * MBLOCK, 20 * MBLOCK] {
+        with_thread(|kernel, _, thread| {
+            let count = 200 * MBLOCK / size;
+            reserved(thread, size, count);
+            let (sparse, _) = charged(kernel);
+            assert!(sparse <= count / 256 + 6, "{size}: {sparse} MiB");
+            filled(thread, 150_000, 700);
+            assert!(charged(kernel).1 >= 97, "{size}: {:?}", charged(kernel));
+        });
+    }
+}
+
+#[test]
+fn buffers_that_are_filled_later_get_hugepages_in_the_end() {
+    with_thread(|kernel, heap, thread| {
+        let buffers = reserved(thread, 700_000, 100);
+        assert!(wait(kernel, heap, 60_000), "nobody would see them fill");
+        buffers.into_iter().for_each(|buffer| touch(buffer, 700_000));
+        assert!(!wait(kernel, heap, 6000));
+        let (all, huge) = charged(kernel);
+        assert!(huge * 100 >= all * 93, "{all} MiB, {huge} huge");
+    });
+}
+
+#[test]
+fn rounds_that_fill_their_buffers_only_after_taking_them_all_keep_their_pages() {
+    with_thread(|kernel, _, thread| {
+        let round = |_| {
+            let before = kernel.machine().discards;
+            let buffers = take(thread, MBLOCK, 64);
+            buffers.iter().for_each(|&buffer| touch(buffer, MBLOCK));
+            free(thread, MBLOCK, buffers);
+            kernel.machine().now_ms += 1100;
+            kernel.machine().discards - before
+        };
+        assert_eq!((0..5).map(round).sum::<usize>(), 0);
+        assert!(charged(kernel).0 <= 70, "{:?}", charged(kernel));
+    });
+}
+
+#[test]
+fn buffers_that_come_and_go_do_not_collect_each_others_pages() {
+    // At a pace that the budget for system calls allows, and far beyond it.
+    for pause_ms in [1, 0] {
+        with_thread(|kernel, _, thread| {
+            let mut random = fastrand::Rng::with_seed(1);
+            let mut buffers = vec![None; 300];
+            for turn in 0..20_000 {
+                let size = random.usize(128 << 10..MBLOCK);
+                let slot = if turn < 300 { turn } else { random.usize(..300) };
+                if let Some((buffer, size)) = buffers[slot].replace((reserved(thread, size, 1)[0], size)) {
+                    free(thread, size, [buffer]);
+                }
+                kernel.machine().now_ms += pause_ms;
+            }
+            assert!(charged(kernel).0 < 16, "{pause_ms} ms: {:?}", charged(kernel));
+        });
+    }
+}
+
+#[test]
+fn vectors_that_grow_while_nearly_empty_stay_small() {
+    for (first, last, count) in [(13, 20, 200), (17, 22, 50), (24, 28, 2)] {
+        with_thread(|kernel, _, thread| {
+            for _ in 0..count {
+                let grow = |object, shift: u32| resize(thread, object, 1 << shift, 2 << shift);
+                let grown = (first..last).fold(reserved(thread, 1 << first, 1)[0], grow);
+                // SAFETY: the object is ours.
+                assert_eq!(unsafe { (grown as *const u8).read() }, 1);
+            }
+            assert!(charged(kernel).0 < 20, "from 2^{first}: {:?}", charged(kernel));
+        });
+    }
+}
+
+#[test]
+fn the_first_table_of_its_size_gives_up_the_hugepages_that_its_entries_faulted_in() {
+    with_thread(|kernel, heap, thread| {
+        let table = take(thread, 100 * MBLOCK, 1)[0];
+        touch(table + 94 * MBLOCK, 6 * MBLOCK);
+        wait(kernel, heap, 2000);
+        assert_eq!(charged(kernel), (6, 6));
+        (0..94).for_each(|mib| touch(table + mib * MBLOCK, 1));
+        wait(kernel, heap, 10_000);
+        assert_eq!(charged(kernel), (6, 6));
+    });
+}
+
+#[test]
+fn a_buffer_that_waits_untouched_still_gets_hugepages_when_it_is_filled() {
+    with_thread(|kernel, heap, thread| {
+        let buffer = reserved(thread, 64 * MBLOCK, 1)[0];
+        wait(kernel, heap, 10_000);
+        touch(buffer, 64 * MBLOCK);
+        assert_eq!(charged(kernel), (64, 62));
+    });
+}

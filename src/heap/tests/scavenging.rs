@@ -1,0 +1,195 @@
+//! What the scavenger releases, splits and collapses, with the simulated kernel as the witness.
+
+use super::*;
+use crate::mblock::Placement;
+use crate::tuning::HELPER_BUDGET_MS;
+
+const KIB: usize = 1024;
+
+#[test]
+fn free_pages_between_survivors_go_back_and_the_helper_then_stops() {
+    // Pages inside spans, whole spans, blocks of chunks, and the other halves of hugepages.
+    for (size, stride) in [(256, 100), (5000, 16), (100 * KIB, 10), (MBLOCK, 2)] {
+        with_thread(|kernel, heap, thread| {
+            let kept = thin_out(kernel, thread, size, filled(thread, size, 64 * MBLOCK / size), stride);
+            assert!(wait(kernel, heap, 1000) && charged(kernel).0 >= 62, "{size}: too eager");
+            assert!(!wait(kernel, heap, 8000), "{size}: the helper never stops");
+            let pinned = kept.len() * (size + 4 * KIB).next_multiple_of(4 * KIB).min(size * 16) / MBLOCK;
+            assert!(charged(kernel).0 <= pinned + 8, "{size}: {:?} for {pinned}", charged(kernel));
+        });
+    }
+}
+
+#[test]
+fn small_holes_split_nothing() {
+    with_thread(|kernel, heap, thread| {
+        let objects = filled(thread, 32 * KIB, 4096);
+        free(thread, 32 * KIB, objects.into_iter().step_by(6));
+        assert!(!wait(kernel, heap, 8000));
+        assert!(kernel.machine().splits <= 1);
+    });
+}
+
+#[test]
+fn a_heap_that_is_partly_refilled_is_dense_on_as_few_hugepages_as_it_needs() {
+    with_thread(|kernel, heap, thread| {
+        thin_out(kernel, thread, 512, filled(thread, 512, 256 * KIB), 101);
+        wait(kernel, heap, 4000);
+        let (all, huge) = charged(kernel);
+        assert!(all < 24 && huge < 10, "{all} MiB, {huge} huge");
+        filled(thread, 512, 128 * KIB);
+        wait(kernel, heap, 4000);
+        let (all, huge) = charged(kernel);
+        assert!(all < 80 && huge >= 58, "{all} MiB, {huge} huge");
+        filled(thread, 512, 128 * KIB);
+        assert!(!wait(kernel, heap, 8000));
+        let (all, huge) = charged(kernel);
+        assert!(huge * 100 >= all * 95, "{all} MiB, {huge} huge");
+    });
+}
+
+#[test]
+fn spans_empty_while_a_busy_thread_replaces_its_objects() {
+    with_thread(|kernel, heap, thread| {
+        let mut kept = thin_out(kernel, thread, 256, filled(thread, 256, 256 * KIB), 16);
+        kernel.machine().live.clear();
+        for some in kept.chunks_mut(1000) {
+            wait(kernel, heap, TICK_MS);
+            for object in some {
+                free(thread, 256, [*object]);
+                *object = filled(thread, 256, 1)[0];
+            }
+        }
+        wait(kernel, heap, 6000);
+        assert!(charged(kernel).0 < 12, "{:?} for 4 MiB", charged(kernel));
+    });
+}
+
+#[test]
+fn records_that_stay_do_not_pin_the_hugepages_of_buffers() {
+    with_thread(|kernel, heap, thread| {
+        let request = |_| (filled(thread, 300 * KIB, 1)[0], filled(thread, 5000, 1)).0;
+        free(thread, 300 * KIB, (0..300).map(request).collect::<Vec<_>>());
+        heap.scavenger.trim();
+        assert!(charged(kernel).0 <= 8 && kernel.machine().splits == 0, "{:?}", charged(kernel));
+        let span = take(thread, 9000, 500)[499] / MBLOCK;
+        assert_eq!(
+            heap.mblocks.page_heap_of(span).unwrap().context.hugepage(span).placement(),
+            Placement::Spans
+        );
+    });
+}
+
+#[test]
+fn slow_rounds_soon_find_their_memory_still_there() {
+    for stride in [usize::MAX, 200] {
+        with_thread(|kernel, heap, thread| {
+            let round = |_| {
+                let before = kernel.machine().discards;
+                thin_out(kernel, thread, 2000, filled(thread, 2000, 20_000), stride);
+                wait(kernel, heap, 3000);
+                kernel.machine().discards - before
+            };
+            let discards: Vec<_> = (0..6).map(round).collect();
+            assert!(
+                discards[0] > 0 && discards[3..].iter().sum::<usize>() <= discards[0] / 50,
+                "{discards:?}"
+            );
+            wait(kernel, heap, 12_000);
+            assert!(charged(kernel).0 < 12, "{:?}", charged(kernel));
+        });
+    }
+}
+
+#[test]
+fn a_tick_keeps_to_its_budget_and_the_next_goes_on() {
+    with_thread(|kernel, heap, thread| {
+        thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 4096), 32);
+        kernel.machine().cost_ms = 10;
+        for _ in 0..40 {
+            let before = kernel.machine().now_ms;
+            heap.scavenger.helper_tick();
+            assert!(kernel.machine().now_ms - before <= HELPER_BUDGET_MS);
+        }
+        assert!(charged(kernel).0 < 12, "{:?}", charged(kernel));
+    });
+}
+
+#[test]
+fn alternating_dense_and_sparse_hugepages_stay_far_below_the_limit_on_mappings() {
+    Simulated::run(&[0], |kernel| {
+        kernel.machine().max_mappings = 128;
+        let heap = new_heap(kernel, true);
+        let thread = Thread::new(heap).unwrap();
+        let objects = filled(thread, 32 * KIB, 8192);
+        let is_freed = |&object: &usize| object / (2 * MBLOCK) % 2 == 1 && !object.is_multiple_of(MBLOCK);
+        free(thread, 32 * KIB, objects.into_iter().filter(is_freed));
+        wait(kernel, heap, 8000);
+        let (all, huge) = charged(kernel);
+        assert!(all < 148 && huge >= 124, "{all} MiB, {huge} huge");
+        assert!(kernel.machine().mappings() < 32);
+        filled(thread, 32 * KIB, 4096);
+        wait(kernel, heap, 8000);
+        let (all, huge) = charged(kernel);
+        assert!(huge * 100 >= all * 95 && kernel.machine().mappings() < 32, "{all} MiB, {huge} huge");
+    });
+}
+
+#[test]
+fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
+    with_thread(|kernel, _, thread| {
+        kernel.machine().memory_limit = 100 * MBLOCK;
+        thin_out(kernel, thread, 16 * KIB, filled(thread, 16 * KIB, 5000), 16);
+        assert!(charged(kernel).0 < 25, "{:?} just after the frees", charged(kernel));
+        let buffers = filled(thread, 5 * MBLOCK, 15);
+        assert!(charged(kernel).0 < 95, "{:?}", charged(kernel));
+        free(thread, 5 * MBLOCK, buffers.into_iter().chain(filled(thread, 5 * MBLOCK, 30)));
+        assert!(charged(kernel).0 < 16, "{:?}", charged(kernel));
+    });
+}
+
+#[test]
+fn a_reserve_protects_its_own_bytes_and_no_others() {
+    with_thread(|kernel, heap, thread| {
+        heap.mblocks.reserve(16 * MBLOCK, Backing::Thp);
+        thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 2560), 32);
+        wait(kernel, heap, 6000);
+        heap.scavenger.release_free_pages();
+        assert_eq!(charged(kernel), (18, 16));
+    });
+}
+
+#[test]
+fn with_splitting_off_and_on_hugetlb_only_whole_pages_go_back() {
+    for (backing, may_split) in [(Backing::Thp, false), (Backing::Huge2M, true)] {
+        Simulated::run(&[0], |kernel| {
+            let policy = Policy { may_split, limit: Some(MBLOCK), start_helper: || true };
+            let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
+            let thread = Thread::new(heap).unwrap();
+            thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 1024), 32);
+            take(thread, MBLOCK, 32);
+            assert!(!wait(kernel, heap, 6000));
+            assert!(footprint(heap) >= 64 && kernel.machine().splits == 0);
+            assert!(kernel.machine().mappings() <= 2);
+        });
+    }
+}
+
+#[test]
+fn where_pages_cannot_be_discarded_the_helper_still_stops() {
+    with_thread(|kernel, heap, thread| {
+        kernel.machine().refuses_discard = true;
+        thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 1024), 32);
+        thin_out(kernel, thread, MBLOCK, filled(thread, MBLOCK, 32), 2);
+        assert!(!wait(kernel, heap, 15_000));
+    });
+}
+
+#[test]
+fn a_forked_child_releases_whole_hugepages_at_once() {
+    with_thread(|kernel, heap, thread| {
+        free(thread, MBLOCK, filled(thread, MBLOCK, 64));
+        heap.scavenger.after_fork();
+        assert!(charged(kernel).0 <= 2, "{:?}", charged(kernel));
+    });
+}

@@ -1,0 +1,60 @@
+//! The heap in a memory cgroup. `memory.current` and the OOM killer are the witnesses.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::fs;
+
+use crate::guest::{cgroup, set};
+use crate::support::child::isolated;
+use crate::support::kernel::{on_thp, read_number, resident};
+use crate::support::limits::run_on_cpu;
+use crate::support::{KIB, MIB, barely_used, eventually, objects, survivors};
+
+const KHUGEPAGED: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged";
+
+guest_tests! {
+    fn released_pages_leave_the_charge_and_khugepaged_does_not_fill_them_again() {
+        let _eager = set(&format!("{KHUGEPAGED}/scan_sleep_millisecs"), 10);
+        // The limit only gives the test a cgroup of its own.
+        isolated().in_cgroup("memory.max", "3G").before_start(|| run_on_cpu(0)).run(|| {
+            let charged = || read_number("/sys/fs/cgroup/memory.max-3G/memory.current");
+            let (before, _held) = (charged(), survivors(32 * KIB, 48 * MIB, 32));
+            eventually("the charge is gone", || charged() < before + 12 * MIB);
+            let scans = || read_number(&format!("{KHUGEPAGED}/full_scans"));
+            let first = scans();
+            eventually("khugepaged has been by", || scans() > first + 1);
+            assert!(charged() < before + 12 * MIB && resident() < 12 * MIB, "{} MiB", resident() / MIB);
+
+            // This kernel keeps the page tables of split hugepages, and they would prevent THP faults.
+            drop(_held);
+            megablock::trim();
+            let _dense = objects(32 * KIB, 32 * MIB);
+            assert!(on_thp() >= 28 * MIB, "{} MiB", on_thp() / MIB);
+        });
+    }
+
+    fn a_small_container_holds_idle_connections_and_then_a_c_library() {
+        isolated().in_cgroup("memory.max", "64M").before_start(|| run_on_cpu(0)).run(|| {
+            let _buffers: Vec<_> = (0..500).map(|_| barely_used(MIB)).collect();
+            let _held = survivors(16 * KIB, 42 * MIB, 32);
+            let layout = Layout::new::<[u8; 40 * MIB]>();
+            // SAFETY: the layout is not empty, and the memory is only written.
+            unsafe { std::hint::black_box(System.alloc(layout)).write_bytes(1, layout.size()) };
+        });
+    }
+
+    fn the_limit_follows_the_lowest_ancestor_and_its_changes() {
+        let parent = cgroup("memory.high", "1000M");
+        let join_child = move || {
+            fs::create_dir_all(format!("{parent}/child")).unwrap();
+            fs::write(format!("{parent}/child/cgroup.procs"), "0").unwrap();
+        };
+        isolated().before_start(join_child).run(|| {
+            assert_eq!(megablock::stats().limit, Some(900 * MIB));
+            fs::write("/sys/fs/cgroup/memory.high-1000M/memory.max", "500M").unwrap();
+            eventually("the heap has noticed", || {
+                drop(objects(MIB, 2 * MIB));
+                megablock::stats().limit == Some(450 * MIB)
+            });
+        });
+    }
+}
