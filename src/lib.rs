@@ -1,4 +1,4 @@
-//! A global allocator for Linux that keeps the heap on hugepages and gives memory back.
+//! A global allocator for Linux that keeps dense memory on hugepages and gives the rest back.
 //!
 //! ```
 //! #[global_allocator]
@@ -27,8 +27,8 @@
 //   tuning      the tunables of `mblock` and `heap`, with their reasons
 //   sys, sync   system calls and kernel facts; the loom switch and a futex lock
 //   meta        the allocator's own records and lists
-//   mblock      address space, hugepages, free lists for each node, release
-//   heap        size classes, spans, thread caches, large objects
+//   mblock      address space, the state of each hugepage, free lists for each node, release
+//   heap        size classes, spans, thread caches, large objects, scavenging
 //   settings    the builder's values and the environment
 //   stats       the figures, and how they print
 //   process     the one heap of the process: threads, fork, the helper thread

@@ -129,7 +129,7 @@ impl Pages {
         Ok(self.check(page_heap.context.backing, extent).map(|()| mapped))
     }
 
-    /// The kernel treats THP and a node as wishes, so ask it what it did.
+    /// The kernel treats THP and a node as hints, so ask it what it did.
     fn check(&self, backing: Backing, extent: Extent) -> Result<(), FallbackCause> {
         if backing == Backing::Thp && has_small_pages(extent) {
             let _ = self.mblocks.kernel().collapse(extent);

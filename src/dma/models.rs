@@ -17,7 +17,7 @@ fn explore(region: usize, max: usize, scenario: fn(DmaPool)) {
     let run = move || {
         let rig = Rig::default();
         scenario(rig.pool(region, region, max));
-        assert!(rig.books().regions.is_empty(), "memory was lost");
+        assert!(rig.records().regions.is_empty(), "memory was lost");
     };
     model.check(move || spawn(run).join().unwrap());
 }

@@ -76,7 +76,7 @@ fn a_registrar_that_panics_during_growth_is_rolled_back() {
         (pool.attach(rig.device(1)).unwrap(), pool.attach(Faulty { panics_at: 1 }).unwrap());
     let _first = pool.get(1).unwrap();
     assert!(catch_unwind(AssertUnwindSafe(|| pool.get(1))).is_err());
-    assert_eq!(rig.books().regions.len(), 1);
+    assert_eq!(rig.records().regions.len(), 1);
     drop(faulty);
     assert_eq!(pool.get(1).unwrap().region().index(), 1);
 }
@@ -85,7 +85,7 @@ fn a_registrar_that_panics_during_growth_is_rolled_back() {
 fn a_region_that_a_device_will_not_let_go_of_stays_mapped() {
     let rig = Rig::default();
     drop(rig.pool(1, 2, 2).attach(Faulty { panics_at: usize::MAX }).unwrap());
-    assert_eq!(rig.books().regions.len(), 2);
+    assert_eq!(rig.records().regions.len(), 2);
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn forgetting_leaks_and_never_unmaps() {
     for forget in forgets {
         let rig = Rig::default();
         forget(&rig, &rig.pool(1, 1, 1));
-        assert_eq!(rig.books().regions.len(), 1);
+        assert_eq!(rig.records().regions.len(), 1);
     }
 }
 

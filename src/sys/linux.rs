@@ -4,7 +4,9 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{self, Topology};
-use super::{Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, residency, thp, thread};
+use super::{
+    Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, process, residency, thp, thread,
+};
 
 const WINDOW_DISTANCE: usize = 1 << 40;
 const WINDOW_LEN: usize = 256 << 30;
@@ -15,6 +17,8 @@ pub(crate) struct Linux {
     topology: Topology,
     has_windows: bool,
     max_mappings: usize,
+    /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
+    avoids_mincore: bool,
     /// When `MADV_DONTNEED` was last seen to work.
     discard_worked_ms: AtomicU64,
     /// Set when the cgroup's limit and the page tables are not to be read again after the start.
@@ -30,6 +34,7 @@ impl Linux {
             topology: Topology::detect(),
             has_windows: true,
             max_mappings: max_mappings.unwrap_or(DEFAULT_MAX_MAPPINGS),
+            avoids_mincore: process::is_filtered(),
             discard_worked_ms: AtomicU64::new(u64::MAX),
             fixed_limit: None,
         }
@@ -124,7 +129,7 @@ unsafe impl Kernel for Linux {
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        residency::resident(extent)
+        if self.avoids_mincore { residency::present(extent) } else { residency::resident(extent) }
     }
 
     fn written(&self, extent: Extent) -> Option<usize> {

@@ -88,7 +88,7 @@ fn node_of_a_fresh_page() -> Option<u32> {
 /// The nodes that the process may use, as they were at start.
 pub(super) struct Topology {
     allowed: NodeSet,
-    /// Set when there is nothing to choose: the node that all memory is booked to.
+    /// Set when there is nothing to choose: the node that all memory is counted on.
     only_node: Option<u32>,
     /// Each CPU's node plus one, or zero until it is known.
     node_of_cpu: [AtomicU16; REMEMBERED_CPUS],

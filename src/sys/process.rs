@@ -19,6 +19,12 @@ pub(crate) fn with_env<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<
     (!value.is_null()).then(|| read(unsafe { CStr::from_ptr(value) }.to_bytes()))
 }
 
+/// Whether the calling thread has a seccomp filter.
+pub(super) fn is_filtered() -> bool {
+    // SAFETY: this request only reads a flag.
+    preserving(|| unsafe { libc::prctl(libc::PR_GET_SECCOMP) }).0 == libc::SECCOMP_MODE_FILTER as i32
+}
+
 pub(crate) fn at_exit(run: extern "C" fn()) {
     // SAFETY: the hook is a safe function.
     preserving(|| unsafe { libc::atexit(run) });

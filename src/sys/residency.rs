@@ -8,8 +8,9 @@ use super::errno::checked;
 use super::file::File;
 use super::memory::page_size;
 
-/// The size of an entry of `/proc/self/pagemap`, and its flag for a page that only we map.
+/// The size of an entry of `/proc/self/pagemap`, and its flags: there is a page, and only we map it.
 const ENTRY: usize = 8;
+const PRESENT: u64 = 1 << 63;
 const EXCLUSIVE: u64 = 1 << 56;
 
 /// Sums `count` over pieces of at most `most` pages, given by their first page and their length.
@@ -34,12 +35,21 @@ pub(crate) fn resident(extent: Extent) -> Option<usize> {
     })
 }
 
+/// The same as `resident`, more slowly, with calls that every sandbox allows.
+pub(super) fn present(extent: Extent) -> Option<usize> {
+    in_page_tables(extent, PRESENT)
+}
+
 pub(super) fn written(extent: Extent) -> Option<usize> {
+    in_page_tables(extent, EXCLUSIVE)
+}
+
+fn in_page_tables(extent: Extent, flag: u64) -> Option<usize> {
     let (file, mut bytes) = (File::open(c"/proc/self/pagemap").ok()?, [0u8; 2048]);
     sum_pages(extent, bytes.len() / ENTRY, |first, len| {
         let bytes = bytes.get_mut(..len * ENTRY)?;
         file.read_at(bytes, first * ENTRY).ok().filter(|&read| read == len * ENTRY)?;
         let entries = bytes.as_chunks::<ENTRY>().0.iter();
-        Some(entries.filter(|&&entry| u64::from_ne_bytes(entry) & EXCLUSIVE != 0).count())
+        Some(entries.filter(|&&entry| u64::from_ne_bytes(entry) & flag != 0).count())
     })
 }

@@ -164,8 +164,8 @@ pub fn drive_mblocks(bytes: &[u8]) {
                     .and_below()
                     .take(1)
                     .for_each(|backing| model.allocate(script, backing)),
-                // SAFETY: the run was ours.
                 7..=12 => {
+                    // SAFETY: the run was ours.
                     model.let_go(script).into_iter().for_each(|(run, _)| _ = unsafe { mblocks.free(run) })
                 }
                 13..=15 => model.let_go(script).into_iter().for_each(|held| model.resize(script, held)),

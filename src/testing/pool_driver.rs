@@ -151,17 +151,17 @@ impl Model {
             16..=17 if !self.devices.is_empty() => {
                 drop(self.devices.swap_remove(script.below(self.devices.len())))
             }
-            _ => self.rig.books().failures = script.below(16) as u64,
+            _ => self.rig.records().failures = script.below(16) as u64,
         }
     }
 
     fn check_books(&self) {
-        let (stats, books) = (self.pool.stats(), self.rig.books());
+        let (stats, records) = (self.pool.stats(), self.rig.records());
         assert_eq!(stats.in_use, self.held.iter().map(DmaBuf::capacity).sum::<usize>());
         assert!(stats.in_use <= stats.high_water && stats.capacity <= stats.max_capacity);
         assert_eq!((stats.waiting, stats.registrars.len()), (self.waiting.len(), self.devices.len()));
-        assert_eq!(books.regions.len(), stats.regions.len());
-        assert!(books.regions.values().all(|devices| devices.len() == self.devices.len()));
+        assert_eq!(records.regions.len(), stats.regions.len());
+        assert!(records.regions.values().all(|devices| devices.len() == self.devices.len()));
     }
 }
 
@@ -180,7 +180,7 @@ pub fn drive_pool(bytes: &[u8]) {
     // Buffers outlive every handle.
     let Model { rig, pool, held, waiting, devices, .. } = model;
     drop((pool, waiting, devices));
-    assert_eq!(rig.books().regions.is_empty(), held.is_empty());
+    assert_eq!(rig.records().regions.is_empty(), held.is_empty());
     drop(held);
-    assert!(rig.books().regions.is_empty(), "memory was lost");
+    assert!(rig.records().regions.is_empty(), "memory was lost");
 }

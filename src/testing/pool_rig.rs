@@ -8,7 +8,7 @@ use crate::dma::{ALIGNMENT, DmaPool, Error, Memory, Plan, Region, Registrar, Reg
 use crate::sys::{Backing, Extent};
 
 #[derive(Default)]
-pub(crate) struct Books {
+pub(crate) struct Records {
     /// For each region that is mapped, by its address, the devices that have it.
     pub regions: BTreeMap<usize, Vec<u32>>,
     /// Each supply and each registration takes the lowest bit, and fails if it is set.
@@ -17,17 +17,17 @@ pub(crate) struct Books {
 
 /// loom does not see its lock, so it orders nothing in a model.
 #[derive(Clone, Default)]
-pub(crate) struct Rig(Arc<Mutex<Books>>);
+pub(crate) struct Rig(Arc<Mutex<Records>>);
 
 impl Rig {
-    pub fn books(&self) -> MutexGuard<'_, Books> {
+    pub fn records(&self) -> MutexGuard<'_, Records> {
         self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     fn fails(&self) -> bool {
-        let books = &mut *self.books();
-        let fails = books.failures & 1 == 1;
-        books.failures >>= 1;
+        let records = &mut *self.records();
+        let fails = records.failures & 1 == 1;
+        records.failures >>= 1;
         fails
     }
 
@@ -52,7 +52,7 @@ struct Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         assert_eq!(
-            self.rig.books().regions.remove(&self.addr),
+            self.rig.records().regions.remove(&self.addr),
             Some(Vec::new()),
             "unmapped while registered"
         );
@@ -67,7 +67,7 @@ unsafe impl Supplier for Rig {
         }
         let mut bytes = vec![0u8; len + ALIGNMENT];
         let addr = (bytes.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT);
-        self.books().regions.insert(addr, Vec::new());
+        self.records().regions.insert(addr, Vec::new());
         let owner = Box::new(Owner { rig: self.clone(), addr, _bytes: bytes });
         Ok(Memory {
             extent: Extent::new(addr, len),
@@ -92,8 +92,8 @@ impl Registrar for Device {
         if self.rig.fails() {
             return Err("the device is full".into());
         }
-        let (addr, mut books) = (region.as_ptr() as usize, self.rig.books());
-        let devices = books.regions.get_mut(&addr).expect("not mapped");
+        let (addr, mut records) = (region.as_ptr() as usize, self.rig.records());
+        let devices = records.regions.get_mut(&addr).expect("not mapped");
         assert!(!devices.contains(&self.id), "registered twice");
         devices.push(self.id);
         Ok((self.id, addr))
@@ -101,8 +101,8 @@ impl Registrar for Device {
 
     fn deregister(&self, region: &Region, key: Self::Key) -> Result<(), RegistrarError> {
         assert_eq!(key, (self.id, region.as_ptr() as usize));
-        let mut books = self.rig.books();
-        let devices = books.regions.get_mut(&key.1).expect("not mapped");
+        let mut records = self.rig.records();
+        let devices = records.regions.get_mut(&key.1).expect("not mapped");
         devices.remove(devices.iter().position(|&id| id == self.id).expect("not registered"));
         Ok(())
     }

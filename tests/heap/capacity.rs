@@ -5,6 +5,7 @@ use std::hint::black_box;
 
 use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, resident, thp_is_enabled};
+use crate::support::limits::{forbid, refuse};
 use crate::support::{KIB, MIB, barely_used, eventually, objects};
 
 fn assert_resident_below(mib: usize) {
@@ -72,5 +73,22 @@ fn nearly_empty_vectors_grow_for_free() {
             vectors.iter().chain([&hemmed_in]).all(|vector| black_box(vector).iter().all(|&byte| byte == 1))
         );
         assert_resident_below(24);
+    });
+}
+
+#[test]
+fn a_service_whose_filter_kills_on_mincore_still_runs_and_stays_small() {
+    isolated().before_start(|| forbid(libc::SYS_mincore)).run(|| {
+        let _buffers: Vec<_> = (0..200).map(|_| barely_used(MIB)).collect();
+        assert_resident_below(12);
+    });
+}
+
+#[test]
+fn where_nothing_can_be_measured_buffers_get_hugepages() {
+    isolated().run(|| {
+        refuse(libc::SYS_mincore, libc::EPERM);
+        let _buffers = objects(MIB, 100 * MIB);
+        assert!(!thp_is_enabled() || on_thp() >= 96 * MIB, "{} MiB", on_thp() / MIB);
     });
 }

@@ -9,27 +9,25 @@ use crate::support::kernel::{has_helper_thread, resident};
 use crate::support::{MIB, eventually, objects};
 use crate::threads::trade_objects;
 
-fn shelves() -> Vec<Mutex<Vec<u8>>> {
+fn slots() -> Vec<Mutex<Vec<u8>>> {
     (0..2000).map(|_| Mutex::default()).collect()
 }
 
 #[test]
 fn hundreds_of_forks_under_load() {
     isolated().run(|| {
-        let (shared, done) = (shelves(), AtomicBool::new(false));
+        let (shared, done) = (slots(), AtomicBool::new(false));
         let until_done = |work: &dyn Fn(u64)| (0..).take_while(|_| !done.load(Relaxed)).for_each(work);
         thread::scope(|scope| {
             scope.spawn(|| until_done(&|seed| trade_objects(&shared, seed, 1000)));
             scope.spawn(|| {
-                until_done(&|seed| {
-                    thread::spawn(move || trade_objects(&shelves(), seed, 100)).join().unwrap()
-                })
+                until_done(&|seed| thread::spawn(move || trade_objects(&slots(), seed, 100)).join().unwrap())
             });
             scope.spawn(|| {
                 until_done(&|_| _ = (objects(5 * MIB, 10 * MIB), megablock::trim_splitting_hugepages()))
             });
             let child = |seed| {
-                trade_objects(&shelves(), seed, 300);
+                trade_objects(&slots(), seed, 300);
                 megablock::trim();
                 assert!(megablock::stats().total.in_use > 0);
             };

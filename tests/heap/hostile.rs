@@ -29,7 +29,6 @@ fn each_optional_system_call_may_be_refused() {
         libc::SYS_mremap,
         libc::SYS_madvise,
         libc::SYS_getcpu,
-        libc::SYS_mincore,
     ] {
         isolated().before_start(move || refuse(call, libc::EPERM)).run(|| {
             let mut held = objects(200, 128 * MIB);

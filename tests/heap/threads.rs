@@ -11,7 +11,7 @@ use crate::support::kernel::resident;
 use crate::support::{KIB, MIB, objects};
 
 /// Replaces and resizes objects that all threads share. Each is filled with one byte, and checked.
-pub fn trade_objects(shelves: &[Mutex<Vec<u8>>], seed: u64, rounds: usize) {
+pub fn trade_objects(slots: &[Mutex<Vec<u8>>], seed: u64, rounds: usize) {
     let mut random = fastrand::Rng::with_seed(seed);
     for _ in 0..rounds {
         let limit = match random.u32(..1000) {
@@ -23,7 +23,7 @@ pub fn trade_objects(shelves: &[Mutex<Vec<u8>>], seed: u64, rounds: usize) {
         let (len, fill) = (random.usize(1..limit), random.u8(..4) * 85);
         let burst: Vec<_> = (0..random.usize(..4)).map(|_| vec![fill; len]).collect();
         let mut old =
-            std::mem::replace(&mut *shelves[random.usize(..shelves.len())].lock().unwrap(), vec![fill; len]);
+            std::mem::replace(&mut *slots[random.usize(..slots.len())].lock().unwrap(), vec![fill; len]);
         let old_fill = old.first().copied().unwrap_or(1);
         old.resize(random.usize(1..limit), old_fill);
         old.shrink_to_fit();
@@ -34,7 +34,7 @@ pub fn trade_objects(shelves: &[Mutex<Vec<u8>>], seed: u64, rounds: usize) {
 #[test]
 fn contents_survive_trading_while_caches_are_swept() {
     isolated().run(|| {
-        let (shelves, done) =
+        let (slots, done) =
             ((0..20_000).map(|_| Mutex::default()).collect::<Vec<_>>(), AtomicBool::new(false));
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -46,14 +46,14 @@ fn contents_survive_trading_while_caches_are_swept() {
                     }
                 }
             });
-            let shelves = &shelves;
+            let slots = &slots;
             let traders: Vec<_> =
-                (0..8).map(|seed| scope.spawn(move || trade_objects(shelves, seed, 100_000))).collect();
+                (0..8).map(|seed| scope.spawn(move || trade_objects(slots, seed, 100_000))).collect();
             let results: Vec<_> = traders.into_iter().map(|trader| trader.join()).collect();
             done.store(true, Relaxed);
             assert!(results.iter().all(Result::is_ok));
         });
-        drop(shelves);
+        drop(slots);
         assert!(megablock::stats().total.in_use < MIB);
     });
 }

@@ -16,6 +16,11 @@ pub fn refuse(call: libc::c_long, errno: i32) {
     filter(call, libc::SECCOMP_RET_ERRNO | errno as u32, libc::SECCOMP_RET_ALLOW);
 }
 
+/// This system call kills the process.
+pub fn forbid(call: libc::c_long) {
+    filter(call, libc::SECCOMP_RET_KILL_PROCESS, libc::SECCOMP_RET_ALLOW);
+}
+
 /// Any other system call kills the process.
 pub fn allow_only(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);

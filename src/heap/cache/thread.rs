@@ -82,7 +82,7 @@ fn object_size(bin: usize) -> usize {
 fn batch_limits(size: usize) -> (usize, usize) {
     (
         (FIRST_BATCH_BYTES / size).clamp(1, FIRST_BATCH),
-        (MAX_BATCH_BYTES / size).max(ALLOWED_BATCH).min(MAX_BATCH),
+        (MAX_BATCH_BYTES / size).clamp(ALLOWED_BATCH.min(MAX_BATCH), MAX_BATCH),
     )
 }
 

@@ -56,8 +56,8 @@ impl LargeObjects {
         let in_place = |reach| self.grow_in_place(client, blocks, resized, request.placement, reach);
         let elsewhere = |reach| {
             let taken = self.arenas.take_blocks(client, request, reach)?;
-            // SAFETY: as for `copy_to`.
             Some(if is_sparse {
+                // SAFETY: as for `copy_to`.
                 unsafe { self.move_sparsely(blocks, taken, old.size()) }
             } else {
                 copy_to(taken.blocks)
@@ -147,10 +147,8 @@ impl LargeObjects {
             if more == 0 { Some(Run::new(last + 1, 0)) } else { shared.mblocks.extend(last, more, reach) };
         let mut arena = arena.lock();
         // SAFETY: the caller holds the object, the MBlocks were just taken, and the arena is the chunk's.
-        if added
-            .and_then(|added| unsafe { arena.finish_extending(object, added, resized.end, placement) })
-            .is_none()
-        {
+        let finish = |added| unsafe { arena.finish_extending(object, added, resized.end, placement) };
+        if added.and_then(finish).is_none() {
             // SAFETY: these blocks were taken above, and not handed on.
             rest.inspect(|&(rest, chunk)| unsafe { arena.give_blocks(chunk, rest) });
             return None;

@@ -112,9 +112,8 @@ impl Sampler {
         let (kernel, Some(hugepages)) = (self.shared.kernel, self.hugepages_of(object)) else { return };
         let _ = kernel.populate(Extent::new(hugepages.head.extent().addr, kernel.page_size()));
         // SAFETY: the caller's promise.
-        if hugepages.page_heap.make_small(hugepages.head)
-            && unsafe { kernel.discard(hugepages.window()) }.is_ok()
-        {
+        let discard = || unsafe { kernel.discard(hugepages.window()) };
+        if hugepages.page_heap.make_small(hugepages.head) && discard().is_ok() {
             self.add(history, object, true);
             self.shared.pacer.notice_if(object.len() * BLOCK >= REMAPPABLE);
         }

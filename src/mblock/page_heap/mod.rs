@@ -1,22 +1,20 @@
 //! One node's MBlocks of one backing: its free lists and its address space, each under a lock.
 //!
 //! The address space's lock is taken first. Pages are freed and collapsed with neither held.
-#![allow(unsafe_code, reason = "moves, touches and discards memory")]
+#![allow(unsafe_code, reason = "moves and touches memory")]
+
+mod release;
+mod split;
 
 use super::address_space::{AddressSpace, Place};
 use super::context::Context;
 use super::descriptor::{Placement, State};
-use super::free_lists::{self, FreeLists, RELEASABLE};
+use super::free_lists::{self, FreeLists};
 use super::run::{Run, round_up};
 use crate::meta::{Flag, MBLOCK, Word};
 use crate::sync::{HeldLocks, Mutex};
 use crate::sys::{Backing, Errno, Extent, FallbackCause};
-use crate::tuning::{
-    MAX_GRANULE_APART, MOST_TO_WARM, OVERSHOOT_DIVISOR, OVERSHOOT_FLOOR, RELEASE_PIECE, STARTER,
-};
-
-/// Told of each run just before it goes back, while nothing else can use it.
-pub(crate) type OnRelease<'a> = &'a dyn Fn(Run);
+use crate::tuning::{MAX_GRANULE_APART, MOST_TO_WARM, STARTER};
 
 /// A page heap's figures, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -312,162 +310,6 @@ impl PageHeap {
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
         held.hold(&self.space);
         held.hold(&self.lists);
-    }
-}
-
-/// Splitting and collapsing. These keep contents, and ignore a run that is no longer in this page heap.
-impl PageHeap {
-    /// Whether the pages of a run may go back one by one: not from hugetlb, and not from the reserve.
-    pub fn may_discard(&self, run: Run) -> bool {
-        !self.context.is_hugetlb() && !self.context.hugepages(run).any(|(_, hugepage)| hugepage.is_reserved())
-    }
-
-    fn is_open_thp(&self, hugepages: Run) -> bool {
-        let is_open = |mblock| self.context.owns(mblock) && self.context.state(mblock) != State::Retained;
-        self.context.backing == Backing::Thp
-            && hugepages.indices().step_by(self.context.granule).all(is_open)
-            && self.may_discard(hugepages)
-    }
-
-    /// Marks whole hugepages as split, so that from now on they get only small pages.
-    pub fn make_small(&self, hugepages: Run) -> bool {
-        self.with_space(|space| self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok())
-    }
-
-    /// Moves a split hugepage onto a THP, and says whether it now counts as whole.
-    pub fn collapse(&self, hugepage: Run) -> bool {
-        if !self.with_space(|space| self.is_open_thp(hugepage) && space.advice.set(hugepage, false).is_ok()) {
-            return false;
-        }
-        // Where the call is futile, the advice leaves the work to khugepaged.
-        let is_done =
-            matches!(self.context.kernel().collapse(hugepage.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
-        self.with_space(|space| {
-            let record = self.context.hugepage(hugepage.start);
-            // Another thread may have split it again meanwhile.
-            let is_untouched = self.is_open_thp(hugepage) && !record.is_advised_small.get();
-            if is_untouched {
-                space.advice.set_split(record, !is_done);
-                space.advice.rejoin(hugepage);
-            }
-            is_untouched && is_done
-        })
-    }
-
-    /// Readies an MBlock for `discard` of some of its pages, of which the one at `addr` is the first.
-    pub fn split_at(&self, addr: usize) -> bool {
-        let (context, mblock) = (self.context, addr / MBLOCK);
-        if context.backing != Backing::Thp {
-            return context.backing == Backing::Small;
-        }
-        let record = context.hugepage(mblock);
-        let is_small = (record.is_split() && record.is_advised_small.get())
-            || self.make_small(Run::new(mblock, 1).widened(context.granule));
-        // The kernel may have declined an earlier split, so ask each time.
-        is_small.then(|| context.kernel().split(addr)).is_some()
-    }
-}
-
-/// Giving memory back. A run that is on its way to the kernel is on no list, so only one thread may
-/// call these at a time, and not while the process forks. They return the bytes that went back.
-impl PageHeap {
-    /// Ends a period of `ticks` ticks, and releases the hugepages that the last `window` did not need.
-    pub fn release_idle(&self, ticks: usize, window: usize, on_release: OnRelease<'_>) -> usize {
-        let idle = self.lists.lock().advance(ticks, window);
-        RELEASABLE.into_iter().zip(idle).map(|(list, idle)| self.release_from(list, idle, on_release)).sum()
-    }
-
-    /// Dirty runs may be too short for new requests. This releases those that would take the
-    /// footprint far beyond its highest use.
-    pub fn release_overshoot(&self, on_release: OnRelease<'_>) -> usize {
-        let overshoot = self.with_lists(|lists| {
-            let allowed =
-                lists.most_in_use + lists.most_in_use / OVERSHOOT_DIVISOR + OVERSHOOT_FLOOR / MBLOCK;
-            (lists.in_use + lists.len() - lists.released - lists.free_in_reserve()).saturating_sub(allowed)
-        });
-        self.release(overshoot * MBLOCK, on_release)
-    }
-
-    /// Releases up to `bytes` in whole hugepages.
-    pub fn release(&self, bytes: usize, on_release: OnRelease<'_>) -> usize {
-        let release = |done, list| done + self.release_from(list, (bytes - done) / MBLOCK, on_release);
-        RELEASABLE.into_iter().fold(0, release)
-    }
-
-    fn release_from(&self, list: Placement, limit: usize, on_release: OnRelease<'_>) -> usize {
-        // A thread that frees as fast as this releases must not keep it here.
-        let (mut left, mut released) = (limit.min(self.hints.surplus.get()), 0);
-        let longest = round_up(RELEASE_PIECE / MBLOCK, self.context.granule);
-        while left > 0
-            && let Some((piece, dirty)) =
-                self.with_lists(|lists| lists.take_for_release(list, left.min(longest)))
-        {
-            on_release(piece);
-            // SAFETY: the piece was free, and is on no list now.
-            if !unsafe { self.release_piece(piece) } {
-                break;
-            }
-            (left, released) = (left - piece.len, released + dirty * MBLOCK);
-        }
-        self.count_returned(released)
-    }
-
-    /// # Safety
-    ///
-    /// The caller holds the run, which is whole hugepages, and nothing uses it again.
-    unsafe fn release_piece(&self, run: Run) -> bool {
-        // Discarding keeps the addresses, but fails on locked memory and under some emulators.
-        // SAFETY: the caller's promise.
-        let is_empty =
-            !self.context.is_hugetlb() && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
-        self.with_space(|space| {
-            // SAFETY: the caller's promise.
-            let is_gone = is_empty.then(|| space.retain(run)).is_some() || unsafe { space.unmap(run) };
-            self.with_lists(
-                |lists| if is_gone { lists.in_use -= run.len } else { lists.give(run, State::Dirty) },
-            );
-            is_gone
-        })
-    }
-
-    /// For how many ticks the scavenger has seen an MBlock dirty. `now` is not zero.
-    pub fn ticks_idle(&self, mblock: usize, now: u32) -> u32 {
-        let since = &self.context.descriptor(mblock).idle_since;
-        if since.get() == 0 {
-            since.set(now);
-        }
-        now.wrapping_sub(since.get())
-    }
-
-    /// Releases a dirty MBlock of a hugepage that is partly in use, which splits that.
-    pub fn release_mblock(&self, mblock: usize, on_release: OnRelease<'_>) -> usize {
-        let Some(run) = self.with_lists(|lists| lists.take_dirty_mblock(mblock)) else { return 0 };
-        let (descriptor, idle_since) =
-            (self.context.descriptor(mblock), self.context.descriptor(mblock).idle_since.get());
-        on_release(run);
-        // SAFETY: the MBlock was free, and is on no list now.
-        let is_empty = self.split_at(run.extent().addr)
-            && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
-        if is_empty {
-            descriptor.zeroed.set(true);
-        }
-        self.with_lists(|lists| lists.give(run, if is_empty { State::Released } else { State::Dirty }));
-        // After a failure, the scavenger must not start to wait for it again.
-        descriptor.idle_since.set(idle_since);
-        self.count_returned(if is_empty { MBLOCK } else { 0 })
-    }
-
-    /// Adds to the statistics, also for pages that a layer above has released.
-    pub fn count_returned(&self, bytes: usize) -> usize {
-        self.returned.set(self.returned.get().wrapping_add(bytes));
-        bytes
-    }
-
-    /// Unmaps all retained addresses, for when address space is short.
-    pub fn unmap_retained(&self) {
-        self.with_space(
-            |space| while space.retained.longest().is_some_and(|run| space.unmap_retained(run)) {},
-        );
     }
 }
 

@@ -1,0 +1,62 @@
+//! Splits and collapses a page heap's transparent hugepages.
+//!
+//! All of this keeps contents, and ignores a run that has left the page heap. So a caller need not
+//! hold the memory, and may act on a hint.
+
+use super::PageHeap;
+use crate::mblock::descriptor::State;
+use crate::mblock::run::Run;
+use crate::meta::MBLOCK;
+use crate::sys::{Backing, Errno};
+
+impl PageHeap {
+    /// Whether the pages of a run may go back one by one: not from hugetlb, and not from the reserve.
+    pub fn may_discard(&self, run: Run) -> bool {
+        !self.context.is_hugetlb() && !self.context.hugepages(run).any(|(_, hugepage)| hugepage.is_reserved())
+    }
+
+    fn is_open_thp(&self, hugepages: Run) -> bool {
+        let is_open = |mblock| self.context.owns(mblock) && self.context.state(mblock) != State::Retained;
+        self.context.backing == Backing::Thp
+            && hugepages.indices().step_by(self.context.granule).all(is_open)
+            && self.may_discard(hugepages)
+    }
+
+    /// Marks whole hugepages as split, so that from now on they get only small pages.
+    pub fn make_small(&self, hugepages: Run) -> bool {
+        self.with_space(|space| self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok())
+    }
+
+    /// Moves a split hugepage onto a THP, and says whether it now counts as whole.
+    pub fn collapse(&self, hugepage: Run) -> bool {
+        if !self.with_space(|space| self.is_open_thp(hugepage) && space.advice.set(hugepage, false).is_ok()) {
+            return false;
+        }
+        // Where the call is futile, the advice leaves the work to khugepaged.
+        let is_done =
+            matches!(self.context.kernel().collapse(hugepage.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
+        self.with_space(|space| {
+            let record = self.context.hugepage(hugepage.start);
+            // Another thread may have split it again meanwhile.
+            let is_untouched = self.is_open_thp(hugepage) && !record.is_advised_small.get();
+            if is_untouched {
+                space.advice.set_split(record, !is_done);
+                space.advice.rejoin(hugepage);
+            }
+            is_untouched && is_done
+        })
+    }
+
+    /// Readies an MBlock for `discard` of some of its pages, of which the one at `addr` is the first.
+    pub fn split_at(&self, addr: usize) -> bool {
+        let (context, mblock) = (self.context, addr / MBLOCK);
+        if context.backing != Backing::Thp {
+            return context.backing == Backing::Small;
+        }
+        let record = context.hugepage(mblock);
+        let is_small = (record.is_split() && record.is_advised_small.get())
+            || self.make_small(Run::new(mblock, 1).widened(context.granule));
+        // The kernel may have declined an earlier split, so ask each time.
+        is_small.then(|| context.kernel().split(addr)).is_some()
+    }
+}
