@@ -7,7 +7,7 @@ const MIB: usize = 1 << 20;
 
 /// This much of a node's first THP memory lies on small pages, so that a tiny program stays tiny.
 pub(crate) const STARTER: usize = 4 * MIB;
-/// When the heap outgrows that, its hugepages are collapsed, unless less than this fraction is resident.
+/// When a sparse object outgrows that, hugepages with less than this fraction resident stay small.
 pub(crate) const STARTER_COLLAPSE_DIVISOR: usize = 4;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
@@ -88,7 +88,9 @@ pub(crate) const PEAK_LIFE_MS: u64 = 10_000;
 /// Memory that must go back at once goes in steps of this fraction of the heap, or the minimum.
 pub(crate) const RECLAIM_STEP_DIVISOR: usize = 64;
 pub(crate) const MIN_RECLAIM_STEP: usize = 2 * MIB;
-/// It comes from hugepages with at least this many sixteenths free, in one pass for each figure.
+/// A search that finds too little is not repeated for this many times as long as it took.
+pub(crate) const SEARCH_PAUSE_FACTOR: u64 = 200;
+/// Such memory comes from hugepages with at least this many sixteenths free, in one pass for each figure.
 pub(crate) const RECLAIM_SIXTEENTHS: [usize; 3] = [8, SPLIT_SIXTEENTHS, 0];
 
 // Untouched capacity.

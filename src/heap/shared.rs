@@ -90,8 +90,10 @@ impl Shared {
     pub fn footprint(&self) -> Footprint {
         let (gauges, in_arenas) = (&self.gauges, self.gauges.dirty.get());
         let held = self.mblocks.total(|hints| hints.in_use.get() + hints.free_in_reserve.get());
+        // The objects that were measured may have gone since.
+        let untouched = gauges.untouched.get().min(self.mblocks.total(|hints| hints.split.get()));
         Footprint {
-            used: held.saturating_sub(in_arenas + gauges.released.get() + gauges.untouched.get()),
+            used: held.saturating_sub(in_arenas + gauges.released.get() + untouched),
             slack: self.mblocks.total(|hints| hints.dirty.get()) + in_arenas,
         }
     }

@@ -63,7 +63,12 @@ impl AddressSpace {
     }
 
     /// Maps at least `len` MBlocks. They are retained; or if they are hugetlb, returned as by `map`.
-    pub fn map_step(&mut self, len: usize, place: Place) -> Result<Option<Run>, FallbackCause> {
+    pub fn map_step(
+        &mut self,
+        len: usize,
+        place: Place,
+        placement: Placement,
+    ) -> Result<Option<Run>, FallbackCause> {
         let granule = self.context.granule;
         let least = round_up(len, granule);
         let starting = self.starter == Starter::Due && least <= STARTER / MBLOCK;
@@ -79,7 +84,7 @@ impl AddressSpace {
             Err(_) if generous > least => self.map(least, place),
             result => result,
         }?;
-        self.end_starter();
+        self.end_starter(placement);
         if starting && self.advice.set(run, true).is_ok() {
             self.starter = Starter::InUse(run);
         } else if self.context.backing == Backing::Thp {
@@ -94,8 +99,9 @@ impl AddressSpace {
         Ok(None)
     }
 
-    /// Moves the starter onto hugepages, apart from those that are nearly empty.
-    pub fn end_starter(&mut self) {
+    /// Moves the starter onto hugepages as the heap outgrows it with memory for `placement`. A
+    /// program that only reserves capacity is still tiny, so its nearly empty hugepages stay small.
+    pub fn end_starter(&mut self, placement: Placement) {
         let Starter::InUse(starter) = core::mem::replace(&mut self.starter, Starter::Over) else { return };
         let (context, kernel) = (self.context, self.context.kernel());
         for (run, hugepage) in context.hugepages(starter).filter(|(_, hugepage)| !hugepage.is_split()) {
@@ -104,10 +110,11 @@ impl AddressSpace {
                 continue;
             }
             let extent = run.extent();
-            let is_huge =
-                kernel.resident(extent).is_none_or(|bytes| bytes >= extent.len / STARTER_COLLAPSE_DIVISOR)
-                    && self.advice.set(run, false).is_ok()
-                    && matches!(kernel.collapse(extent), Ok(()) | Err(Errno(libc::EINVAL)));
+            let is_nearly_empty =
+                || kernel.resident(extent).is_some_and(|bytes| bytes < extent.len / STARTER_COLLAPSE_DIVISOR);
+            let is_huge = !(placement == Placement::Sparse && is_nearly_empty())
+                && self.advice.set(run, false).is_ok()
+                && matches!(kernel.collapse(extent), Ok(()) | Err(Errno(libc::EINVAL)));
             self.advice.set_split(hugepage, !is_huge);
         }
     }
@@ -243,7 +250,7 @@ impl AddressSpace {
     /// Runs a call that, if it succeeds, takes `run` out of the address space.
     fn give_up<R>(&mut self, run: Run, call: impl FnOnce() -> Result<R, Errno>) -> Option<R> {
         // Otherwise advice for the starter could later reach memory that is someone else's.
-        self.end_starter();
+        self.end_starter(Placement::Dense);
         // Let go of the descriptors first: after the call, another page heap may map these addresses.
         let (context, split) = (self.context, self.advice.split);
         context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, false));
@@ -279,7 +286,7 @@ impl AddressSpace {
     /// The caller holds the run, and after success nothing uses its old addresses.
     pub unsafe fn remap(&mut self, old: Run, (len, align): (usize, usize), is_sparse: bool) -> Option<Run> {
         let (context, kernel) = (self.context, self.context.kernel());
-        self.end_starter();
+        self.end_starter(Placement::Dense);
         // Only a single mapping can move, so all of it needs the same advice.
         self.advice.set(old, is_sparse).ok()?;
         if is_sparse {

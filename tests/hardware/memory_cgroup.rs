@@ -17,15 +17,16 @@ guest_tests! {
         // The limit only gives the test a cgroup of its own.
         isolated().in_cgroup("memory.max", "3G").before_start(|| run_on_cpu(0)).run(|| {
             let charged = || read_number("/sys/fs/cgroup/memory.max-3G/memory.current");
-            let (before, _held) = (charged(), survivors(32 * KIB, 48 * MIB, 32));
-            eventually("the charge is gone", || charged() < before + 12 * MIB);
+            let (before, held) = (charged(), survivors(32 * KIB, 48 * MIB, 32));
+            let is_small = || charged() < before + 8 * MIB && resident() < 8 * MIB;
+            eventually("the charge is gone", is_small);
             let scans = || read_number(&format!("{KHUGEPAGED}/full_scans"));
             let first = scans();
             eventually("khugepaged has been by", || scans() > first + 1);
-            assert!(charged() < before + 12 * MIB && resident() < 12 * MIB, "{} MiB", resident() / MIB);
+            assert!(is_small(), "{} MiB", resident() / MIB);
 
             // This kernel keeps the page tables of split hugepages, and they would prevent THP faults.
-            drop(_held);
+            drop(held);
             megablock::trim();
             let _dense = objects(32 * KIB, 32 * MIB);
             assert!(on_thp() >= 28 * MIB, "{} MiB", on_thp() / MIB);

@@ -2,7 +2,7 @@
 
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{has_helper_thread, mappings, minor_faults, on_thp, resident, thp_is_enabled};
-use crate::support::limits::ignore_dontneed;
+use crate::support::limits::{forbid, ignore_dontneed};
 use crate::support::{KIB, MIB, eventually, objects, survivors};
 
 #[test]
@@ -34,6 +34,7 @@ fn work_in_rounds_takes_next_to_no_faults() {
 #[test]
 fn with_splitting_off_hugepages_stay_whole() {
     isolated().env("MEGABLOCK_SPLIT", "0").run(|| {
+        forbid(libc::SYS_mincore);
         let _held = survivors(32 * KIB, 64 * MIB, 32);
         drop(objects(MIB, 64 * MIB));
         eventually("the whole hugepages are back", || resident() < 72 * MIB);

@@ -35,8 +35,10 @@ pub(super) struct Sample {
 }
 
 impl Sample {
+    /// Another thread may be writing the sample, so this may be no object at all.
     pub fn object(&self) -> Option<Blocks> {
-        Some(Blocks::new(self.start.get(), self.len.get())).filter(|object| object.start != 0)
+        Some(Blocks::new(self.start.get(), self.len.get()))
+            .filter(|object| object.start != 0 && object.len() != 0)
     }
 
     pub fn percent(&self) -> Option<usize> {

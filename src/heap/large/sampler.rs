@@ -6,7 +6,7 @@ use crate::heap::arenas::Arenas;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::collapse::collapse_if_dense;
 use crate::heap::shared::Shared;
-use crate::mblock::{PageHeap, Run};
+use crate::mblock::{PageHeap, Run, State};
 use crate::meta::MBLOCK;
 use crate::sys::{Backing, Extent};
 use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SAMPLE_WINDOW, SETTLED_PERCENT, SPARSE_PERCENT};
@@ -78,7 +78,12 @@ impl Sampler {
             && let Some(page_heap) = self.shared.mblocks.page_heap_of(mblock)
         {
             let hugepage = Run::new(mblock, 1).widened(page_heap.context.granule);
-            if page_heap.context.hugepage(mblock).is_split() {
+            // Where the scavenger may be releasing pages, the collapse is left to it.
+            let is_left_alone = |mblock| {
+                page_heap.context.state(mblock) == State::InUse
+                    && self.shared.page_map.chunk(mblock).is_none_or(|chunk| !chunk.has_idle.get())
+            };
+            if page_heap.context.hugepage(mblock).is_split() && hugepage.indices().all(is_left_alone) {
                 let resident = kernel.resident(hugepage.extent()).unwrap_or(hugepage.extent().len);
                 collapse_if_dense(self.arenas, page_heap, hugepage, resident);
             }

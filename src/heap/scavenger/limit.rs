@@ -2,11 +2,13 @@
 //!
 //! Threads share it with no lock. A race makes one check early or late.
 
+use core::ops::Range;
+
 use crate::heap::shared::Footprint;
 use crate::meta::{U64, Word};
 use crate::tuning::{
     CGROUP_PERCENT, GROWTH_SLACK_FLOOR, LIMIT_REFRESH_MS, MIN_RECLAIM_STEP, NEAR_LIMIT_PERCENT,
-    OVERSHOOT_DIVISOR, PEAK_LIFE_MS, RECLAIM_STEP_DIVISOR,
+    OVERSHOOT_DIVISOR, PEAK_LIFE_MS, RECLAIM_STEP_DIVISOR, SEARCH_PAUSE_FACTOR, TICK_MS,
 };
 
 pub(super) const NO_LIMIT: usize = usize::MAX;
@@ -17,6 +19,24 @@ pub(super) struct Excess {
     pub bytes: usize,
     /// Whether the limit demands it. Otherwise the heap has grown past memory that it could not use.
     pub is_for_limit: bool,
+}
+
+/// The slack that was left when a search found nothing more. Frees may empty pages without adding to
+/// the slack, so it expires.
+#[derive(Default)]
+struct Floor {
+    slack: Word,
+    until_ms: U64,
+}
+
+impl Floor {
+    /// The floor follows the slack down, so that what is freed later counts in full.
+    fn is_exceeded(&self, slack: usize, step: usize, now_ms: u64) -> bool {
+        if slack < self.slack.get() {
+            self.slack.set(slack);
+        }
+        slack >= step + if now_ms < self.until_ms.get() { self.slack.get() } else { 0 }
+    }
 }
 
 #[derive(Default)]
@@ -31,8 +51,8 @@ pub(super) struct Limit {
     peak: Word,
     peak_ms: U64,
     most_used: Word,
-    /// The slack that was left when nothing more could be released, or zero.
-    floor: Word,
+    /// For searches after growth, and for the more thorough ones that the limit demands.
+    floors: [Floor; 2],
 }
 
 impl Limit {
@@ -73,31 +93,28 @@ impl Limit {
         if footprint.used > self.most_used.get() {
             self.most_used.set(footprint.used);
         }
-        if slack < self.floor.get() {
-            self.floor.set(slack);
-        }
         let step = (resident / RECLAIM_STEP_DIVISOR).max(MIN_RECLAIM_STEP);
-        if slack < self.floor.get() + step {
-            return None;
-        }
+        let [may_search, may_press] =
+            self.floors.each_ref().map(|floor| floor.is_exceeded(slack, step, now_ms));
         // The rest of the process may need as much as the heap had a moment ago, so the heap keeps
         // only half of what that leaves.
         let allowed = self.bytes().saturating_sub(self.peak.get()) / 2;
-        if slack > allowed {
+        if may_press && slack > allowed {
             return Some(Excess { bytes: (slack - allowed).max(step), is_for_limit: true });
         }
         let highest = self.most_used.get() + self.most_used.get() / OVERSHOOT_DIVISOR + GROWTH_SLACK_FLOOR;
-        (has_grown && resident > highest).then(|| Excess { bytes: resident - highest, is_for_limit: false })
+        (has_grown && may_search && resident > highest)
+            .then(|| Excess { bytes: resident - highest, is_for_limit: false })
     }
 
-    /// Notes that none of this much slack can be released, so that it is not searched again and again.
-    pub fn note_exhausted(&self, slack: usize) {
-        self.floor.set(slack);
-    }
-
-    /// Frees may empty pages without adding to the slack, so each tick allows another search.
-    pub fn forget_floor(&self) {
-        self.floor.set(0);
+    /// Notes that a search for `excess`, during `search_ms`, could release none of this much slack.
+    /// The next one waits for more slack, or for many times as long as this one took.
+    pub fn note_exhausted(&self, excess: Excess, slack: usize, search_ms: Range<u64>) {
+        let pause_ms = ((search_ms.end - search_ms.start) * SEARCH_PAUSE_FACTOR).max(TICK_MS);
+        for floor in self.floors.iter().take(1 + usize::from(excess.is_for_limit)) {
+            floor.slack.set(slack);
+            floor.until_ms.set(search_ms.end + pause_ms);
+        }
     }
 }
 
@@ -118,8 +135,14 @@ mod tests {
         assert_eq!(excess(&limit, 0, 100, false), None);
         assert_eq!(excess(&limit, 280, 0, true), None);
         assert_eq!(excess(&limit, 0, 280, false), Some((270, true)));
-        limit.note_exhausted(50 * MIB);
+        // A search after growth leaves what the limit's would release.
+        limit.note_exhausted(Excess { bytes: 1, is_for_limit: false }, 50 * MIB, 0..0);
+        assert_eq!(excess(&limit, 200, 51, false), Some((41, true)));
+        limit.note_exhausted(Excess { bytes: 1, is_for_limit: true }, 50 * MIB, 0..10);
         assert_eq!(excess(&limit, 200, 51, false), None);
+        let later =
+            |now_ms| limit.excess(Footprint { used: 200 * MIB, slack: 51 * MIB }, false, now_ms).is_some();
+        assert_eq!([10 * SEARCH_PAUSE_FACTOR, 20 * SEARCH_PAUSE_FACTOR].map(later), [false, true]);
     }
 
     #[test]

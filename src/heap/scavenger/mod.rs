@@ -172,8 +172,6 @@ impl Scavenger {
             self.caches.close_all(if is_fragmented { FREES_TO_BYPASS } else { 0 });
             // In a fragmented heap any free may empty a page. In another, only more slack is news.
             shared.gauges.settled.set(if is_fragmented { 0 } else { dirty });
-            self.limit.forget_floor();
-            state.reclaim = Reclaim::default();
         }
         let opened = shared.mblocks.total(|hints| hints.opened.get());
         state.for_hugepages.update(opened, started_ms);
@@ -254,12 +252,18 @@ impl Scavenger {
         }
     }
 
-    fn reclaim(&self, state: &mut State, Excess { bytes, is_for_limit }: Excess) {
-        let left = bytes.saturating_sub(self.release_hugepages(state, bytes));
-        if left > 0
-            && !(self.policy.may_split && state.reclaim.release(self.arenas, state.now, left, is_for_limit))
-        {
-            self.limit.note_exhausted(self.shared.footprint().slack);
+    fn reclaim(&self, state: &mut State, excess: Excess) {
+        let left = excess.bytes.saturating_sub(self.release_hugepages(state, excess.bytes));
+        let started_ms = self.shared.kernel.now_ms();
+        let mut search = || {
+            self.policy.may_split && state.reclaim.release(self.arenas, state.now, left, excess.is_for_limit)
+        };
+        if left > 0 && !search() {
+            self.limit.note_exhausted(
+                excess,
+                self.shared.footprint().slack,
+                started_ms..self.shared.kernel.now_ms(),
+            );
         }
     }
 

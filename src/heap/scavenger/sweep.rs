@@ -138,6 +138,13 @@ impl Reclaim {
     /// Releases at least `goal` bytes, going on from where it stopped, and says whether it could.
     /// Unless it `is_pressed`, it leaves hugepages that a normal walk would never split.
     pub fn release(&mut self, arenas: &Arenas, now: u32, mut goal: usize, is_pressed: bool) -> bool {
+        // Pages may have been freed behind the cursor, so only a search from the start can fail.
+        let is_resumed = (self.cursor, self.pass) != (0, 0);
+        self.search(arenas, now, &mut goal, is_pressed)
+            || (is_resumed && self.search(arenas, now, &mut goal, is_pressed))
+    }
+
+    fn search(&mut self, arenas: &Arenas, now: u32, goal: &mut usize, is_pressed: bool) -> bool {
         let age = Age { now, needed: 0 };
         while let Some(&least) =
             RECLAIM_SIXTEENTHS.get(self.pass).filter(|&&least| is_pressed || least >= SPLIT_SIXTEENTHS)
@@ -146,10 +153,10 @@ impl Reclaim {
                 visit.mark();
                 let Survey { idle, released, .. } = visit.survey();
                 if idle > 0 && sixteenths(idle + released, visit.len()) >= least {
-                    goal = goal.saturating_sub(visit.release());
+                    *goal = goal.saturating_sub(visit.release());
                     visit.record().collapse_after.set(now + COLLAPSE_DELAY_TICKS);
                 }
-                if goal == 0 {
+                if *goal == 0 {
                     return true;
                 }
             }

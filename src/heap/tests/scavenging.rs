@@ -149,6 +149,17 @@ fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
 }
 
 #[test]
+fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
+    with_thread(|kernel, _, thread| {
+        kernel.machine().memory_limit = 700 * MBLOCK;
+        let objects = filled(thread, 32 * KIB, 12_000);
+        free(thread, 32 * KIB, objects.into_iter().step_by(5));
+        filled(thread, 100 * KIB, 3200);
+        assert!(charged(kernel).0 < 640, "{:?}", charged(kernel));
+    });
+}
+
+#[test]
 fn a_reserve_protects_its_own_bytes_and_no_others() {
     with_thread(|kernel, heap, thread| {
         heap.mblocks.reserve(16 * MBLOCK, Backing::Thp);

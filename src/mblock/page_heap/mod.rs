@@ -120,7 +120,7 @@ impl PageHeap {
                 if let Some(run) = self.take_or_open(space, self.effective(wanted), len, align) {
                     return Ok(run);
                 }
-                self.map_step(space, len, Place::Aligned(align))?;
+                self.map_step(space, len, Place::Aligned(align), wanted)?;
                 self.hints.is_starting.set(space.is_starting());
             }
         })?;
@@ -172,8 +172,14 @@ impl PageHeap {
         })
     }
 
-    fn map_step(&self, space: &mut AddressSpace, len: usize, place: Place) -> Result<(), FallbackCause> {
-        if let Some(hugetlb) = space.map_step(len, place)? {
+    fn map_step(
+        &self,
+        space: &mut AddressSpace,
+        len: usize,
+        place: Place,
+        placement: Placement,
+    ) -> Result<(), FallbackCause> {
+        if let Some(hugetlb) = space.map_step(len, place, placement)? {
             self.open(space, hugetlb, Placement::Dense, 0);
         }
         Ok(())
@@ -195,7 +201,7 @@ impl PageHeap {
             }
         });
         if reach < part.end() {
-            self.map_step(space, part.end() - reach, Place::At(reach)).ok()?;
+            self.map_step(space, part.end() - reach, Place::At(reach), placement).ok()?;
         }
         loop {
             let end = self.lists.lock().run_at(like, from).map_or(from, Run::end);
@@ -283,7 +289,7 @@ impl PageHeap {
     }
 
     pub(super) fn end_starter(&self) {
-        self.with_space(AddressSpace::end_starter);
+        self.with_space(|space| space.end_starter(Placement::Dense));
     }
 
     /// Faults in `len` MBlocks, a whole number of granules. They are never released or split.
