@@ -66,8 +66,8 @@ impl Megablock {
 
     /// A soft limit on the heap's resident bytes (`MEGABLOCK_LIMIT`). Zero or `usize::MAX` is no limit.
     ///
-    /// The default is 90% of the lowest memory limit of the process's cgroups. Near the limit, the
-    /// heap gives free memory back at once. The limit never fails an allocation.
+    /// The default is 90% of the lowest memory limit of the process's cgroups, or none on hugetlb pages.
+    /// Near the limit, the heap gives free memory back at once. The limit never fails an allocation.
     ///
     /// ```
     /// #[global_allocator]

@@ -95,7 +95,9 @@ impl Scavenger {
             is_watching: false,
             settled_slack: 0,
         };
-        let (shared, limit, state) = (arenas.shared, Limit::new(policy.limit), Mutex::new(state));
+        // A memory cgroup does not count hugetlb pages, so such a heap may well be larger than its limit.
+        let limit = Limit::new(policy.limit.or(arenas.shared.backing.hugetlb_size().map(|_| NO_LIMIT)));
+        let (shared, state) = (arenas.shared, Mutex::new(state));
         Self { shared, arenas, large, caches, policy, limit, last_tick_ms: U64::default(), state }
     }
 

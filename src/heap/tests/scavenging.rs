@@ -160,6 +160,19 @@ fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
 }
 
 #[test]
+fn a_hugetlb_heap_keeps_its_pages_whatever_the_memory_cgroup_allows() {
+    Simulated::run(&[0], |kernel| {
+        kernel.machine().memory_limit = 16 * MBLOCK;
+        let policy = Policy { may_split: true, limit: None, start_helper: || true };
+        let heap = Heap::new(MBlocks::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
+        let thread = Thread::new(heap).unwrap();
+        wait(kernel, heap, 2000);
+        free(thread, 8 * MBLOCK, filled(thread, 8 * MBLOCK, 8));
+        assert!(heap.scavenger.limit().is_none() && footprint(heap) >= 64);
+    });
+}
+
+#[test]
 fn a_reserve_protects_its_own_bytes_and_no_others() {
     with_thread(|kernel, heap, thread| {
         heap.mblocks.reserve(16 * MBLOCK, Backing::Thp);
