@@ -42,7 +42,7 @@ pub(crate) const WORTH_A_CHILDS_HELPER: usize = 16 * MIB;
 /// Free memory may not suit new requests. When the heap grows past it, some goes back at once, rather
 /// than let the heap exceed its highest use by more than this fraction and a floor. The floor is lower
 /// for whole hugepages than for pages that need a split.
-pub(crate) const OVERSHOOT_DIVISOR: usize = 8;
+pub(crate) const OVERSHOOT_DIVISOR: usize = 5;
 pub(crate) const OVERSHOOT_FLOOR: usize = 8 * MIB;
 pub(crate) const GROWTH_SLACK_FLOOR: usize = 32 * MIB;
 /// The most that one system call releases, which bounds how long the kernel holds its own locks.

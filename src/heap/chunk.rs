@@ -74,15 +74,27 @@ impl Chunk {
         Blocks::new(self.mblock.get() as usize * BLOCKS_PER_MBLOCK + within.start, within.len())
     }
 
-    /// The lowest `len` free blocks at a multiple of `align`.
-    pub fn first_fit(&self, len: usize, align: usize) -> Option<Blocks> {
-        if usize::from(self.longest.get()) < len {
+    /// Marks the lowest `len` free blocks at a multiple of `align` as used. Returns them, and the
+    /// length of the longest free run after that. One pass over the runs finds both.
+    #[inline]
+    pub fn take_first_fit(&self, len: usize, align: usize) -> Option<(Blocks, usize)> {
+        let (longest, mut runs, mut longest_before) = (self.longest.get().into(), self.free_blocks.runs(), 0);
+        if longest < len {
             return None;
         }
-        self.free_blocks.runs().find_map(|run| {
+        let (run, start) = runs.find_map(|run| {
             let start = round_up(run.start, align);
-            (start + len <= run.end).then(|| self.blocks(start..start + len))
-        })
+            let fits = start + len <= run.end;
+            longest_before = longest_before.max(if fits { start - run.start } else { run.len() });
+            fits.then_some((run, start))
+        })?;
+        let longest = if run.len() == longest {
+            runs.fold(longest_before.max(run.end - start - len), |most, run| most.max(run.len()))
+        } else {
+            longest
+        };
+        self.free_blocks.flip(start..start + len);
+        Some((self.blocks(start..start + len), longest))
     }
 
     pub fn is_free(&self, blocks: Blocks) -> bool {

@@ -44,26 +44,25 @@ pub(in crate::heap) struct Taken {
 
 impl LockedArena<'_> {
     /// Takes blocks from a chunk, or else from the free lists.
+    #[inline]
     pub fn take_blocks(&mut self, request: Request) -> Option<Taken> {
-        self.take_from_chunk(request).or_else(|| {
-            let (shared, last_tail) = (self.shared, self.state.last_tail[request.placement as usize]);
-            let after_last_tail = self.free_end_of(last_tail, request).and_then(|(_, overlap)| {
-                shared.mblocks.extend(
-                    last_tail,
-                    (request.len - overlap).div_ceil(BLOCKS_PER_MBLOCK),
-                    Reach::Lists,
-                )
-            });
-            let listed = || {
-                self.arena.node.allocate(
-                    shared.backing,
-                    request.placement,
-                    request.in_mblocks(),
-                    Reach::Lists,
-                )
-            };
-            self.take_from_run(request, after_last_tail.or_else(listed)?)
-        })
+        self.take_from_chunk(request).or_else(|| self.take_from_lists(request))
+    }
+
+    #[inline(never)]
+    fn take_from_lists(&mut self, request: Request) -> Option<Taken> {
+        let (shared, last_tail) = (self.shared, self.state.last_tail[request.placement as usize]);
+        let after_last_tail = self.free_end_of(last_tail, request).and_then(|(_, overlap)| {
+            shared.mblocks.extend(
+                last_tail,
+                (request.len - overlap).div_ceil(BLOCKS_PER_MBLOCK),
+                Reach::Lists,
+            )
+        });
+        let listed = || {
+            self.arena.node.allocate(shared.backing, request.placement, request.in_mblocks(), Reach::Lists)
+        };
+        self.take_from_run(request, after_last_tail.or_else(listed)?)
     }
 
     /// Like `take_blocks`, with a run that the caller got while the lock was dropped.
@@ -79,11 +78,13 @@ impl LockedArena<'_> {
         Some(taken)
     }
 
+    #[inline]
     fn take_from_chunk(&mut self, Request { len, align, placement }: Request) -> Option<Taken> {
         let chunks =
             Some(&self.state.chunks[placement as usize]).filter(|_| len.max(align) < BLOCKS_PER_MBLOCK)?;
-        let (chunk, blocks) = chunks.find(len, |chunk| Some((chunk, chunk.first_fit(len, align)?)))?;
-        Some(Taken { blocks, fresh: [self.mark_used(chunk, blocks); 2] })
+        let (chunk, (blocks, longest)) =
+            chunks.find(len, |chunk| Some((chunk, chunk.take_first_fit(len, align)?)))?;
+        Some(Taken { blocks, fresh: [self.note_taken(chunk, blocks, longest); 2] })
     }
 
     /// The chunk at `mblock`, if the request can start in its free end, and with how many blocks.
@@ -167,10 +168,16 @@ impl LockedArena<'_> {
 
     /// Marks free blocks as used, and says whether they hold only zeroes.
     pub fn mark_used(&mut self, chunk: &'static Chunk, blocks: Blocks) -> bool {
+        self.note_taken(chunk, blocks, chunk.take(blocks.within_mblock()))
+    }
+
+    /// The rest of `mark_used`, once the chunk has marked the blocks and has this `longest` free run.
+    #[inline]
+    pub(super) fn note_taken(&mut self, chunk: &'static Chunk, blocks: Blocks, longest: usize) -> bool {
         let (within, fresh_from) = (blocks.within_mblock(), usize::from(chunk.fresh_from.get()));
         chunk.fresh_from.set(fresh_from.max(within.end) as u16);
         self.count_free(chunk, -((blocks.len() * BLOCK) as isize));
-        self.relist_chunk(chunk, chunk.take(within.clone()));
+        self.relist_chunk(chunk, longest);
         let released = self.note_use(chunk, within.clone());
         within.start >= fresh_from || released == within.len()
     }

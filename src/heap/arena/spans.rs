@@ -92,9 +92,9 @@ impl LockedArena<'_> {
     /// Otherwise a heap that grows again would leave gaps in every hugepage, and none would be collapsed.
     #[cold]
     fn span_in_gap(&mut self, chunk: &'static Chunk, class: Class) -> Option<&'static Span> {
-        let blocks =
-            chunk.first_fit(class.shape().blocks.into(), 1).filter(|_| chunk.released.count() > 0)?;
-        self.mark_used(chunk, blocks);
+        let (blocks, longest) =
+            (chunk.released.count() > 0).then(|| chunk.take_first_fit(class.shape().blocks.into(), 1))??;
+        self.note_taken(chunk, blocks, longest);
         // SAFETY: the blocks were just taken, for this.
         unsafe { self.add_span(class, blocks) }
     }
