@@ -7,8 +7,10 @@ const MIB: usize = 1 << 20;
 
 /// This much of a node's first THP memory lies on small pages, so that a tiny program stays tiny.
 pub(crate) const STARTER: usize = 4 * MIB;
-/// When a sparse object outgrows that, hugepages with less than this fraction resident stay small.
-pub(crate) const STARTER_COLLAPSE_DIVISOR: usize = 4;
+/// With less than this fraction resident, the starter grows for new chunks, up to the maximum. When a
+/// sparse object outgrows it, its hugepages that are as empty stay small.
+pub(crate) const NEARLY_EMPTY_DIVISOR: usize = 4;
+pub(crate) const MAX_STARTER: usize = 16 * MIB;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
 pub(crate) const MIN_STEP: usize = 16 * MIB;

@@ -12,7 +12,7 @@ use super::run::{Run, round_up};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
-    HUGETLB_STEP_DIVISOR, MAX_STEP, MIN_STEP, STARTER, STARTER_COLLAPSE_DIVISOR, STEP_DIVISOR,
+    HUGETLB_STEP_DIVISOR, MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, STARTER, STEP_DIVISOR,
     WORTH_UNMAPPING,
 };
 
@@ -71,7 +71,7 @@ impl AddressSpace {
     ) -> Result<Option<Run>, FallbackCause> {
         let granule = self.context.granule;
         let least = round_up(len, granule);
-        let starting = self.starter == Starter::Due && least <= STARTER / MBLOCK;
+        let starting = least <= STARTER / MBLOCK && (self.starter == Starter::Due || self.is_still_tiny(len));
         let step = if starting {
             STARTER / MBLOCK
         } else if self.context.is_hugetlb() {
@@ -84,10 +84,12 @@ impl AddressSpace {
             Err(_) if generous > least => self.map(least, place),
             result => result,
         }?;
-        self.end_starter(placement);
-        if starting && self.advice.set(run, true).is_ok() {
-            self.starter = Starter::InUse(run);
+        let before =
+            if let Starter::InUse(starter) = self.starter { starter } else { Run::new(run.start, 0) };
+        if starting && before.end() == run.start && self.advice.set(run, true).is_ok() {
+            self.starter = Starter::InUse(Run::between(before.start, run.end()));
         } else if self.context.backing == Backing::Thp {
+            self.end_starter(placement);
             // SAFETY: the run was just mapped.
             unsafe { self.context.kernel().keep_mergeable(Run::new(run.start, granule).extent()) };
         }
@@ -97,6 +99,18 @@ impl AddressSpace {
         self.context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::Retained));
         self.retained.insert(run);
         Ok(None)
+    }
+
+    /// Whether the starter may grow for `len` more MBlocks. Each arena takes chunks of its own, so a
+    /// few busy threads use it up with next to nothing in it.
+    fn is_still_tiny(&self, len: usize) -> bool {
+        matches!(self.starter, Starter::InUse(starter)
+            if len == 1 && starter.len < MAX_STARTER / MBLOCK && self.is_nearly_empty(starter))
+    }
+
+    fn is_nearly_empty(&self, run: Run) -> bool {
+        let resident = self.context.kernel().resident(run.extent());
+        resident.is_some_and(|bytes| bytes < run.extent().len / NEARLY_EMPTY_DIVISOR)
     }
 
     /// Moves the starter onto hugepages as the heap outgrows it with memory for `placement`. A
@@ -109,12 +123,9 @@ impl AddressSpace {
                 hugepage.has_page_table.set(true);
                 continue;
             }
-            let extent = run.extent();
-            let is_nearly_empty =
-                || kernel.resident(extent).is_some_and(|bytes| bytes < extent.len / STARTER_COLLAPSE_DIVISOR);
-            let is_huge = !(placement == Placement::Sparse && is_nearly_empty())
+            let is_huge = !(placement == Placement::Sparse && self.is_nearly_empty(run))
                 && self.advice.set(run, false).is_ok()
-                && matches!(kernel.collapse(extent), Ok(()) | Err(Errno(libc::EINVAL)));
+                && matches!(kernel.collapse(run.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
             self.advice.set_split(hugepage, !is_huge);
         }
     }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::sys::FallbackCause;
 use crate::testing::{Simulated, drive_mblocks, for_each_seed};
-use crate::tuning::IDLE_TICKS;
+use crate::tuning::{IDLE_TICKS, MAX_STARTER, STARTER};
 
 const GIB: usize = 1 << 30;
 
@@ -52,6 +52,24 @@ impl Rig {
 #[test]
 fn random_operations_agree_with_the_model() {
     for_each_seed(300, 1500, drive_mblocks);
+}
+
+#[test]
+fn nearly_empty_chunks_stay_on_small_pages_up_to_a_bound_and_full_ones_do_not() {
+    for (touched, small) in [(16 << 10, MAX_STARTER), (MBLOCK, STARTER)] {
+        with_rig(&[0], Backing::Thp, |rig| {
+            let take_and_touch = || {
+                let addr = rig.take(1).extent().addr;
+                // SAFETY: the MBlock was just taken.
+                unsafe { (addr as *mut u8).write_bytes(1, touched) };
+                rig.page_heap().audit();
+                rig.kernel.machine().charged()
+            };
+            let count = small / MBLOCK;
+            assert_eq!((0..count).map(|_| take_and_touch()).last(), Some((count * touched, 0)));
+            assert_eq!(take_and_touch(), (small + 2 * MBLOCK, small + 2 * MBLOCK));
+        });
+    }
 }
 
 #[test]

@@ -37,7 +37,10 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
         return Some(heap);
     }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
-    let kernel = || if settings.background { Linux::detect() } else { Linux::detect().without_polling() };
+    let kernel = || {
+        let kernel = if settings.background { Linux::detect() } else { Linux::detect().without_polling() };
+        if settings.split { kernel } else { kernel.without_mincore() }
+    };
     let mblocks = MBlocks::new(KERNEL.get_or_init(kernel))?;
     let start_helper = if settings.background { helper::start } else { || false };
     let policy = Policy { may_split: settings.split, limit: settings.limit, start_helper };

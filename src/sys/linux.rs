@@ -45,6 +45,11 @@ impl Linux {
         Self { fixed_limit: Some(cgroup::memory_limit().unwrap_or(usize::MAX)), ..self }
     }
 
+    /// For a program that has turned splitting off, as one does whose own filter kills on `mincore`.
+    pub fn without_mincore(self) -> Self {
+        Self { avoids_mincore: true, ..self }
+    }
+
     /// A seccomp filter can come at any time, so the test is repeated wherever its cost does not show:
     /// once in each step of the coarse clock, and before each whole hugepage.
     fn check_discard(&self, len: usize) -> Result<(), Errno> {
