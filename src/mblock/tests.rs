@@ -65,8 +65,7 @@ fn nearly_empty_chunks_stay_on_small_pages_up_to_a_bound_and_full_ones_do_not() 
                 rig.page_heap().audit();
                 rig.kernel.machine().charged()
             };
-            let count = small / MBLOCK;
-            assert_eq!((0..count).map(|_| take_and_touch()).last(), Some((count * touched, 0)));
+            (1..=small / MBLOCK).for_each(|count| assert_eq!(take_and_touch(), (count * touched, 0)));
             assert_eq!(take_and_touch(), (small + 2 * MBLOCK, small + 2 * MBLOCK));
         });
     }

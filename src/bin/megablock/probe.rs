@@ -43,6 +43,8 @@ pub fn ask<T: DeserializeOwned>(
         .arg("probe")
         .args(arguments)
         .envs([("MEGABLOCK_PAGES", pages.name()), ("MEGABLOCK_RESERVE", reserve)])
+        // A trial is of one backing, so no buffer may be sampled on small pages.
+        .env("MEGABLOCK_SPLIT", "0")
         .envs([("MEGABLOCK_STATS", "0"), ("MEGABLOCK_BACKGROUND", "0")])
         .stdout(Stdio::piped())
         .spawn()

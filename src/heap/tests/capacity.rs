@@ -21,6 +21,21 @@ fn reserved_buffers_cost_little_and_filled_ones_beside_them_get_hugepages() {
 }
 
 #[test]
+fn no_sample_leaves_a_reserve_that_has_room() {
+    with_thread(|kernel, heap, thread| {
+        heap.mblocks.reserve(32 * MBLOCK, Backing::Thp);
+        for size in [40_000, MBLOCK, 5 * MBLOCK] {
+            reserved(thread, size, 3);
+        }
+        for object in filled(thread, 20_000, 20) {
+            touch(resize(thread, object, 20_000, 40_000), 40_000);
+        }
+        let (all, huge) = kernel.machine().charged();
+        assert_eq!((all - huge, kernel.machine().mapped(Backing::Thp)), (0, 32 * MBLOCK));
+    });
+}
+
+#[test]
 fn buffers_that_are_filled_later_get_hugepages_in_the_end() {
     with_thread(|kernel, heap, thread| {
         let buffers = reserved(thread, 700_000, 100);
