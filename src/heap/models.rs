@@ -182,21 +182,26 @@ fn sweep_against_a_cached_buffer() {
     });
 }
 
-/// Frees the neighbours of one object, and runs `meanwhile` while the scavenger releases their pages.
-fn against_a_split(world: &World, layout: Layout, meanwhile: fn(&World, Thread, Layout, usize)) {
+/// Frees the neighbour of one object, and runs `meanwhile` while the scavenger releases its pages.
+/// What that returns is held until the scavenger is done.
+fn against_a_split(
+    world: &World,
+    layout: Layout,
+    meanwhile: fn(&World, Thread, Layout, usize) -> Vec<usize>,
+) {
     let thread = Thread { is_exiting: true, ..world.thread() };
     let [survivor, neighbour] = [(); 2].map(|()| world.alloc(thread, layout));
     world.free(thread, neighbour, layout);
     let scavenging = world.spawn(|world| world.heap.scavenger.release_free_pages());
-    meanwhile(world, thread, layout, survivor);
+    let held = meanwhile(world, thread, layout, survivor);
     scavenging.join().unwrap();
+    world.heap.audit();
+    held.into_iter().for_each(|object| world.free(thread, object, layout));
 }
 
 /// The new object must keep its contents, though its page was idle when the scavenger looked.
-fn allocate_beside(world: &World, thread: Thread, layout: Layout, survivor: usize) {
-    let object = world.alloc(thread, layout);
-    world.free(thread, survivor, layout);
-    world.free(thread, object, layout);
+fn allocate_beside(world: &World, thread: Thread, layout: Layout, survivor: usize) -> Vec<usize> {
+    vec![survivor, world.alloc(thread, layout)]
 }
 
 #[test]
@@ -217,6 +222,9 @@ fn split_of_a_hugepage_against_allocation() {
 #[test]
 fn split_against_the_last_free() {
     explore(|world| {
-        against_a_split(world, PAGE, |world, thread, layout, last| world.free(thread, last, layout))
+        against_a_split(world, PAGE, |world, thread, layout, last| {
+            world.free(thread, last, layout);
+            Vec::new()
+        })
     });
 }
