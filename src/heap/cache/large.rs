@@ -96,13 +96,7 @@ impl LargeCache {
         let Some((slot, word)) = self.find(len) else {
             let victim = usize::from(self.next_victim.get()) % LARGE_CACHE_SLOTS;
             self.next_victim.set(victim as u8 + 1);
-            let slot = &self.slots[victim];
-            // Only the owner puts an object in a slot, so one that has none needs no swap.
-            if slot.load(Relaxed) < START {
-                slot.store(len, Relaxed);
-            } else {
-                self.reset_slot(slot, len);
-            }
+            self.reset_slot(&self.slots[victim], len);
             return false;
         };
         let holding = object.start * START + word % START;
