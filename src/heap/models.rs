@@ -228,3 +228,15 @@ fn split_against_the_last_free() {
         })
     });
 }
+
+#[test]
+fn split_against_an_allocation_and_the_last_frees() {
+    fn allocate_and_free_all(world: &World, thread: Thread, layout: Layout, survivor: usize) -> Vec<usize> {
+        let held = allocate_beside(world, thread, layout, survivor);
+        held.into_iter().for_each(|object| world.free(thread, object, layout));
+        Vec::new()
+    }
+    explore(|world| against_a_split(world, PAGE, allocate_and_free_all));
+    explore(|world| against_a_split(world, BUFFER, allocate_and_free_all));
+    explore(|world| against_a_split(world, HALF, allocate_and_free_all));
+}
