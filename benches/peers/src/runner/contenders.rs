@@ -41,6 +41,7 @@ pub const ALL: &[Contender] = &[
     },
     plain("jemalloc", "on-jemalloc"),
     Contender { setting: Some((JEMALLOC_SETTINGS, "thp:always")), ..plain("jemalloc-thp", "on-jemalloc") },
+    plain("rusty_alloc", "on-rusty-alloc"),
     plain("snmalloc", "on-snmalloc"),
     plain("tcmalloc", "on-tcmalloc"),
     Contender {

@@ -8,6 +8,7 @@ mod latency;
 mod objects;
 mod programs;
 mod services;
+mod shuffled;
 mod threads;
 
 use fastrand::Rng;
@@ -69,9 +70,11 @@ const fn service(name: &'static str, run: fn() -> u64) -> Workload {
 pub const ALL: &[Workload] = &[
     timed("churn", objects::churn),
     timed("churn-big-heap", objects::churn_big_heap),
+    timed("shuffled-frees", shuffled::frees),
     timed("trees", objects::trees),
     timed("string-maps", objects::string_maps),
     timed("producer-consumer", threads::producer_consumer),
+    timed("handed-buffers", threads::handed_buffers),
     timed("inherit", threads::inherit),
     timed("medium-buffers", buffers::medium),
     timed("large-buffers", buffers::large),

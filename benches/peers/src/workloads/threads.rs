@@ -35,3 +35,20 @@ pub fn inherit() -> u64 {
     };
     (0..100).map(generation).sum()
 }
+
+/// Buffers of 40 KiB to 1 MiB, each of its own length, with a header and a trailer.
+pub fn handed_buffers() -> u64 {
+    let (sender, receiver) = mpsc::sync_channel::<Vec<Vec<u8>>>(4);
+    let consumer = thread::spawn(move || receiver.iter().flatten().map(|buffer| u64::from(buffer[0])).sum());
+    let mut random = Rng::with_seed(10);
+    let mut buffer = |_| {
+        let mut buffer = object(size(&mut random, 15..20).max(40 << 10));
+        buffer.spare_capacity_mut().last_mut().map(|byte| byte.write(1));
+        buffer
+    };
+    for _ in 0..100_000 {
+        sender.send((0..16).map(&mut buffer).collect()).unwrap();
+    }
+    drop(sender);
+    consumer.join().unwrap()
+}
