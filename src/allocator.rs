@@ -145,6 +145,9 @@ pub fn stats() -> Stats {
 /// That happens by itself within about two seconds, so few programs need this. It first empties
 /// every thread's cache. A reserve stays, and so does a hugepage with any object on it.
 ///
+/// In a program that has only one thread, it also does the helper thread's remaining work, which may
+/// split mostly empty hugepages, and ends that thread. So `unshare` can follow.
+///
 /// ```
 /// # #[global_allocator]
 /// # static ALLOC: megablock::Megablock = megablock::Megablock::new();
@@ -153,12 +156,7 @@ pub fn stats() -> Stats {
 /// assert!(megablock::stats().total.cached < 8 << 20);
 /// ```
 pub fn trim() -> usize {
-    let Some(heap) = process::heap() else { return 0 };
-    if let Some(cache) = process::own_cache() {
-        // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
-        unsafe { cache.empty() };
-    }
-    heap.scavenger.trim()
+    process::trim(false)
 }
 
 /// Like [`trim`], and also gives back each free small page of a partly used transparent hugepage.
@@ -167,6 +165,5 @@ pub fn trim() -> usize {
 /// free page, even with [`Megablock::split`] off. hugetlb pages and a reserve are never split.
 #[doc(alias = "malloc_trim")]
 pub fn trim_splitting_hugepages() {
-    trim();
-    process::heap().inspect(|heap| heap.scavenger.release_free_pages());
+    process::trim(true);
 }

@@ -3,8 +3,24 @@
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
+// Locks.
+
+/// How often a thread looks at a lock that is taken. The first figure, a few microseconds, outlasts a
+/// batch of frees. After the second, which outlasts a few page faults, the holder counts as stalled.
+pub(crate) const SHORT_SPIN: u32 = if cfg!(loom) { 0 } else { 200 };
+pub(crate) const LONG_SPIN: u32 = if cfg!(loom) { 0 } else { 2000 };
+/// A thread that has nowhere else to go sleeps this long, and then looks everywhere again.
+pub(crate) const RETRY_MS: u8 = 1;
+
 // Taking memory from the kernel.
 
+/// Records are mapped in steps. The first is small, since `mlockall` counts address space.
+pub(crate) const FIRST_METADATA_STEP: usize = 512 * KIB;
+pub(crate) const METADATA_STEP: usize = MIB;
+/// A node has up to this many page heaps of each backing, each the home of some arenas. More arenas to
+/// each would share a lock more, and fewer would leave more hugepages partly used.
+pub(crate) const MAX_SHARDS: usize = if cfg!(loom) { 2 } else { 36 };
+pub(crate) const ARENAS_PER_SHARD: usize = 8;
 /// This much of a node's first THP memory lies on small pages, so that a tiny program stays tiny.
 pub(crate) const STARTER: usize = 4 * MIB;
 /// With less than this fraction resident, the starter grows for new chunks, up to the maximum. When a
@@ -15,8 +31,12 @@ pub(crate) const MAX_STARTER: usize = 16 * MIB;
 pub(crate) const STEP_DIVISOR: usize = 4;
 pub(crate) const MIN_STEP: usize = 16 * MIB;
 pub(crate) const MAX_STEP: usize = 1024 * MIB;
-/// hugetlb memory is resident as soon as it is mapped, so its steps are much smaller.
-pub(crate) const HUGETLB_STEP_DIVISOR: usize = 64;
+/// hugetlb and locked memory are resident as soon as they are mapped, so their steps are much smaller.
+pub(crate) const RESIDENT_STEP_DIVISOR: usize = 64;
+/// A THP fault that takes longer than this may have compacted memory. If it did, new memory lies on
+/// small pages for the second figure, and the scavenger collapses it.
+pub(crate) const SLOW_FAULT_US: u64 = 1000;
+pub(crate) const STALL_PAUSE_MS: u64 = 2000;
 /// Spans get hugepages of their own only where those are no larger than this.
 pub(crate) const MAX_GRANULE_APART: usize = 2 * MIB;
 /// Hugepages that were split are collapsed as they go back into dense use, up to this much of one
@@ -25,6 +45,8 @@ pub(crate) const MOST_TO_WARM: usize = 64 * MIB;
 /// Changes of advice may take this fraction of `vm.max_map_count`, and half as much again each time
 /// that the heap doubles from there.
 pub(crate) const MAPPINGS_DIVISOR: usize = 16;
+/// Where nodes' mappings interleave, a thread looks this far each way for the addresses of its own.
+pub(crate) const LOCAL_STRETCH: usize = 32 * MIB;
 
 // Giving whole hugepages back.
 
@@ -39,6 +61,8 @@ pub(crate) const WORTH_REGRETTING: usize = 4 * MIB;
 /// The scavenger, and so the helper thread, starts when this much is free. It stops below the second.
 pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
 pub(crate) const WORTH_FINISHING: usize = 2 * MIB;
+/// The longest that a trim waits for the helper thread to end.
+pub(crate) const HELPER_EXIT_MS: u64 = 2000;
 /// A forked child starts a helper thread at once only for this much.
 pub(crate) const WORTH_A_CHILDS_HELPER: usize = 16 * MIB;
 /// Free memory may not suit new requests. When the heap grows past it, some goes back at once, rather
@@ -52,12 +76,16 @@ pub(crate) const RELEASE_PIECE: usize = 64 * MIB;
 /// A stretch of released addresses this long is unmapped, which frees its page tables and its
 /// charge against `ulimit -v`. Shorter ones stay, or the mappings would multiply.
 pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
+/// Under strict overcommit, `fork` first unmaps unused addresses if they are this fraction of memory.
+pub(crate) const WORTH_UNMAPPING_DIVISOR: usize = 32;
 /// From this size, used memory is zeroed by replacing its pages, since part may never be touched.
 pub(crate) const WORTH_REPLACING: usize = 128 * MIB;
 /// From this size, zeroes are written past the CPU's caches, in which they would not stay anyway.
 pub(crate) const WORTH_STREAMING: usize = 16 * MIB;
-/// An arena tells the heap's gauges of a change once it is this large.
+/// An arena tells the heap's gauges of a change once it is this large. The step doubles, up to the
+/// second figure, while changes only undo each other, so that a steady load writes no shared line.
 pub(crate) const GAUGE_STEP: usize = 256 * KIB;
+pub(crate) const MAX_GAUGE_STEP: usize = 8 * MIB;
 
 // Splitting and collapsing.
 
@@ -90,6 +118,8 @@ pub(crate) const PEAK_LIFE_MS: u64 = 10_000;
 /// Memory that must go back at once goes in steps of this fraction of the heap, or the minimum.
 pub(crate) const RECLAIM_STEP_DIVISOR: usize = 64;
 pub(crate) const MIN_RECLAIM_STEP: usize = 2 * MIB;
+/// Over the limit, a call waits for a thread that is releasing, unless that stalls for this long.
+pub(crate) const RELEASE_STALL_MS: u8 = 4;
 /// A search that finds too little is not repeated for this many times as long as it took.
 pub(crate) const SEARCH_PAUSE_FACTOR: u64 = 200;
 /// Such memory comes from hugepages with at least this many sixteenths free, in one pass for each figure.
@@ -137,7 +167,7 @@ pub(crate) const EMPTY_REGROWTHS: u8 = 2;
 pub(crate) const FIRST_BATCH: usize = if cfg!(loom) { 1 } else { 8 };
 pub(crate) const FIRST_BATCH_BYTES: usize = 2 * KIB;
 /// The longest batch, in objects and in bytes. Four objects are allowed whatever their size.
-pub(crate) const MAX_BATCH: usize = if cfg!(loom) { 1 } else { 128 };
+pub(crate) const MAX_BATCH: usize = if cfg!(loom) { 2 } else { 128 };
 pub(crate) const MAX_BATCH_BYTES: usize = 32 * KIB;
 pub(crate) const ALLOWED_BATCH: usize = 4;
 /// A bin that keeps running full belongs to a thread that only frees, and then keeps nothing back.
@@ -149,12 +179,17 @@ pub(crate) const REQUESTS_TO_KEEP: usize = if cfg!(any(loom, fuzzing)) { 1 } els
 pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
 /// The scavenger starts when all thread caches together may hold more than this.
 pub(crate) const WORTH_SWEEPING: usize = 16 * MIB;
+/// A cache tells the heap's gauge of its capacity once that has changed by a quarter, and by this much.
+pub(crate) const CAPACITY_STEP: usize = 8 * KIB;
 /// A cache hands a freed object straight out again, so a sparse span never empties. While this much
 /// of the heap, and this fraction of what is in use, is free in spans and chunks, each thread's first
 /// frees after a sweep go back to their spans instead. That costs a thread about 1 ms a tick.
 pub(crate) const WORTH_COMPACTING: usize = 8 * MIB;
 pub(crate) const COMPACTING_DIVISOR: usize = 8;
 pub(crate) const FREES_TO_BYPASS: u32 = 16_384;
+/// That pauses if the free space stays within this fraction while half of what is in use is replaced.
+pub(crate) const FUTILE_DIVISOR: usize = 16;
+pub(crate) const COMPACTION_PAUSE_MS: u64 = 60_000;
 
 // Arenas.
 
@@ -162,10 +197,18 @@ pub(crate) const FREES_TO_BYPASS: u32 = 16_384;
 /// Quiet threads then share spans, and busy ones do not share a lock.
 pub(crate) const COLLISIONS_TO_MOVE: u32 = 16;
 pub(crate) const BYTES_TO_MOVE: usize = 128 * KIB;
+/// That makes up to this many arenas for each CPU that threads have met on. Beyond them, an arena is
+/// made only for a thread that finds others stalled.
 pub(crate) const ARENAS_PER_CPU: usize = 2;
-pub(crate) const MAX_ARENAS_PER_NODE: usize = 64;
-/// An arena that gave out nothing for this long serves other threads before the heap grows.
+pub(crate) const MAX_ARENAS_PER_NODE: usize = if cfg!(loom) { 2 } else { 576 };
+/// A thread that looks for another arena looks at this many, and goes on from there the next time.
+pub(crate) const ARENA_PROBES: usize = 8;
+/// An arena that gave out nothing for this long serves other threads before the heap grows. It reads
+/// the clock once in this many requests.
 pub(crate) const QUIET_MS: u64 = 30;
+pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
+/// The most deferred frees that one call finishes for other threads.
+pub(crate) const DEFERRED_PER_LOCK: usize = 256;
 
 // Spans and large objects.
 

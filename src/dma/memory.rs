@@ -71,7 +71,7 @@ impl Drop for Mapped {
 
 pub(super) struct Pages {
     pub mblocks: &'static MBlocks,
-    node: Node,
+    node: &'static Node,
     demands_node: bool,
     backings: Vec<Backing>,
     locks: bool,
@@ -83,9 +83,13 @@ impl Pages {
         let wanted = node.unwrap_or_else(|| mblocks.kernel().current_node());
         let found = mblocks
             .nodes()
-            .find(|found| found.id() == wanted)
-            .or(mblocks.nodes().next().filter(|_| node.is_none()));
-        let missing = || Error::NoSuchNode { node: wanted, usable: mblocks.nodes().map(Node::id).collect() };
+            .iter()
+            .find(|found| found.id == wanted)
+            .or(mblocks.nodes().first().filter(|_| node.is_none()));
+        let missing = || Error::NoSuchNode {
+            node: wanted,
+            usable: mblocks.nodes().iter().map(|node| node.id).collect(),
+        };
         Ok(Self { mblocks, node: found.ok_or_else(missing)?, demands_node: node.is_some(), backings, locks })
     }
 
@@ -140,7 +144,7 @@ impl Pages {
         let step = backing.hugetlb_size().unwrap_or(REGION_UNIT);
         let mut nodes =
             (extent.addr..extent.end()).step_by(step).chain([extent.end() - 1]).filter_map(numa::node_at);
-        if self.demands_node && nodes.any(|node| node != self.node.id()) {
+        if self.demands_node && nodes.any(|node| node != self.node.id) {
             Err(FallbackCause::NodeFull)
         } else {
             Ok(())

@@ -131,9 +131,9 @@ impl Chunk {
     }
 
     /// Gives `blocks` an entry in the span table.
-    pub fn add_span(&self, table: &'static SpanTable, blocks: Blocks) -> &'static Span {
+    pub fn add_span(&self, blocks: Blocks) -> &'static Span {
         let entry = self.used_entries.next(false, 0);
-        let span = table.get(entry).or_abort("there are as many entries as blocks");
+        let span = self.span(entry);
         self.used_entries.flip(entry..entry + 1);
         let slots = self.entries.get(blocks.within_mblock()).or_abort("a span lies in one MBlock");
         slots.iter().for_each(|slot| slot.set(entry as u8));

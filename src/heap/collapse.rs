@@ -2,6 +2,7 @@
 
 use super::arenas::Arenas;
 use crate::mblock::{PageHeap, Run};
+use crate::sync::Wait;
 use crate::tuning::COLLAPSE_DIVISOR;
 
 /// Whether a hugepage with `missing` bytes that are not resident should be collapsed.
@@ -16,18 +17,19 @@ pub(super) fn collapse_if_dense(
     page_heap: &PageHeap,
     hugepage: Run,
     resident: usize,
+    wait: Wait,
 ) -> bool {
     let (shared, extent) = (arenas.shared, hugepage.extent());
     let is_dense = |bytes: usize| is_dense(arenas, hugepage, extent.len - bytes);
     // Pages that were only read, or that a fork shares, cost nothing until they are collapsed.
     if !(is_dense(resident)
         && shared.kernel.written(extent).is_none_or(is_dense)
-        && page_heap.collapse(hugepage))
+        && page_heap.collapse(hugepage, wait))
     {
         return false;
     }
     for chunk in hugepage.indices().filter_map(|mblock| shared.page_map.chunk(mblock)) {
-        if let Some(mut arena) = arenas.lock_chunk(chunk) {
+        if let Some(mut arena) = arenas.lock_chunk(chunk, wait) {
             arena.forget_released(chunk);
         }
     }

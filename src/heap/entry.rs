@@ -7,7 +7,7 @@ use core::alloc::Layout;
 use core::ptr;
 
 use super::Heap;
-use super::arenas::{Binding, Client};
+use super::binding::{Binding, Client};
 use super::blocks::Blocks;
 use super::cache::{Bins, ThreadCache};
 #[cfg(debug_assertions)]
@@ -36,7 +36,7 @@ pub(crate) unsafe trait Caller: Copy {
     #[inline(always)]
     fn alloc(self, layout: Layout) -> *mut u8 {
         // SAFETY: the bins are this thread's.
-        let cached = Class::of_tiny(layout).and_then(|class| unsafe { self.bins()[class.index()].pop() });
+        let cached = Class::of_tiny(layout).and_then(|class| unsafe { self.bins().pop(class) });
         let object = match cached {
             Some(object) => {
                 // SAFETY: no object has the address zero. This lets the caller drop its null check.
@@ -80,7 +80,7 @@ pub(crate) unsafe trait Caller: Copy {
         }
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
-            if !Class::of_tiny(layout).is_some_and(|class| self.bins()[class.index()].push(object)) {
+            if !Class::of_tiny(layout).is_some_and(|class| self.bins().push(class, object)) {
                 dealloc_slowly(self, object, layout);
             }
         }
@@ -123,10 +123,12 @@ pub(crate) unsafe trait Caller: Copy {
 
 /// Runs a slow path that takes memory. A thread with no cache gets a binding for the occasion.
 ///
-/// If `attempt` fails, the heap frees all that it can, and `last_resort` may use any node.
+/// If `attempt` fails to get `bytes` more, and that could help, the heap frees all that it can.
+/// `last_resort` may then use any node.
 #[inline(always)]
 fn take_memory<R>(
     (heap, cache): Context,
+    bytes: usize,
     attempt: impl FnOnce(Client<'_>) -> Option<R>,
     last_resort: impl FnOnce(Client<'_>) -> Option<R>,
 ) -> Option<R> {
@@ -134,12 +136,10 @@ fn take_memory<R>(
     let client = match cache {
         // SAFETY: the cache is this thread's.
         Some(cache) => unsafe { cache.client() },
-        None => Client { node: heap.arenas.current_node(), binding: &binding },
+        None => Client { arenas: heap.arenas.current_node(), binding: &binding },
     };
-    let taken = attempt(client).or_else(|| {
-        heap.scavenger.make_room();
-        last_resort(client)
-    });
+    let taken =
+        attempt(client).or_else(|| heap.scavenger.make_room_for(bytes).then(|| last_resort(client))?);
     binding.leave();
     heap.scavenger.poll();
     taken
@@ -150,7 +150,7 @@ fn take_memory<R>(
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
     let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, Contents::Any) };
     // SAFETY: the bins are this thread's.
-    unsafe { caller.bins()[class.index()].pop() }.unwrap_or_else(|| refill(caller, class))
+    unsafe { caller.bins().pop(class) }.unwrap_or_else(|| refill(caller, class))
 }
 
 #[inline(never)]
@@ -162,8 +162,13 @@ extern "C" fn refill(caller: impl Caller, class: Class) -> usize {
         return object;
     }
     let arenas = heap.arenas;
-    take_memory(context, |client| arenas.take_object(client, class), |_| arenas.take_object_anywhere(class))
-        .unwrap_or(0)
+    take_memory(
+        context,
+        class.size(),
+        |client| arenas.take_object(client, class),
+        |_| arenas.take_object_anywhere(class),
+    )
+    .unwrap_or(0)
 }
 
 /// What a new large object starts with.
@@ -179,12 +184,16 @@ enum Contents {
 extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
     let is_zeroed = contents == Contents::Zeroes;
     let Some(context @ (heap, cache)) = caller.context() else { return 0 };
+    if heap.shared.is_beyond_the_machine(layout.size()) {
+        return 0;
+    }
     // SAFETY: the cache is this thread's.
     let cached = cache.filter(|_| !is_zeroed).and_then(|cache| unsafe { cache.take_large(layout) });
     let object = cached.or_else(|| {
         let large = heap.large;
         take_memory(
             context,
+            layout.size(),
             |client| match contents {
                 Contents::Grown => large.allocate_for_growth(client, layout),
                 Contents::Any | Contents::Zeroes => large.allocate(client, layout, is_zeroed),
@@ -203,7 +212,7 @@ extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Content
 unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: Layout) {
     // SAFETY: the bins are this thread's, and the caller gives up the object.
     unsafe {
-        if !Class::of(layout).is_some_and(|class| caller.bins()[class.index()].push(object)) {
+        if !Class::of(layout).is_some_and(|class| caller.bins().push(class, object)) {
             dealloc_past_bins(caller, object, layout);
         }
     }
@@ -242,6 +251,9 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layout, size: usize) -> usize {
     let context @ (heap, _) = caller.context().or_abort("the heap that gave an object out exists");
     let Ok(new) = Layout::from_size_align(size, old.align()) else { return 0 };
+    if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
+        return 0;
+    }
     let (large, page_map, blocks) = (heap.large, &heap.shared.page_map, blocks_of(object, old));
     // The page map lets go first, since the old addresses may be another thread's before this returns.
     page_map.set_large(Blocks::new(blocks.start, 0));
@@ -250,7 +262,7 @@ unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layou
         let resize = |client: Client<'_>| large.resize(client, object, old, new);
         let copy =
             || Some(large.move_contents(blocks, large.allocate_anywhere(new, false)?, old.size().min(size)));
-        take_memory(context, resize, |client| resize(client).or_else(copy))
+        take_memory(context, size.saturating_sub(old.size()), resize, |client| resize(client).or_else(copy))
     };
     page_map.set_large(resized.unwrap_or(blocks));
     resized.map_or(0, Blocks::addr)

@@ -16,7 +16,7 @@
 //! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
 //! | `page_map` | from an address to its chunk, its object's size and its node |
 //! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
-//! | `arena`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
+//! | `arena`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
 //! | `collapse` | moves a dense hugepage back onto a THP |
 //! | `large` | large objects, and the forecast of how much of each will be touched |
 //! | `cache` | thread caches, and their registry |
@@ -28,6 +28,7 @@
 
 mod arena;
 mod arenas;
+mod binding;
 mod bitmap;
 mod blocks;
 mod cache;
@@ -53,7 +54,7 @@ mod usage;
 
 use arenas::Arenas;
 use cache::CacheRegistry;
-pub(crate) use cache::{Bin, Bins, ThreadCache};
+pub(crate) use cache::{Bins, ThreadCache};
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use entry::{Caller, Context};
@@ -62,7 +63,7 @@ pub(crate) use scavenger::Policy;
 use scavenger::Scavenger;
 use shared::Shared;
 
-use crate::mblock::{MBlocks, PageHeap, Usage};
+use crate::mblock::{MBlocks, Node, Usage};
 use crate::sync::HeldLocks;
 use crate::sys::Backing;
 
@@ -81,7 +82,8 @@ impl Heap {
     pub fn new(mblocks: &'static MBlocks, backing: Backing, policy: Policy) -> Option<&'static Self> {
         let shared = Shared::new(mblocks, backing)?;
         let arenas = Arenas::new(shared)?;
-        let large = LargeObjects::new(arenas, policy.may_split)?;
+        let large = LargeObjects::new(arenas, policy.may_split && !policy.is_confined)?;
+        mblocks.stalls().is_watching.set(policy.may_split && !policy.is_confined);
         let caches = CacheRegistry::new(arenas, large)?;
         let scavenger = Scavenger::new(arenas, large, caches, policy);
         mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, scavenger })
@@ -91,8 +93,8 @@ impl Heap {
         self.shared.backing
     }
 
-    pub fn usage(&self, page_heap: &PageHeap) -> Usage {
-        usage::usage(self.arenas, self.caches, page_heap)
+    pub fn usage(&self, node: &Node, backing: Backing) -> Usage {
+        usage::usage(self.arenas, self.caches, node, backing)
     }
 
     /// Takes every lock of the heap and of the layers below it.
@@ -100,7 +102,6 @@ impl Heap {
         self.scavenger.hold_locks(held);
         self.caches.hold_locks(held);
         self.arenas.hold_locks(held);
-        self.shared.page_map.hold_locks(held);
         self.mblocks.hold_locks(held);
     }
 }
@@ -109,7 +110,8 @@ impl Heap {
 impl Heap {
     /// Checks the invariants of every part. No other thread may be using the heap.
     pub fn audit(&self) {
-        self.mblocks.page_heaps().iter().for_each(|page_heap| _ = page_heap.audit());
+        self.arenas.iter().for_each(|arena| drop(arena.lock()));
+        self.mblocks.page_heaps().for_each(|page_heap| _ = page_heap.audit());
         let (mut dirty, mut released) = (0usize, 0usize);
         for reported in self.arenas.iter().map(|arena| arena.lock().audit()) {
             dirty = dirty.wrapping_add(reported.all.wrapping_sub(reported.released));

@@ -120,8 +120,7 @@ fn release_against_allocation() {
                 .heap
                 .mblocks
                 .page_heaps()
-                .iter()
-                .for_each(|page_heap| _ = page_heap.release(usize::MAX, &|_| ()));
+                .for_each(|page_heap| _ = page_heap.release(usize::MAX, Releaser::PATIENT));
         });
         let object = world.alloc(thread, LARGE);
         releasing.join().unwrap();

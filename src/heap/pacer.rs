@@ -3,7 +3,8 @@
 //! A slow path *notices* that there may be something to release, or asks for a *check* against the
 //! limit. Once it holds no lock it polls the scavenger, which acts on these requests.
 
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use crate::meta::written;
+use crate::sync::{AtomicU32, Ordering::Relaxed};
 
 const NOTICED: u32 = 1;
 const HELPER_TICKS: u32 = 2;
@@ -11,6 +12,7 @@ const CALLERS_TICK: u32 = 4;
 const TICKERS: u32 = HELPER_TICKS | CALLERS_TICK;
 const CHECK: u32 = 8;
 const GREW: u32 = 16;
+const NEEDS_METADATA: u32 = 32;
 
 /// Who runs the scavenger's ticks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,13 +38,13 @@ impl Pacer {
     #[inline]
     fn raise(&self, bits: u32) {
         if self.0.load(Relaxed) & bits != bits {
-            self.0.fetch_or(bits, Relaxed);
+            written(&self.0).fetch_or(bits, Relaxed);
         }
     }
 
     /// Clears some bits, and returns those of them that were set.
     fn take(&self, bits: u32) -> u32 {
-        if self.0.load(Relaxed) & bits == 0 { 0 } else { self.0.fetch_and(!bits, Relaxed) & bits }
+        if self.0.load(Relaxed) & bits == 0 { 0 } else { written(&self.0).fetch_and(!bits, Relaxed) & bits }
     }
 
     #[inline]
@@ -57,11 +59,20 @@ impl Pacer {
         self.raise(if check == Check::Grew { CHECK | GREW } else { CHECK });
     }
 
+    /// For a caller that holds a lock, and so cannot map more room for records itself.
+    pub fn ask_for_metadata(&self) {
+        self.raise(NEEDS_METADATA);
+    }
+
+    pub fn take_metadata_request(&self) -> bool {
+        self.take(NEEDS_METADATA) != 0
+    }
+
     /// Whether a poll has anything to do.
     #[inline]
     pub fn wants_poll(&self) -> bool {
         let state = self.0.load(Relaxed);
-        state != 0 && state & (HELPER_TICKS | CHECK) != HELPER_TICKS
+        state != 0 && state & (HELPER_TICKS | CHECK | NEEDS_METADATA) != HELPER_TICKS
     }
 
     pub fn take_notice(&self) -> bool {
@@ -82,6 +93,12 @@ impl Pacer {
         self.0.fetch_update(Relaxed, Relaxed, start).is_ok()
     }
 
+    /// Like `try_start`, for another try at a helper while the callers have the ticks.
+    pub fn try_relieve_callers(&self) -> bool {
+        let relieve = |state| (state & CALLERS_TICK != 0).then_some(state ^ TICKERS);
+        self.0.fetch_update(Relaxed, Relaxed, relieve).is_ok()
+    }
+
     /// Follows `try_start` when no helper could be started.
     pub fn leave_to_callers(&self) {
         self.0.fetch_xor(TICKERS, Relaxed);
@@ -95,6 +112,15 @@ impl Pacer {
     pub fn try_stop(&self, ticker: Ticker) -> bool {
         let stop = |state| (state & NOTICED == 0).then_some(state & !(ticker as u32));
         self.0.fetch_update(Relaxed, Relaxed, stop).is_ok()
+    }
+
+    /// Ends the turn of `ticker` whatever was noticed. The next poll starts another.
+    pub fn stop(&self, ticker: Ticker) {
+        self.take(ticker as u32);
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.0.load(Relaxed) & (NOTICED | TICKERS) != 0
     }
 
     /// For a forked child, which has no ticker. Says whether the parent had work left.

@@ -4,9 +4,8 @@
 use super::blocks::Blocks;
 use super::chunk::Chunk;
 use super::span::SpanTable;
-use crate::mblock::{MBlocks, Run};
+use crate::mblock::{MBlocks, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
-use crate::sync::HeldLocks;
 use crate::sys::{Extent, OrAbort};
 
 pub(super) struct PageMap {
@@ -31,12 +30,22 @@ impl PageMap {
         Some(Self { mblocks, records: AddressMap::new(mblocks.metadata())?, is_incomplete: Flag::default() })
     }
 
-    /// The record of an MBlock, made if need be.
+    /// The record of an MBlock, unless `prepare` has yet to make it.
     #[inline]
     pub fn record(&self, mblock: usize) -> Option<&'static Chunk> {
-        self.records.get(mblock).or_else(|| {
-            self.records.cover(mblock, mblock, self.mblocks.metadata())?;
-            self.records.get(mblock)
+        self.records.get(mblock)
+    }
+
+    /// Makes the records of a run. It may call the kernel.
+    pub fn prepare(&self, run: Run) -> Option<()> {
+        self.records.cover(run.start, run.end() - 1, self.mblocks.metadata())
+    }
+
+    /// The span table of a chunk, or of an MBlock that the caller holds, made if need be.
+    #[inline]
+    pub fn span_table(&self, chunk: &Chunk, reach: Reach) -> Option<&'static SpanTable> {
+        chunk.spans.get().or_else(|| {
+            self.mblocks.metadata().zeroed_pages(reach).inspect(|&table| chunk.spans.set(Some(table)))
         })
     }
 
@@ -53,9 +62,12 @@ impl PageMap {
     }
 
     /// Records a large object that the program is given, or with `len` zero that it has given it up.
+    /// The caller holds no lock.
     #[inline]
     pub fn set_large(&self, object: Blocks) {
-        match self.record(object.mblock()) {
+        let first = Run::new(object.mblock(), 1);
+        match self.record(first.start).or_else(|| self.prepare(first).and_then(|()| self.record(first.start)))
+        {
             Some(record) => record.set_large_len(object.start, object.len()),
             None => self.is_incomplete.set(true),
         }
@@ -91,9 +103,5 @@ impl PageMap {
             // SAFETY: each table has its pages to itself, is unused, and is valid as zeroes.
             let _ = unsafe { kernel.discard(extent) };
         }
-    }
-
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        self.records.hold_locks(held);
     }
 }

@@ -1,32 +1,14 @@
 //! What every part of one heap is handed: the MBlock layer, the page map, the pacer and the gauges.
 #![allow(unsafe_code, reason = "gives MBlocks back")]
 
-use core::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
-
 use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
 use crate::mblock::{MBlocks, Run};
-use crate::meta::{Flag, MBLOCK, Word};
+use crate::meta::{Flag, Gauge, MBLOCK, Word};
 use crate::sys::{Backing, Kernel};
 use crate::tuning::{WORTH_RELEASING, WORTH_SWEEPING};
 
-/// A number of bytes that many threads change, each in large steps. It is a little out of date.
-#[derive(Default)]
-pub(super) struct Gauge(AtomicIsize);
-
-impl Gauge {
-    #[inline]
-    pub fn get(&self) -> usize {
-        self.0.load(Relaxed).max(0) as usize
-    }
-
-    pub fn add(&self, bytes: isize) {
-        if bytes != 0 {
-            self.0.fetch_add(bytes, Relaxed);
-        }
-    }
-}
-
+/// Numbers of bytes. Threads change them in large steps, and not at all in a steady state.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Gauges {
@@ -34,17 +16,23 @@ pub(super) struct Gauges {
     pub dirty: Gauge,
     /// Free in chunks and spans, and given back to the kernel.
     pub released: Gauge,
-    /// What all thread caches together may hold.
+    /// What all thread caches together may hold, and what arenas may leave out of `dirty`.
     pub cache_capacity: Gauge,
     /// So much of `dirty` is no news to the scavenger.
     pub settled: Word,
     /// Released blocks that were used again, since the start.
-    pub refaulted: AtomicUsize,
+    pub refaulted: Gauge,
+    /// Frees that have bypassed the thread caches, since the start.
+    pub bypassed: Gauge,
     /// Parts of objects that had no pages when the scavenger last looked.
     pub untouched: Word,
     /// How far the heap may grow before it is near its limit.
     pub headroom: Word,
+    /// How much more each arena and page heap may have free before the limit needs a check.
+    pub tolerance: Word,
     pub has_limit: Flag,
+    /// Whether frees should bypass the thread caches for a while.
+    pub is_compacting: Flag,
 }
 
 /// The heap's resident bytes, by its own records.
@@ -67,6 +55,8 @@ pub(super) struct Shared {
     pub mblocks: &'static MBlocks,
     /// The backing to try first.
     pub backing: Backing,
+    /// The machine's memory and swap.
+    machine_bytes: usize,
     pub page_map: PageMap,
     pub pacer: Pacer,
     pub gauges: Gauges,
@@ -76,10 +66,12 @@ impl Shared {
     pub fn new(mblocks: &'static MBlocks, backing: Backing) -> Option<&'static Self> {
         let (kernel, page_map, gauges) = (mblocks.kernel(), PageMap::new(mblocks)?, Gauges::default());
         gauges.headroom.set(usize::MAX);
+        gauges.tolerance.set(usize::MAX);
         mblocks.metadata().place(|| Self {
             kernel,
             mblocks,
             backing,
+            machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
             page_map,
             pacer: Pacer::default(),
             gauges,
@@ -89,13 +81,24 @@ impl Shared {
     /// This takes no lock, and its time does not depend on the heap's size.
     pub fn footprint(&self) -> Footprint {
         let (gauges, in_arenas) = (&self.gauges, self.gauges.dirty.get());
-        let held = self.mblocks.total(|hints| hints.in_use.get() + hints.free_in_reserve.get());
+        let held = self.mblocks.total(|hints| hints.in_use() + hints.free_in_reserve.get());
         // The objects that were measured may have gone since.
         let untouched = gauges.untouched.get().min(self.mblocks.total(|hints| hints.split.get()));
         Footprint {
             used: held.saturating_sub(in_arenas + gauges.released.get() + untouched),
             slack: self.mblocks.total(|hints| hints.dirty.get()) + in_arenas,
         }
+    }
+
+    /// Whether a request is larger than the machine, and the kernel does not overcommit that far.
+    #[inline]
+    pub fn is_beyond_the_machine(&self, bytes: usize) -> bool {
+        bytes > self.machine_bytes && !self.kernel.could_map(bytes)
+    }
+
+    /// The most that the heap could unmap.
+    pub fn unused_address_space(&self) -> usize {
+        self.mblocks.mapped().saturating_sub(self.footprint().used) + self.gauges.cache_capacity.get()
     }
 
     /// Whether so much is free in the arenas that a few more frees may empty pages.
@@ -124,8 +127,11 @@ impl Shared {
     pub unsafe fn free_mblocks(&self, run: Run) {
         // SAFETY: the caller's promise.
         if let Some(page_heap) = (run.len > 0).then(|| unsafe { self.mblocks.free(run) }).flatten() {
-            self.pacer.notice_if(page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING);
-            self.note_change();
+            let free = page_heap.hints.dirty.get() + page_heap.hints.deferred.get();
+            self.pacer.notice_if(free * MBLOCK >= WORTH_RELEASING);
+            if free > page_heap.hints.check_above.get() {
+                self.pacer.ask_for(Check::Changed);
+            }
         }
     }
 }

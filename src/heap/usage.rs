@@ -1,22 +1,29 @@
 //! Counts the heap's bytes when asked, so that the fast path counts nothing.
 
-use core::ptr;
-
 use super::arenas::Arenas;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
 use super::cache::CacheRegistry;
-use crate::mblock::{PageHeap, Placement, Usage};
+use crate::mblock::{Node, PageHeap, Placement, Usage};
 use crate::meta::MBLOCK_SHIFT;
+use crate::sys::Backing;
 
-/// A page heap's figures, with free blocks and objects counted as cached rather than in use.
-pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, page_heap: &PageHeap) -> Usage {
-    let (usage, context) = (page_heap.usage(), page_heap.context);
+/// A node's figures for one backing, with free blocks and objects counted as cached rather than in use.
+pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing: Backing) -> Usage {
+    arenas
+        .on_node(node.id)
+        .iter()
+        .filter(|arena| arena.deferred.bytes.get() > 0)
+        .for_each(|arena| drop(arena.lock()));
+    let usage = node.page_heaps(backing).map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
+        in_use: sum.in_use + one.in_use,
+        cached: sum.cached + one.cached,
+        returned: sum.returned.wrapping_add(one.returned),
+    });
     if usage.in_use == 0 {
         return usage;
     }
-    let (mut free, mut released) = (bytes_in_caches(arenas, caches, page_heap), 0);
-    for in_arena in arenas.on_node(context.node).iter().map(|arena| arena.lock().free_bytes(context.backing))
-    {
+    let (mut free, mut released) = (bytes_in_caches(arenas, caches, node, backing), 0);
+    for in_arena in arenas.on_node(node.id).iter().map(|arena| arena.lock().free_bytes(backing)) {
         (free, released) = (free + in_arena.all, released + in_arena.released);
     }
     // Other threads go on meanwhile, so the parts may not add up.
@@ -24,10 +31,14 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, page_heap: &PageHea
     Usage { in_use: usage.in_use - free, cached: usage.cached + free.saturating_sub(released), ..usage }
 }
 
-fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, page_heap: &PageHeap) -> usize {
+fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing: Backing) -> usize {
     let shared = arenas.shared;
-    let is_counted =
-        |mblock| shared.mblocks.page_heap_of(mblock).is_some_and(|found| ptr::eq(found, page_heap));
+    let is_counted = |mblock| {
+        shared
+            .mblocks
+            .page_heap_of(mblock)
+            .is_some_and(|heap| (heap.context.node, heap.context.backing) == (node.id, backing))
+    };
     let mut bytes = 0;
     for cache in caches.iter() {
         let blocks = cache.large.kept().flat_map(|kept| kept.start..kept.end);

@@ -1,7 +1,7 @@
 //! A page heap's mappings, and its retained runs: addresses that are mapped and have no pages.
 //!
-//! This is the part that calls the kernel, so it has a lock of its own. Requests that a dirty run can
-//! serve, and frees, never take it.
+//! This is the part that calls the kernel, so it has a lock of its own. Frees, and requests that a dirty
+//! run can serve, never take it. Any other request that finds it taken goes to another page heap.
 #![allow(unsafe_code, reason = "moves and unmaps memory")]
 
 use super::advice::Advice;
@@ -10,9 +10,9 @@ use super::descriptor::{Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
-use crate::sys::{Backing, Errno, FallbackCause, invariant};
+use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
-    HUGETLB_STEP_DIVISOR, MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, STARTER, STEP_DIVISOR,
+    MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, RESIDENT_STEP_DIVISOR, STARTER, STEP_DIVISOR,
     WORTH_UNMAPPING,
 };
 
@@ -45,16 +45,21 @@ pub(super) struct AddressSpace {
 }
 
 impl AddressSpace {
-    pub fn new(context: Context, id: u32, nodes: usize) -> Self {
-        let window = context.kernel().window(usize::from(context.owner) - 1) >> MBLOCK_SHIFT;
+    pub fn new(context: Context, id: u32, has_starter: bool) -> Self {
+        let windows = context.shared.nodes * context.shared.shards * Backing::COUNT;
+        let window = context.kernel().window(usize::from(context.owner) - 1, windows) >> MBLOCK_SHIFT;
         Self {
             context,
             retained: FreeRuns::new(id, context.granule, &context.shared.descriptors),
-            advice: Advice::new(context, nodes),
+            advice: Advice::new(context),
             mapped: 0,
             window,
             first_gap: window,
-            starter: if context.backing == Backing::Thp { Starter::Due } else { Starter::Over },
+            starter: if has_starter && context.backing == Backing::Thp {
+                Starter::Due
+            } else {
+                Starter::Over
+            },
         }
     }
 
@@ -69,13 +74,14 @@ impl AddressSpace {
         place: Place,
         placement: Placement,
     ) -> Result<Option<Run>, FallbackCause> {
-        let granule = self.context.granule;
+        let (granule, kernel) = (self.context.granule, self.context.kernel());
         let least = round_up(len, granule);
-        let starting = least <= STARTER / MBLOCK && (self.starter == Starter::Due || self.is_still_tiny(len));
+        let starting = self.may_start(len);
         let step = if starting {
-            STARTER / MBLOCK
-        } else if self.context.is_hugetlb() {
-            (self.mapped / HUGETLB_STEP_DIVISOR) & !(granule - 1)
+            // The starter grows a hugepage at a time, since `mlockall` counts address space.
+            least
+        } else if self.context.is_hugetlb() || kernel.locks_new_mappings() {
+            (self.mapped / RESIDENT_STEP_DIVISOR) & !(granule - 1)
         } else {
             (self.mapped / STEP_DIVISOR).clamp(MIN_STEP / MBLOCK, MAX_STEP / MBLOCK)
         };
@@ -91,7 +97,7 @@ impl AddressSpace {
         } else if self.context.backing == Backing::Thp {
             self.end_starter(placement);
             // SAFETY: the run was just mapped.
-            unsafe { self.context.kernel().keep_mergeable(Run::new(run.start, granule).extent()) };
+            unsafe { kernel.keep_mergeable(Run::new(run.start, granule).extent()) };
         }
         if self.context.is_hugetlb() {
             return Ok(Some(run));
@@ -103,9 +109,16 @@ impl AddressSpace {
 
     /// Whether the starter may grow for `len` more MBlocks. Each arena takes chunks of its own, so a
     /// few busy threads use it up with next to nothing in it.
-    fn is_still_tiny(&self, len: usize) -> bool {
-        matches!(self.starter, Starter::InUse(starter)
-            if len == 1 && starter.len < MAX_STARTER / MBLOCK && self.is_nearly_empty(starter))
+    fn may_start(&self, len: usize) -> bool {
+        let more = round_up(len, self.context.granule);
+        match self.starter {
+            Starter::Due => more <= STARTER / MBLOCK,
+            Starter::InUse(starter) => {
+                starter.len + more <= STARTER / MBLOCK
+                    || (len == 1 && starter.len < MAX_STARTER / MBLOCK && self.is_nearly_empty(starter))
+            }
+            Starter::Over => false,
+        }
     }
 
     fn is_nearly_empty(&self, run: Run) -> bool {
@@ -124,6 +137,7 @@ impl AddressSpace {
                 continue;
             }
             let is_huge = !(placement == Placement::Sparse && self.is_nearly_empty(run))
+                && !context.shared.stalls.is_avoiding(kernel)
                 && self.advice.set(run, false).is_ok()
                 && matches!(kernel.collapse(run.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
             self.advice.set_split(hugepage, !is_huge);
@@ -134,8 +148,9 @@ impl AddressSpace {
     pub fn open(&mut self, run: Run, placement: Placement) {
         let context = self.context;
         context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::InUse));
-        if placement == Placement::Sparse {
-            // If that fails, the memory is merely less sparse.
+        let is_avoiding = || !self.is_starting() && context.shared.stalls.is_avoiding(context.kernel());
+        if placement == Placement::Sparse || (context.backing == Backing::Thp && is_avoiding()) {
+            // If that fails, the memory merely gets hugepages.
             let _ = self.advice.make_small(run);
         } else if !self.is_starting() {
             self.advice.make_huge(run);
@@ -185,18 +200,19 @@ impl AddressSpace {
         if backing == Backing::Thp {
             kernel.thp_available()?;
         }
+        let access = if kernel.locks_new_mappings() { Access::Later } else { Access::Now };
         let addr =
-            kernel.map(hint * MBLOCK, len * MBLOCK, align * MBLOCK, backing).map_err(
-                |errno| match errno {
+            kernel.map(hint * MBLOCK, len * MBLOCK, align * MBLOCK, backing, access).map_err(|errno| {
+                match errno {
                     Errno(libc::ENOMEM) if is_hugetlb => self.why_no_pages(len),
                     Errno(libc::EINVAL | libc::ENOSYS) if is_hugetlb => FallbackCause::Unsupported,
                     _ => FallbackCause::Refused,
-                },
-            )?;
+                }
+            })?;
         let run = Run::new(addr >> MBLOCK_SHIFT, len);
         let ready = match place {
             Place::At(start) if start != run.start => Err(FallbackCause::Refused),
-            _ => self.prepare(run).and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
+            _ => self.prepare(run, access).and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
         };
         if ready.is_err() {
             // SAFETY: the mapping was just made, and nothing knows of it.
@@ -213,29 +229,32 @@ impl AddressSpace {
         }
     }
 
-    fn prepare(&self, run: Run) -> Result<(), FallbackCause> {
+    fn prepare(&self, run: Run, access: Access) -> Result<(), FallbackCause> {
         let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
         kernel.prefer_node(extent, context.node);
-        match context.backing {
-            Backing::Thp => {
-                // Merging with the mapping below, however briefly, lets the two merge again later.
-                if context.owns(run.start - 1) && context.hugepage(run.start - 1).is_advised_small.get() {
-                    let _ = kernel.advise_thp(extent, false);
-                }
-                kernel.advise_thp(extent, true).map_err(|errno| match errno {
-                    Errno(libc::EINVAL) => FallbackCause::Unsupported,
-                    _ => FallbackCause::Refused,
-                })
+        if context.backing == Backing::Thp {
+            // Merging with the mapping below, however briefly, lets the two merge again later.
+            if context.owns(run.start - 1) && context.hugepage(run.start - 1).is_advised_small.get() {
+                let _ = kernel.advise_thp(extent, false);
             }
-            // The advice fails on a kernel without THP, where the pages are small anyway.
-            Backing::Small => kernel.advise_thp(extent, false).or(Ok(())),
-            // A page that is mapped but cannot be had would raise SIGBUS at its first touch.
-            Backing::Huge1G | Backing::Huge2M => kernel.populate(extent).map_err(|errno| match errno {
-                Errno(libc::EINVAL) => FallbackCause::KernelTooOld,
-                Errno(libc::EFAULT | libc::ENOMEM) => FallbackCause::LimitReached,
+            kernel.advise_thp(extent, true).map_err(|errno| match errno {
+                Errno(libc::EINVAL) => FallbackCause::Unsupported,
                 _ => FallbackCause::Refused,
-            }),
+            })?;
+        } else if context.backing == Backing::Small {
+            // The advice fails on a kernel without THP, where the pages are small anyway.
+            let _ = kernel.advise_thp(extent, false);
         }
+        if access == Access::Later {
+            kernel.allow_access(extent).map_err(|_| FallbackCause::Refused)?;
+        }
+        // A hugetlb page that is mapped but cannot be had would raise SIGBUS at its first touch.
+        let populated = if context.is_hugetlb() { kernel.populate(extent) } else { Ok(()) };
+        populated.map_err(|errno| match errno {
+            Errno(libc::EINVAL) => FallbackCause::KernelTooOld,
+            Errno(libc::EFAULT | libc::ENOMEM) => FallbackCause::LimitReached,
+            _ => FallbackCause::Refused,
+        })
     }
 
     /// Records fresh memory as this page heap's, and in use. It does all of that or nothing.
@@ -254,7 +273,9 @@ impl AddressSpace {
             descriptor.owner.set(context.owner);
         }
         self.mapped += run.len;
-        self.advice.follow_size(self.mapped);
+        context.territory.add(run);
+        context.shared.maps.add(1);
+        self.advice.follow_size();
         Some(())
     }
 
@@ -274,6 +295,7 @@ impl AddressSpace {
             return None;
         };
         self.mapped -= run.len;
+        context.territory.mapped.add(-(run.len as isize));
         if run.start >= self.window {
             self.first_gap = self.first_gap.min(run.start);
         }

@@ -14,7 +14,7 @@ use crate::tuning::MAPPINGS_DIVISOR;
 /// The address space's lock guards this, so that advice never reaches memory that is being unmapped.
 pub(super) struct Advice {
     context: Context,
-    /// The most strides that the page heap may have.
+    /// The most strides that the node's page heaps together may have.
     budget: usize,
     /// In MBlocks.
     pub stride: usize,
@@ -23,12 +23,13 @@ pub(super) struct Advice {
 }
 
 impl Advice {
-    pub fn new(context: Context, nodes: usize) -> Self {
-        let budget = (context.kernel().max_mappings() / MAPPINGS_DIVISOR / nodes).max(1);
+    pub fn new(context: Context) -> Self {
+        let budget = (context.kernel().max_mappings() / MAPPINGS_DIVISOR / context.shared.nodes).max(1);
         Self { context, budget, stride: context.granule, split: 0 }
     }
 
-    pub fn follow_size(&mut self, mapped: usize) {
+    pub fn follow_size(&mut self) {
+        let mapped = self.context.territory.mapped.get();
         self.stride = mapped.div_ceil(self.budget).next_power_of_two().max(self.context.granule);
     }
 

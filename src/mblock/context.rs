@@ -2,19 +2,28 @@
 
 use super::descriptor::{Descriptor, Hugepage, State};
 use super::run::Run;
-use crate::meta::{AddressMap, MetadataAllocator};
+use super::stalls::Stalls;
+use super::territory::Territory;
+use crate::meta::{AddressMap, Gauge, MetadataAllocator};
 use crate::sys::{Backing, Kernel, OrAbort};
 
 pub(super) struct SharedContext {
     pub kernel: &'static dyn Kernel,
     pub metadata: &'static MetadataAllocator,
     pub descriptors: AddressMap<Descriptor>,
+    pub stalls: Stalls,
+    /// Counts the mappings that were ever made.
+    pub maps: Gauge,
+    /// How many nodes there are, and how many page heaps each may have of one backing.
+    pub nodes: usize,
+    pub shards: usize,
 }
 
 /// The facts about a page heap that never change.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
     pub(super) shared: &'static SharedContext,
+    pub(super) territory: &'static Territory,
     /// The value of `Descriptor::owner` in its MBlocks.
     pub(super) owner: u16,
     pub node: u32,

@@ -1,7 +1,7 @@
 //! What the layer knows about each MBlock and each hugepage. It is kept outside the MBlocks.
 #![allow(unsafe_code, reason = "declares the records zeroable")]
 
-use crate::meta::{Flag, Linked, Links, U8, U16, U32, Zeroable};
+use crate::meta::{Flag, Link, Linked, Links, Stacked, U8, U16, U32, Zeroable};
 
 /// What memory is for. Each hugepage serves one placement, so that a small object that stays does
 /// not pin the hugepage of a buffer that has gone, and untouched capacity faults in no hugepage.
@@ -77,6 +77,8 @@ pub(super) struct Descriptor {
     state: U8,
     /// Whether the MBlock held only zeroes when it was last handed out, or does now if it is free.
     pub zeroed: Flag,
+    /// In the first MBlock of a deferred run, which also has `start` and `len`: whether it has no pages.
+    pub is_deferred_released: Flag,
     /// The tick at which the scavenger first saw the MBlock dirty, or zero.
     pub idle_since: U32,
     /// At both ends of a free run, the id of the `FreeRuns` that holds it; elsewhere zero. Whoever
@@ -107,5 +109,11 @@ impl Descriptor {
 impl Linked for Descriptor {
     fn links(&self) -> &Links<Self> {
         &self.links
+    }
+}
+
+impl Stacked for Descriptor {
+    fn below(&self) -> &Link<Self> {
+        self.links.spare()
     }
 }

@@ -28,7 +28,6 @@ pub(super) struct FreeLists {
     lists: [FreeRuns; LISTS],
     /// In the order of `RELEASABLE`.
     demand: [Demand; 2],
-    pub in_use: usize,
     pub most_in_use: usize,
     /// The listed MBlocks whose state is `Released`.
     pub released: usize,
@@ -43,7 +42,7 @@ impl FreeLists {
         let list =
             |index| FreeRuns::new(first_id + index as u32, context.granule, &context.shared.descriptors);
         let lists = array::from_fn(list);
-        Self { context, lists, demand: [Demand::NEW; 2], in_use: 0, most_in_use: 0, released: 0 }
+        Self { context, lists, demand: [Demand::NEW; 2], most_in_use: 0, released: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -60,8 +59,8 @@ impl FreeLists {
     }
 
     /// Call this after each change.
-    pub fn note_levels(&mut self) {
-        self.most_in_use = self.most_in_use.max(self.in_use);
+    pub fn note_levels(&mut self, in_use: usize) {
+        self.most_in_use = self.most_in_use.max(in_use);
         for (demand, placement) in self.demand.iter_mut().zip(RELEASABLE) {
             demand.observe(self.lists[placement as usize].in_whole_granules());
         }
@@ -88,7 +87,7 @@ impl FreeLists {
     }
 
     /// Gives whole hugepages that the caller holds a placement, and lists all but `len` MBlocks.
-    pub fn keep_front(&mut self, whole: Run, placement: Placement, len: usize) -> Run {
+    fn keep_front(&mut self, whole: Run, placement: Placement, len: usize) -> Run {
         self.context.hugepages(whole).for_each(|(_, hugepage)| hugepage.placement.set(placement as u8));
         let rest = Run::between(whole.start + len, whole.end());
         if rest.len > 0 {
@@ -189,7 +188,6 @@ impl FreeLists {
             self.released -= usize::from(descriptor.state() == State::Released);
             descriptor.set_state(State::InUse);
         }
-        self.in_use += run.len;
         run
     }
 
@@ -200,7 +198,6 @@ impl FreeLists {
             descriptor.idle_since.set(0);
         }
         self.released += if state == State::Released { run.len } else { 0 };
-        self.in_use -= run.len;
     }
 
     #[cfg(any(test, fuzzing))]

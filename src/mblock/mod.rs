@@ -3,14 +3,14 @@
 //! | Word | Meaning |
 //! |---|---|
 //! | MBlock | 1 MiB of address space, aligned |
-//! | page heap | one node's MBlocks of one backing, with locks of its own; no lock spans nodes |
+//! | page heap, shard | some of one node's MBlocks of one backing, with locks of its own |
 //! | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
 //! | dirty run | free MBlocks that may be resident |
 //! | retained run | free hugepages that are mapped and not resident |
 //! | split | said of a transparent hugepage that may lie on small pages |
 //!
-//! Each file uses only those before it: `run`, `descriptor`, `context`, `free_runs`, `demand`,
-//! `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
+//! Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `context`,
+//! `free_runs`, `demand`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 mod address_space;
@@ -24,45 +24,61 @@ mod free_runs;
 mod node;
 mod page_heap;
 mod run;
+mod stalls;
+mod territory;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use core::ptr;
+use core::ops::Range;
+use core::{iter, ptr};
 
-use context::{Context, SharedContext};
+use context::SharedContext;
 pub(crate) use descriptor::{Hugepage, Placement, State};
 use fallbacks::Fallbacks;
-pub(crate) use node::{MAX_BYTES, Node, Reach};
-pub(crate) use page_heap::{Hints, PageHeap, Usage};
+pub(crate) use node::{MAX_BYTES, Node, Order};
+pub(crate) use page_heap::{Hints, PageHeap, Releaser, Usage};
 pub(crate) use run::{Run, round_up};
+use stalls::Stalls;
 
-use crate::meta::{AddressMap, MBLOCK, MetadataAllocator};
+pub(crate) use crate::meta::Reach;
+use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Slot, Stack};
 use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent, Kernel, memory};
-use crate::tuning::{WORTH_REPLACING, WORTH_STREAMING};
+use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, WORTH_REPLACING, WORTH_STREAMING};
 
 pub(crate) struct MBlocks {
     shared: &'static SharedContext,
-    /// Each node's page heaps in turn.
-    page_heaps: &'static [PageHeap],
+    nodes: &'static [Node],
+    /// Each node's slots in turn.
+    slots: &'static [Slot<PageHeap>],
+    page_heaps: &'static Stack<PageHeap>,
     pub fallbacks: &'static Fallbacks,
 }
 
 impl MBlocks {
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
         let metadata = MetadataAllocator::new(kernel)?;
-        let descriptors = AddressMap::new(metadata)?;
-        let shared = metadata.place(|| SharedContext { kernel, metadata, descriptors })?;
-        let nodes = (0..).map_while(|position| kernel.node(position)).count();
-        let page_heaps = (0..nodes * Backing::COUNT).map_while(|number| {
-            let (node, backing) = (kernel.node(number / Backing::COUNT)?, Backing::from_index(number));
-            let page = if backing == Backing::Thp { Some(kernel.thp_size()) } else { backing.hugetlb_size() };
-            let granule = page.map_or(1, |size| size.div_ceil(MBLOCK));
-            Some(PageHeap::new(Context { shared, owner: number as u16 + 1, node, backing, granule }, nodes))
-        });
-        let page_heaps = metadata.place_slice(nodes * Backing::COUNT, page_heaps)?;
-        let fallbacks = metadata.place(Fallbacks::default)?;
-        metadata.place(|| Self { shared, page_heaps, fallbacks })
+        let (descriptors, stalls) = (AddressMap::new(metadata)?, Stalls::default());
+        let count = (0..).map_while(|position| kernel.node(position)).count();
+        let shards = MAX_SHARDS.min(usize::from(u16::MAX) / Backing::COUNT / count.max(1));
+        let shared = metadata.place(|| SharedContext {
+            kernel,
+            metadata,
+            descriptors,
+            stalls,
+            maps: Gauge::default(),
+            nodes: count,
+            shards,
+        })?;
+        let per_node = shards * Backing::COUNT;
+        let slots = metadata.place_slice(count * per_node, iter::repeat_with(Slot::empty), Reach::Kernel)?;
+        let (page_heaps, fallbacks) = (metadata.place(Stack::empty)?, metadata.place(Fallbacks::default)?);
+        let nodes = slots
+            .chunks(per_node)
+            .enumerate()
+            .map_while(|(position, slots)| Node::new(shared, position, slots, page_heaps, fallbacks));
+        let nodes = metadata.place_slice(count, nodes, Reach::Kernel).filter(|nodes| nodes.len() == count)?;
+        metadata.place(|| Self { shared, nodes, slots, page_heaps, fallbacks })
     }
 
     pub fn kernel(&self) -> &'static dyn Kernel {
@@ -73,19 +89,48 @@ impl MBlocks {
         self.shared.metadata
     }
 
-    pub fn nodes(&self) -> impl ExactSizeIterator<Item = Node> + use<> {
-        let fallbacks = self.fallbacks;
-        self.page_heaps.as_chunks().0.iter().map(move |page_heaps| Node { page_heaps, fallbacks })
+    pub fn stalls(&self) -> &'static Stalls {
+        &self.shared.stalls
     }
 
-    pub fn page_heaps(&self) -> &'static [PageHeap] {
-        self.page_heaps
+    pub fn nodes(&self) -> &'static [Node] {
+        self.nodes
+    }
+
+    pub fn page_heaps(&self) -> impl Iterator<Item = &'static PageHeap> + Clone + use<> {
+        self.page_heaps.iter()
     }
 
     /// The page heap that an MBlock belongs to, which gives its node and its backing.
     #[inline]
     pub fn page_heap_of(&self, mblock: usize) -> Option<&'static PageHeap> {
-        self.page_heaps.get(usize::from(self.shared.descriptors.get(mblock)?.owner.get()).wrapping_sub(1))
+        self.slots.get(usize::from(self.shared.descriptors.get(mblock)?.owner.get()).wrapping_sub(1))?.get()
+    }
+
+    /// MBlocks around one of a node's, among which no other node has any now.
+    pub fn local_range(&self, node: &Node, mblock: usize) -> Range<usize> {
+        let hull = node.territory.hull();
+        let mut others =
+            self.nodes.iter().filter(|other| other.id != node.id).map(|other| other.territory.hull());
+        if others.all(|other| other.end <= hull.start || hull.end <= other.start) {
+            return hull;
+        }
+        // The kernel or an emulator has ignored the windows, so look at the neighbours themselves.
+        let is_local =
+            |&mblock: &usize| self.page_heap_of(mblock).is_some_and(|heap| heap.context.node == node.id);
+        let below = (0..mblock).rev().take(LOCAL_STRETCH / MBLOCK).take_while(is_local).count();
+        mblock - below..mblock + (mblock..).take(LOCAL_STRETCH / MBLOCK).take_while(is_local).count()
+    }
+
+    /// A result of `local_range` holds until this changes.
+    #[inline]
+    pub fn layout_version(&self) -> usize {
+        self.shared.maps.get()
+    }
+
+    /// The bytes that are mapped, whether they have pages or not.
+    pub fn mapped(&self) -> usize {
+        self.nodes.iter().map(|node| node.territory.mapped.get()).sum::<usize>() * MBLOCK
     }
 
     /// The first mapped hugepage that starts at or after the MBlock `from` and is not retained. A hint.
@@ -122,7 +167,7 @@ impl MBlocks {
 
     /// Takes the `len` MBlocks that follow `last`, which the caller holds, if they can be had.
     pub fn extend(&self, last: usize, len: usize, reach: Reach) -> Option<Run> {
-        self.page_heap_of(last)?.extend(last, len, reach == Reach::Kernel)
+        self.page_heap_of(last)?.extend(last, len, reach)
     }
 
     /// Whether an MBlock held only zeroes when it was given out.
@@ -172,7 +217,7 @@ impl MBlocks {
         let (wanted, mut got) = (bytes.min(MAX_BYTES).div_ceil(MBLOCK), 0);
         if wanted > 0 {
             // A program with a reserve is not tiny, on any node.
-            self.page_heaps.iter().for_each(PageHeap::end_starter);
+            self.page_heaps().for_each(PageHeap::end_starter);
         }
         for (nodes_left, node) in (1..=self.nodes().len()).rev().zip(self.nodes()) {
             got += node.reserve(wanted.saturating_sub(got).div_ceil(nodes_left), backing);
@@ -183,16 +228,13 @@ impl MBlocks {
     /// The sum of one of the hints over all page heaps, in bytes.
     #[inline]
     pub fn total(&self, figure: impl Fn(&Hints) -> usize) -> usize {
-        self.page_heaps
-            .iter()
+        self.page_heaps()
             .fold(0, |sum: usize, heap| sum.wrapping_add(figure(&heap.hints)))
             .wrapping_mul(MBLOCK)
     }
 
     pub fn hold_locks(&self, held: &mut HeldLocks) {
-        self.page_heaps.iter().for_each(|heap| heap.hold_locks(held));
-        self.shared.descriptors.hold_locks(held);
-        self.shared.metadata.hold_locks(held);
+        self.nodes.iter().for_each(|node| node.hold_locks(held));
     }
 
     /// Unmaps all memory and all records, of this layer and of the heap above it.

@@ -1,87 +1,197 @@
-//! One NUMA node's page heaps, one for each backing, and the fallback from one to the next.
+//! One NUMA node's page heaps, the choice among them, and the fallback from one backing to the next.
+//!
+//! Each backing has one page heap at first, and gets more *shards* as arenas multiply or as locks are
+//! found taken. A request has a *home* shard, and uses what others have free before the heap grows.
 
+use super::context::{Context, SharedContext};
 use super::descriptor::Placement;
 use super::fallbacks::Fallbacks;
-use super::page_heap::PageHeap;
+use super::page_heap::{Failure, PageHeap};
 use super::run::{Run, round_up};
-use crate::meta::{ADDRESS_BITS, MBLOCK};
-use crate::sys::Backing;
+use super::territory::Territory;
+use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8};
+use crate::sync::{HeldLocks, SlowMutex, Wait};
+use crate::sys::{Backing, FallbackCause, OrAbort};
 use crate::tuning::STARTER;
 
 /// No request or alignment may be larger, so sums of a few of them cannot overflow.
 pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
 
-/// How far a request may go for memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// Only to the free lists. That makes no system call, so the caller may hold a lock.
-    Lists,
-    Kernel,
+/// What a request wants of a node.
+#[derive(Clone, Copy)]
+pub(crate) struct Order {
+    /// The backing to try first.
+    pub backing: Backing,
+    pub placement: Placement,
+    /// A length and an alignment, in MBlocks.
+    pub shape: (usize, usize),
+    /// Any number. Requests with the same one share a page heap.
+    pub home: usize,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct Node {
-    pub(super) page_heaps: &'static [PageHeap; Backing::COUNT],
-    pub(super) fallbacks: &'static Fallbacks,
+    pub id: u32,
+    shared: &'static SharedContext,
+    pub(super) territory: &'static Territory,
+    /// Each shard's page heaps in turn, one for each backing.
+    slots: &'static [Slot<PageHeap>],
+    /// The owner of the MBlocks of the first slot.
+    first_owner: usize,
+    /// For each backing, how many shards may exist by now.
+    reached: [U8; Backing::COUNT],
+    all: &'static Stack<PageHeap>,
+    creating: SlowMutex<()>,
+    fallbacks: &'static Fallbacks,
 }
 
 impl Node {
-    pub fn id(self) -> u32 {
-        self.page_heaps[0].context.node
+    /// `slots` starts at `position` times its own length among the slots of all nodes.
+    pub(super) fn new(
+        shared: &'static SharedContext,
+        position: usize,
+        slots: &'static [Slot<PageHeap>],
+        all: &'static Stack<PageHeap>,
+        fallbacks: &'static Fallbacks,
+    ) -> Option<Self> {
+        let node = Self {
+            id: shared.kernel.node(position)?,
+            shared,
+            territory: shared.metadata.place(Territory::new)?,
+            slots,
+            first_owner: position * slots.len() + 1,
+            reached: Default::default(),
+            all,
+            creating: SlowMutex::new(()),
+            fallbacks,
+        };
+        Backing::ALL.into_iter().try_for_each(|backing| node.create(backing, 0).map(drop))?;
+        Some(node)
     }
 
-    pub fn page_heap(self, backing: Backing) -> &'static PageHeap {
-        &self.page_heaps[backing as usize]
+    #[inline]
+    fn shard(&self, backing: Backing, shard: usize) -> Option<&'static PageHeap> {
+        self.slots.get(shard * Backing::COUNT + backing as usize)?.get()
     }
 
-    /// The page heaps of `backing` and of those below it.
-    pub fn page_heaps_from(self, backing: Backing) -> impl Iterator<Item = &'static PageHeap> {
-        self.page_heaps.iter().skip(backing as usize)
+    /// The first shard, which holds the reserve.
+    #[inline]
+    pub fn page_heap(&self, backing: Backing) -> &'static PageHeap {
+        self.shard(backing, 0).or_abort("a node has a first shard")
+    }
+
+    #[inline]
+    pub fn page_heaps(&self, backing: Backing) -> impl Iterator<Item = &'static PageHeap> {
+        (0..self.reached[backing as usize].get().into()).filter_map(move |shard| self.shard(backing, shard))
+    }
+
+    /// Gives `None` if another thread is making a page heap, or if there is no memory for one.
+    #[cold]
+    fn create(&self, backing: Backing, shard: usize) -> Option<&'static PageHeap> {
+        let (_creating, index) =
+            (self.creating.try_lock(Wait::Long)?, shard * Backing::COUNT + backing as usize);
+        self.shard(backing, shard).or_else(|| {
+            let Self { shared, territory, id: node, .. } = *self;
+            let page =
+                if backing == Backing::Thp { Some(shared.kernel.thp_size()) } else { backing.hugetlb_size() };
+            let (owner, granule) =
+                ((self.first_owner + index) as u16, page.map_or(1, |size| size.div_ceil(MBLOCK)));
+            let has_starter = self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
+            let context = Context { shared, territory, owner, node, backing, granule };
+            let page_heap = shared.metadata.place(|| PageHeap::new(context, has_starter))?;
+            self.slots.get(index)?.publish(page_heap);
+            self.all.push(page_heap);
+            let reached = &self.reached[backing as usize];
+            reached.set(reached.get().max(shard as u8 + 1));
+            Some(page_heap)
+        })
     }
 
     /// Where one THP is larger than the starter, as on some Arm kernels, a heap stays on small pages
     /// until it would fill half of one.
-    fn is_too_small_for_thp(self, len: usize) -> bool {
+    #[inline]
+    fn is_too_small_for_thp(&self, len: usize) -> bool {
         let (thp, small) = (self.page_heap(Backing::Thp), self.page_heap(Backing::Small));
         thp.context.granule > STARTER / MBLOCK
-            && thp.hints.in_use.get() + thp.hints.dirty.get() + thp.hints.free_in_reserve.get() == 0
-            && small.hints.in_use.get() + len <= thp.context.granule / 2
+            && thp.hints.in_use() + thp.hints.dirty.get() + thp.hints.free_in_reserve.get() == 0
+            && small.hints.in_use() + len <= thp.context.granule / 2
     }
 
-    /// Takes `len` MBlocks at a multiple of `align` MBlocks, on `backing` or the best one below it.
-    pub fn allocate(
-        self,
-        backing: Backing,
-        placement: Placement,
-        (len, align): (usize, usize),
-        reach: Reach,
-    ) -> Option<Run> {
+    /// Takes MBlocks on the order's backing, or on the best one below it.
+    pub fn allocate(&self, mut order: Order, reach: Reach) -> Option<Run> {
+        let (len, align) = order.shape;
         if len == 0 || len.max(align) > MAX_BYTES / MBLOCK {
             return None;
         }
-        let backing =
-            if backing == Backing::Thp && self.is_too_small_for_thp(len) { Backing::Small } else { backing };
-        let listed = self.page_heaps_from(backing).find_map(|heap| heap.take_listed(placement, len, align));
-        if listed.is_some() || reach == Reach::Lists {
-            return listed;
+        if order.backing == Backing::Thp && self.is_too_small_for_thp(len) {
+            order.backing = Backing::Small;
         }
+        let listed =
+            order.backing.and_below().find_map(|backing| self.take_listed(Order { backing, ..order }));
+        if listed.is_some() || reach == Reach::Lists { listed } else { self.grow(order) }
+    }
+
+    /// Each shard would take a page of its own, so 1 GiB pages have only one.
+    fn most_shards(&self, backing: Backing) -> usize {
+        if self.page_heap(backing).context.granule > STARTER / MBLOCK { 1 } else { self.shared.shards }
+    }
+
+    #[inline]
+    fn take_listed(&self, Order { backing, placement, shape, home }: Order) -> Option<Run> {
+        if self.reached[backing as usize].get() == 1 && home == 0 {
+            return self.page_heap(backing).take_listed(placement, shape, Wait::Long);
+        }
+        let home = self.shard(backing, home % self.most_shards(backing));
+        home.and_then(|home| home.take_listed(placement, shape, Wait::Long)).or_else(|| {
+            let mut others =
+                self.page_heaps(backing).filter(|&other| home.is_none_or(|home| !core::ptr::eq(home, other)));
+            // Threads that keep meeting in another shard do better to grow their own, but a reserve goes first.
+            let wait = |other: &PageHeap| {
+                if other.hints.free_in_reserve.get() > 0 { Wait::Long } else { Wait::Never }
+            };
+            others.find_map(|other| other.take_listed(placement, shape, wait(other)))
+        })
+    }
+
+    fn grow(&self, order: Order) -> Option<Run> {
         let mut refusals = [None; Backing::COUNT];
-        for heap in self.page_heaps_from(backing) {
-            match heap.take_or_grow(placement, len, align) {
+        for backing in order.backing.and_below() {
+            match self.grow_on(Order { backing, ..order }) {
                 Ok(run) => {
-                    self.fallbacks.record(&refusals, round_up(len, heap.context.granule) * MBLOCK);
+                    let granule = self.page_heap(backing).context.granule;
+                    self.fallbacks.record(&refusals, round_up(run.len, granule) * MBLOCK);
                     return Some(run);
                 }
-                Err(cause) => refusals[heap.context.backing as usize] = Some(cause),
+                Err(cause) => refusals[backing as usize] = Some(cause),
             }
         }
-        None
+        // The kernel has nothing, so the shards that were passed over are worth waiting for.
+        let mut all = order.backing.and_below().flat_map(|backing| self.page_heaps(backing));
+        all.find_map(|page_heap| page_heap.take_listed(order.placement, order.shape, Wait::Forever))
+    }
+
+    /// Grows the first shard from the home onwards that is not busy.
+    fn grow_on(&self, Order { backing, placement, shape, home }: Order) -> Result<Run, FallbackCause> {
+        let count = self.most_shards(backing);
+        let shards = || (0..count).map(|step| (home + step) % count);
+        loop {
+            // If no page heap can be made now, any that exists will do.
+            let nearest = shards()
+                .map_while(|shard| self.shard(backing, shard).or_else(|| self.create(backing, shard)));
+            for page_heap in nearest.chain(self.page_heaps(backing)) {
+                match page_heap.take_or_grow(placement, shape) {
+                    Ok(run) => return Ok(run),
+                    Err(Failure::Refused(cause)) => return Err(cause),
+                    Err(Failure::Busy) => {}
+                }
+            }
+            self.page_heap(backing).wait_a_moment();
+        }
     }
 
     /// Faults in and keeps about `wanted` MBlocks, and returns how many it got.
-    pub(super) fn reserve(self, wanted: usize, backing: Backing) -> usize {
+    pub(super) fn reserve(&self, wanted: usize, backing: Backing) -> usize {
         let (mut got, mut refusals) = (0, [None; Backing::COUNT]);
-        for heap in self.page_heaps_from(backing) {
+        for heap in backing.and_below().map(|backing| self.page_heap(backing)) {
             // Take what a short pool has before stepping down.
             let (mut piece, granule) = (wanted, heap.context.granule);
             while got < wanted {
@@ -100,5 +210,13 @@ impl Node {
             }
         }
         got
+    }
+
+    pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
+        held.hold(&self.creating);
+        Backing::ALL
+            .into_iter()
+            .flat_map(|backing| self.page_heaps(backing))
+            .for_each(|heap| heap.hold_locks(held));
     }
 }

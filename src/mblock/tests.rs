@@ -23,8 +23,8 @@ impl Rig {
     }
 
     fn take_on(&self, position: usize, len: usize) -> Run {
-        let node = self.mblocks.nodes().nth(position).unwrap();
-        node.allocate(self.backing, Placement::Dense, (len, 1), Reach::Kernel).unwrap()
+        let order = Order { backing: self.backing, placement: Placement::Dense, shape: (len, 1), home: 0 };
+        self.mblocks.nodes()[position].allocate(order, Reach::Kernel).unwrap()
     }
 
     fn free(&self, run: Run) {
@@ -33,11 +33,11 @@ impl Rig {
     }
 
     fn trim(&self) -> usize {
-        self.mblocks.page_heaps().iter().map(|heap| heap.release(usize::MAX, &|_| ())).sum()
+        self.mblocks.page_heaps().map(|heap| heap.release(usize::MAX, Releaser::PATIENT)).sum()
     }
 
     fn page_heap(&self) -> &'static PageHeap {
-        self.mblocks.nodes().next().unwrap().page_heap(self.backing)
+        self.mblocks.nodes()[0].page_heap(self.backing)
     }
 
     fn mapped(&self) -> usize {
@@ -142,10 +142,10 @@ fn only_what_demand_has_left_alone_is_released() {
         rig.free(rig.take(100));
         let round = |_| {
             rig.free(rig.take(40));
-            rig.page_heap().release_idle(1, IDLE_TICKS, &|_| ())
+            rig.page_heap().release_idle(1, IDLE_TICKS, Releaser::PATIENT)
         };
         assert_eq!((0..3 * IDLE_TICKS).map(round).sum::<usize>(), 60 * MBLOCK);
-        assert_eq!(rig.page_heap().release_idle(IDLE_TICKS, IDLE_TICKS, &|_| ()), 40 * MBLOCK);
+        assert_eq!(rig.page_heap().release_idle(IDLE_TICKS, IDLE_TICKS, Releaser::PATIENT), 40 * MBLOCK);
     });
 }
 
@@ -156,8 +156,9 @@ fn a_reserve_is_spread_takes_what_a_short_pool_has_and_stays() {
         assert_eq!(rig.mblocks.reserve(128 * MBLOCK, rig.backing), 128 * MBLOCK);
         rig.free(rig.take(500));
         rig.trim();
-        let cached: Vec<_> =
-            rig.mblocks.page_heaps().iter().map(|heap| heap.usage().cached / MBLOCK).collect();
+        let page_heaps =
+            rig.mblocks.nodes().iter().flat_map(|node| Backing::ALL.map(|backing| node.page_heap(backing)));
+        let cached: Vec<_> = page_heaps.map(|heap| heap.usage().cached / MBLOCK).collect();
         assert_eq!(cached, [0, 64, 0, 0, 0, 22, 42, 0]);
     });
 }
@@ -168,7 +169,7 @@ fn growing_past_runs_that_are_too_short_releases_them() {
         let runs: Vec<_> = (0..100).map(|_| rig.take(4)).collect();
         runs.into_iter().step_by(2).for_each(|run| rig.free(run));
         rig.take(200);
-        rig.page_heap().release_overshoot(&|_| ());
+        rig.page_heap().release_overshoot(Releaser::PATIENT);
         assert!(rig.mapped() <= 510 * MBLOCK, "{} MiB", rig.mapped() / MBLOCK);
     });
 }

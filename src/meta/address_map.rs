@@ -2,23 +2,21 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Link, MetadataAllocator, Zeroable};
-use crate::sync::{HeldLocks, Mutex};
+use super::{Link, MetadataAllocator, Reach, Zeroable};
 
 pub(crate) const MBLOCK_SHIFT: u32 = 20;
 /// The size and alignment of an MBlock in bytes.
 pub(crate) const MBLOCK: usize = 1 << MBLOCK_SHIFT;
 /// Linux maps nothing above this unless it is asked to, even with five-level page tables.
-pub(crate) const ADDRESS_BITS: u32 = 48;
+pub(crate) const ADDRESS_BITS: u32 = if cfg!(target_arch = "x86_64") { 47 } else { 48 };
 
-/// A leaf covers 4 GiB.
-const LEAF_LEN: usize = 1 << 12;
+/// A leaf covers 2 GiB. That makes the roots and the first leaves smallest, and `mlockall` counts them.
+const LEAF_LEN: usize = 1 << 11;
 const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
 
 /// Indexed by MBlock number. Records start as zeroes.
 pub(crate) struct AddressMap<T: 'static> {
     root: &'static [Link<[T; LEAF_LEN]>; ROOT_LEN],
-    adding_leaf: Mutex<()>,
     /// The lowest MBlock that was ever covered, and one past the highest.
     start: AtomicUsize,
     end: AtomicUsize,
@@ -27,7 +25,7 @@ pub(crate) struct AddressMap<T: 'static> {
 impl<T: Zeroable> AddressMap<T> {
     pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
         let (start, end) = (usize::MAX.into(), 0.into());
-        Some(Self { root: metadata.zeroed_pages()?, adding_leaf: Mutex::new(()), start, end })
+        Some(Self { root: metadata.zeroed_pages(Reach::Kernel)?, start, end })
     }
 
     #[inline(always)]
@@ -35,14 +33,11 @@ impl<T: Zeroable> AddressMap<T> {
         Some(&self.root.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
     }
 
-    /// Makes sure that `get` finds the records of `first..=last`.
+    /// Makes sure that `get` finds the records of `first..=last`. It may call the kernel.
     pub fn cover(&self, first: usize, last: usize, metadata: &MetadataAllocator) -> Option<()> {
         for link in self.root.get(first / LEAF_LEN..=last / LEAF_LEN)? {
             if link.get().is_none() {
-                let _adding = self.adding_leaf.lock();
-                if link.get().is_none() {
-                    link.set(Some(metadata.zeroed_pages()?));
-                }
+                link.set_if_none(metadata.zeroed_pages(Reach::Kernel)?);
             }
         }
         if first < self.start.load(Relaxed) || last >= self.end.load(Relaxed) {
@@ -59,9 +54,5 @@ impl<T: Zeroable> AddressMap<T> {
             let (leaf, first) = (self.root.get(index)?.get()?, index * LEAF_LEN);
             (from.max(first)..end.min(first + LEAF_LEN)).find(|mblock| is_wanted(&leaf[mblock % LEAF_LEN]))
         })
-    }
-
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(&self.adding_leaf);
     }
 }

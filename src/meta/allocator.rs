@@ -1,76 +1,119 @@
-//! A bump allocator for records. The owners of records recycle them, and all are freed together.
+//! A bump allocator for records, with no lock. The owners of records recycle them, and all are freed
+//! together.
 #![allow(unsafe_code, reason = "places values in raw memory")]
 
 use core::alloc::Layout;
+use core::ptr;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::Zeroable;
-use crate::sync::{HeldLocks, Mutex};
-use crate::sys::{Extent, Kernel};
+use super::{Link, Zeroable, written};
+use crate::sys::Kernel;
+use crate::tuning::{FIRST_METADATA_STEP, METADATA_STEP};
 
-/// Address space is taken this much at a time. Only the pages that records touch become resident.
-const STEP: usize = 1 << 20;
-
-/// Mappings form a list, newest first. The first bytes of each hold the extent of the one before.
-const HEADER: usize = size_of::<Extent>();
-
-struct Mappings {
-    newest: Extent,
-    unused: Extent,
+/// How far a request may go for memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Only to what the heap has. That makes no system call, so the caller may hold a lock.
+    Lists,
+    Kernel,
 }
 
-impl Mappings {
-    /// Maps `len` bytes, and returns the part after the header.
-    fn add(&mut self, kernel: &dyn Kernel, len: usize) -> Option<Extent> {
+/// The first bytes of each mapping.
+struct Mapping {
+    older: AtomicPtr<Mapping>,
+    unused: AtomicUsize,
+    end: usize,
+}
+
+impl Mapping {
+    fn new(kernel: &dyn Kernel, len: usize) -> Option<&'static Self> {
         let addr = kernel.map_metadata(len).ok()?;
-        // SAFETY: the memory was just mapped, and is page-aligned.
-        unsafe { (addr as *mut Extent).write(self.newest) };
-        self.newest = Extent::new(addr, len);
-        Some(Extent::new(addr + HEADER, len - HEADER))
+        let (older, unused) = (ptr::null_mut::<Self>().into(), (addr + size_of::<Self>()).into());
+        // SAFETY: the memory was just mapped, is page-aligned, and is not reused.
+        unsafe {
+            (addr as *mut Self).write(Self { older, unused, end: addr + len });
+            Some(&*(addr as *const Self))
+        }
+    }
+
+    fn take(&self, layout: Layout) -> Option<usize> {
+        let start = |unused: usize| unused.next_multiple_of(layout.align());
+        let end = |unused| Some(start(unused) + layout.size()).filter(|&end| end <= self.end);
+        written(&self.unused).fetch_update(Relaxed, Relaxed, end).ok().map(start)
     }
 }
 
 pub(crate) struct MetadataAllocator {
     kernel: &'static dyn Kernel,
-    mappings: Mutex<Mappings>,
+    /// The mapping that small records come from.
+    current: Link<Mapping>,
+    /// All mappings form a list, newest first.
+    newest: AtomicPtr<Mapping>,
 }
 
 impl MetadataAllocator {
     /// The allocator is its own first record.
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        let mut mappings = Mappings { newest: Extent::new(0, 0), unused: Extent::new(0, 0) };
-        let Extent { addr, len } = mappings.add(kernel, STEP)?;
-        mappings.unused = Extent::new(addr + size_of::<Self>(), len - size_of::<Self>());
-        const { assert!(HEADER.is_multiple_of(align_of::<Self>())) };
+        let first = Mapping::new(kernel, FIRST_METADATA_STEP)?;
+        let this = Self { kernel, current: Link::new(), newest: ptr::from_ref(first).cast_mut().into() };
+        this.current.set(Some(first));
+        let place = first.take(Layout::new::<Self>())? as *mut Self;
         // SAFETY: the memory is ours and aligned, and is not reused.
         unsafe {
-            (addr as *mut Self).write(Self { kernel, mappings: Mutex::new(mappings) });
-            Some(&*(addr as *const Self))
+            place.write(this);
+            Some(&*place)
         }
+    }
+
+    fn map(&self, len: usize) -> Option<&'static Mapping> {
+        let mapping = Mapping::new(self.kernel, len)?;
+        let link = |newest| {
+            mapping.older.store(newest, Relaxed);
+            Some(ptr::from_ref(mapping).cast_mut())
+        };
+        let _ = self.newest.fetch_update(Release, Relaxed, link);
+        Some(mapping)
     }
 
     /// The address of zeroed memory that is the caller's for good. At most page-aligned.
-    fn take(&self, layout: Layout) -> Option<usize> {
-        let mappings = &mut *self.mappings.lock();
-        if layout.size() > STEP / 2 {
-            let own = mappings.add(self.kernel, layout.size() + layout.align().max(HEADER))?;
-            return Some(own.addr.next_multiple_of(layout.align()));
+    fn take(&self, layout: Layout, reach: Reach) -> Option<usize> {
+        let listed = self.current.get()?.take(layout);
+        if listed.is_some() || reach == Reach::Lists {
+            return listed;
         }
-        if mappings.unused.addr.next_multiple_of(layout.align()) + layout.size() > mappings.unused.end() {
-            mappings.unused = mappings.add(self.kernel, STEP)?;
+        if layout.size() > FIRST_METADATA_STEP / 2 {
+            return self.map(layout.size() + layout.align().max(size_of::<Mapping>()))?.take(layout);
         }
-        let addr = mappings.unused.addr.next_multiple_of(layout.align());
-        mappings.unused = Extent::new(addr + layout.size(), mappings.unused.end() - addr - layout.size());
-        Some(addr)
+        // Threads that race here each map a step. What they leave unused is only address space.
+        let mapping = self.map(METADATA_STEP)?;
+        let addr = mapping.take(layout);
+        self.current.set(Some(mapping));
+        addr
     }
 
+    /// Maps more if little is left, for a caller whose request with `Reach::Lists` has failed.
+    pub fn replenish(&self) {
+        let is_low = |mapping: &Mapping| mapping.end - mapping.unused.load(Relaxed) < FIRST_METADATA_STEP / 8;
+        if self.current.get().is_none_or(is_low) {
+            self.map(METADATA_STEP).inspect(|&mapping| self.current.set(Some(mapping)));
+        }
+    }
+
+    /// The caller holds no lock that others need.
     pub fn place<T>(&self, make: impl FnOnce() -> T) -> Option<&'static T> {
-        self.place_slice(1, core::iter::once_with(make))?.first()
+        self.place_slice(1, core::iter::once_with(make), Reach::Kernel)?.first()
     }
 
-    /// Places `len` values, or as many as `values` gives.
-    pub fn place_slice<T>(&self, len: usize, values: impl Iterator<Item = T>) -> Option<&'static [T]> {
-        let start = self.take(Layout::array::<T>(len).ok()?)? as *mut T;
-        let mut written = 0;
+    /// Places `len` values, or as many as `values` gives. They share no cache line with others.
+    pub fn place_slice<T>(
+        &self,
+        len: usize,
+        values: impl Iterator<Item = T>,
+        reach: Reach,
+    ) -> Option<&'static [T]> {
+        let layout = Layout::array::<T>(len).ok()?.align_to(64).ok()?;
+        let (start, mut written) = (self.take(layout, reach)? as *mut T, 0);
         for value in values.take(len) {
             // SAFETY: the memory is ours, aligned, and has room for `len` values.
             unsafe { start.add(written).write(value) };
@@ -81,14 +124,10 @@ impl MetadataAllocator {
     }
 
     /// A zeroed value on pages of its own, none of which is touched.
-    pub fn zeroed_pages<T: Zeroable>(&self) -> Option<&'static T> {
+    pub fn zeroed_pages<T: Zeroable>(&self, reach: Reach) -> Option<&'static T> {
         let layout = Layout::new::<T>().align_to(self.kernel.page_size()).ok()?.pad_to_align();
         // SAFETY: the memory is zeroed, which is a valid `T`, and is not reused.
-        Some(unsafe { &*(self.take(layout)? as *const T) })
-    }
-
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(&self.mappings);
+        Some(unsafe { &*(self.take(layout, reach)? as *const T) })
     }
 
     /// Unmaps every record, the allocator among them.
@@ -100,10 +139,11 @@ impl MetadataAllocator {
     pub unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise. Each header is read before its mapping goes.
         unsafe {
-            let (kernel, mut next) = ((*this).kernel, (*this).mappings.lock().newest);
-            while next.len > 0 {
-                let older = (next.addr as *const Extent).read();
-                let _ = kernel.unmap(core::mem::replace(&mut next, older));
+            let (kernel, mut next) = ((*this).kernel, (*this).newest.load(Relaxed));
+            while !next.is_null() {
+                let extent = crate::sys::Extent::new(next.addr(), (*next).end - next.addr());
+                next = (*next).older.load(Relaxed);
+                let _ = kernel.unmap(extent);
             }
         }
     }

@@ -6,7 +6,18 @@
 
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{
+    AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize,
+};
+
+use crate::sync::observer::{Event, observe};
+
+/// Every write to a record passes here, so that tests can count those to shared cache lines.
+#[inline(always)]
+pub(crate) fn written<T>(field: &T) -> &T {
+    observe(Event::Wrote(ptr::from_ref(field).addr()));
+    field
+}
 
 /// A type that fresh pages already hold.
 ///
@@ -24,6 +35,11 @@ macro_rules! fields {
         pub(crate) struct $name($atomic);
 
         impl $name {
+            #[allow(dead_code, reason = "not every width needs it")]
+            pub const fn new(value: $value) -> Self {
+                Self($atomic::new(value))
+            }
+
             #[inline(always)]
             pub fn get(&self) -> $value {
                 self.0.load(Relaxed)
@@ -31,7 +47,16 @@ macro_rules! fields {
 
             #[inline(always)]
             pub fn set(&self, value: $value) {
-                self.0.store(value, Relaxed);
+                written(&self.0).store(value, Relaxed);
+            }
+
+            /// For a field that other threads read: their copy of its cache line stays valid.
+            #[inline(always)]
+            #[allow(dead_code, reason = "not every width needs it")]
+            pub fn set_if_changed(&self, value: $value) {
+                if self.get() != value {
+                    self.set(value);
+                }
             }
         }
 
@@ -49,7 +74,24 @@ fields! {
     Word: AtomicUsize of usize;
 }
 
-/// An `Option<&'static T>` that threads share. Setting it publishes the record.
+/// An amount that many threads change, with no lock. It may be a little out of date.
+#[derive(Default)]
+pub(crate) struct Gauge(AtomicIsize);
+
+impl Gauge {
+    #[inline]
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed).max(0) as usize
+    }
+
+    pub fn add(&self, amount: isize) {
+        if amount != 0 {
+            written(&self.0).fetch_add(amount, Relaxed);
+        }
+    }
+}
+
+/// An `Option<&'static T>` in a record. Setting it publishes its target.
 pub(crate) struct Link<T>(AtomicPtr<T>);
 
 // SAFETY: null is `None`.
@@ -70,7 +112,13 @@ impl<T: Sync> Link<T> {
 
     #[inline(always)]
     pub fn set(&self, value: Option<&'static T>) {
-        self.0.store(value.map_or(ptr::null(), ptr::from_ref).cast_mut(), Release);
+        written(&self.0).store(value.map_or(ptr::null(), ptr::from_ref).cast_mut(), Release);
+    }
+
+    /// Does nothing if another thread has come first.
+    pub fn set_if_none(&self, value: &'static T) {
+        let value = ptr::from_ref(value).cast_mut();
+        let _ = written(&self.0).compare_exchange(ptr::null_mut(), value, Release, Relaxed);
     }
 
     #[inline(always)]

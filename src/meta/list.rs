@@ -15,6 +15,13 @@ pub(crate) struct Links<T> {
 // SAFETY: both fields are.
 unsafe impl<T: 'static> Zeroable for Links<T> {}
 
+impl<T> Links<T> {
+    /// A link that is free for other uses while the member is on no list.
+    pub fn spare(&self) -> &Link<T> {
+        &self.next
+    }
+}
+
 pub(crate) trait Linked: Sync + Sized + 'static {
     fn links(&self) -> &Links<Self>;
 }
@@ -63,28 +70,5 @@ impl<T: Linked> List<T> {
         iter::successors(self.0, |member| {
             member.links().next.get().filter(|&next| self.0.is_some_and(|first| !ptr::eq(first, next)))
         })
-    }
-}
-
-pub(crate) trait Chained: Sync + Sized + 'static {
-    fn older(&self) -> &Link<Self>;
-}
-
-/// A list that only grows. Readers need no lock; writers share one.
-pub(crate) struct Chain<T>(Link<T>);
-
-impl<T: Chained> Chain<T> {
-    pub const fn new() -> Self {
-        Self(Link::new())
-    }
-
-    pub fn push(&self, member: &'static T) {
-        member.older().set(self.0.get());
-        self.0.set(Some(member));
-    }
-
-    /// The members so far, newest first.
-    pub fn iter(&self) -> impl Iterator<Item = &'static T> + Clone + use<T> {
-        iter::successors(self.0.get(), |member| member.older().get())
     }
 }

@@ -9,9 +9,11 @@ mod allocator;
 mod buckets;
 mod field;
 mod list;
+mod shared;
 
 pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT};
-pub(crate) use allocator::MetadataAllocator;
+pub(crate) use allocator::{MetadataAllocator, Reach};
 pub(crate) use buckets::Buckets;
-pub(crate) use field::{Flag, Link, U8, U16, U32, U64, Word, Zeroable};
-pub(crate) use list::{Chain, Chained, Linked, Links, List};
+pub(crate) use field::{Flag, Gauge, Link, U8, U16, U32, U64, Word, Zeroable, written};
+pub(crate) use list::{Linked, Links, List};
+pub(crate) use shared::{Slot, Stack, Stacked};

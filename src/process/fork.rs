@@ -2,26 +2,15 @@
 //!
 //! The caches of the threads that the child lacks stay registered. To a sweep they are threads
 //! that never run again, so their objects come back like those of any quiet thread.
-#![allow(unsafe_code, reason = "registers hooks before main")]
+#![allow(unsafe_code, reason = "registers hooks")]
 
-use crate::sync::{HeldLocks, Mutex};
+use crate::sync::{HeldLocks, SlowMutex};
 use crate::sys::process::at_fork;
 
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
-static HELD: Mutex<HeldLocks> = Mutex::new(HeldLocks::new());
+static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
 
-/// Hooks that are registered early take their locks last and drop them first, so the program's own
-/// hooks may allocate. Registering at the first allocation could also deadlock inside such a hook.
-#[used]
-#[unsafe(link_section = ".init_array.00200")]
-static REGISTER: extern "C" fn() = register;
-
-/// A linker drops an object file that nothing refers to, with its constructors.
-pub(super) fn keep_linked() {
-    core::hint::black_box(&REGISTER);
-}
-
-extern "C" fn register() {
+pub(super) fn register() {
     // SAFETY: the hooks are safe functions.
     unsafe { at_fork(before, in_parent, in_child) };
 }
@@ -30,6 +19,7 @@ extern "C" fn before() {
     let mut held = HeldLocks::new();
     held.hold(&super::STARTING);
     if let Some(heap) = super::heap() {
+        heap.scavenger.before_fork();
         heap.hold_locks(&mut held);
     }
     *HELD.lock() = held;
@@ -42,5 +32,10 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     in_parent();
-    super::heap().inspect(|heap| heap.scavenger.after_fork());
+    super::helper::forget();
+    if let Some(heap) = super::heap() {
+        let owners = &heap.caches.owners;
+        owners.add(isize::from(super::own_cache().is_some()) - owners.get() as isize);
+        heap.scavenger.after_fork();
+    }
 }

@@ -2,22 +2,24 @@
 
 mod fork;
 mod helper;
+mod load;
 mod thread;
 
 use std::sync::OnceLock;
 
-pub(crate) use thread::{ThisThread, own_cache};
+pub(crate) use thread::ThisThread;
+use thread::own_cache;
 
 use crate::heap::{Heap, Policy};
 use crate::mblock::MBlocks;
 use crate::meta::Link;
 use crate::settings::Settings;
 use crate::stats::Size;
-use crate::sync::Mutex;
+use crate::sync::{SlowMutex, Wait};
 use crate::sys::{Linux, process, report};
 
 static HEAP: Link<Heap> = Link::new();
-static STARTING: Mutex<()> = Mutex::new(());
+static STARTING: SlowMutex<()> = SlowMutex::new(());
 /// These are only set with `STARTING` held, so nothing waits on them, in a forked child or elsewhere.
 static KERNEL: OnceLock<Linux> = OnceLock::new();
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -31,19 +33,25 @@ pub(crate) fn heap() -> Option<&'static Heap> {
 /// Makes the heap with these settings, unless another thread just has.
 #[cold]
 fn start(settings: &Settings) -> Option<&'static Heap> {
-    fork::keep_linked();
+    load::keep_linked();
     let _starting = STARTING.lock();
     if let Some(heap) = HEAP.get() {
         return Some(heap);
     }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
     let kernel = || {
-        let kernel = if settings.background { Linux::detect() } else { Linux::detect().without_polling() };
+        let kernel =
+            if settings.background { Linux::detect() } else { Linux::detect().with_memory_calls_only() };
         if settings.split { kernel } else { kernel.without_mincore() }
     };
     let mblocks = MBlocks::new(KERNEL.get_or_init(kernel))?;
     let start_helper = if settings.background { helper::start } else { || false };
-    let policy = Policy { may_split: settings.split, limit: settings.limit, start_helper };
+    let policy = Policy {
+        may_split: settings.split,
+        is_confined: !settings.background,
+        limit: settings.limit,
+        start_helper,
+    };
     let heap = Heap::new(mblocks, settings.pages, policy)?;
     reserve(mblocks, settings);
     if settings.print_stats {
@@ -67,6 +75,25 @@ fn reserve(mblocks: &MBlocks, settings: &Settings) {
             "reserved {got} of {wanted}: the kernel refused more; lower MEGABLOCK_RESERVE or raise `ulimit -v`"
         ));
     }
+}
+
+/// Empties the caches, releases free hugepages, and if `splits`, free pages too. Returns the bytes of
+/// the hugepages. A program that has one thread has only that afterwards.
+#[allow(unsafe_code, reason = "vouches that the thread's cache is its own")]
+pub(crate) fn trim(splits: bool) -> usize {
+    let Some(heap) = heap() else { return 0 };
+    // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
+    let own = own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });
+    let is_alone = heap.caches.owners.get() <= own.iter().len();
+    let released = heap.scavenger.trim();
+    if splits {
+        heap.scavenger.release_free_pages();
+    }
+    if is_alone {
+        heap.scavenger.finish();
+        helper::stop();
+    }
+    released
 }
 
 extern "C" fn print_stats() {

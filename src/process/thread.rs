@@ -5,12 +5,12 @@ use core::cell::Cell;
 use core::ffi::c_void;
 use std::sync::OnceLock;
 
-use crate::heap::{Bin, Bins, Caller, Context, Heap, ThreadCache};
+use crate::heap::{Bins, Caller, Context, Heap, ThreadCache};
 use crate::settings::Settings;
 use crate::sys::thread::ExitHook;
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
-static CLOSED: Bins = [const { Bin::closed() }; _];
+static CLOSED: Bins = Bins::closed();
 static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
 
 #[derive(Clone, Copy)]

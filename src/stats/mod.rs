@@ -118,15 +118,13 @@ impl Stats {
 /// This allocates, so it is never called with a lock of the heap held.
 pub(crate) fn gather(heap: Option<&Heap>) -> Stats {
     let Some(heap) = heap else { return Stats::default() };
-    let parts = heap.mblocks.page_heaps().iter().filter_map(|page_heap| {
-        let crate::mblock::Usage { in_use, cached, returned } = heap.usage(page_heap);
-        let usage = Usage { in_use, cached, returned };
-        (usage != Usage::default()).then_some(Part {
-            node: page_heap.context.node,
-            backing: page_heap.context.backing,
-            usage,
-        })
-    });
+    let nodes = heap.mblocks.nodes().iter();
+    let parts =
+        nodes.flat_map(|node| Backing::ALL.map(|backing| (node, backing))).filter_map(|(node, backing)| {
+            let crate::mblock::Usage { in_use, cached, returned } = heap.usage(node, backing);
+            let usage = Usage { in_use, cached, returned };
+            (usage != Usage::default()).then_some(Part { node: node.id, backing, usage })
+        });
     let steps = Backing::ALL.into_iter().flat_map(|from| FallbackCause::ALL.map(|cause| (from, cause)));
     let fallbacks = steps.filter_map(|(from, cause)| {
         let (count, bytes) = heap.mblocks.fallbacks.get(from, cause);

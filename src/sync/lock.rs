@@ -1,4 +1,7 @@
-//! A futex lock that never allocates, and a way to hold many of them across `fork`.
+//! Futex locks that never allocate, and a way to hold many of them across `fork`.
+//!
+//! A holder may be preempted for seconds. So an allocation or a free only tries for a lock, spins for
+//! a moment, and then goes elsewhere.
 #![allow(unsafe_code, reason = "a lock hands out its contents")]
 
 use core::marker::PhantomData;
@@ -6,12 +9,29 @@ use core::ops::{Deref, DerefMut};
 use core::ptr;
 use core::sync::atomic::AtomicPtr;
 
+use super::observer::{Event, observe};
 use super::switch::Ordering::{Acquire, Relaxed, Release};
-use super::switch::{AtomicU32, SPINS, UnsafeCell, futex_wait, futex_wake_one};
+use super::switch::{AtomicU32, UnsafeCell, futex_wait, futex_wake_one};
+use crate::tuning::{LONG_SPIN, SHORT_SPIN};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-const HELD_WITH_SLEEPERS: u32 = 2;
+/// A thread has given up on this holder, so others need not spin.
+const OVERDUE: u32 = 2;
+const HELD_WITH_SLEEPERS: u32 = 3;
+
+/// How long a thread waits for a lock that is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Never,
+    /// It spins for a few microseconds, since going elsewhere costs little more.
+    Short,
+    /// It spins for as long as any holder that is running needs.
+    Long,
+    /// It sleeps once, for up to this many milliseconds.
+    Ms(u8),
+    Forever,
+}
 
 struct RawLock {
     state: AtomicU32,
@@ -22,27 +42,61 @@ struct RawLock {
 impl RawLock {
     #[inline]
     fn try_lock(&self) -> bool {
+        observe(Event::Wrote(ptr::from_ref(self).addr()));
         self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
     }
 
     #[inline]
-    fn lock(&self) {
-        if !self.try_lock() {
-            self.wait();
-        }
+    fn lock(&self, wait: Wait) -> bool {
+        self.try_lock() || self.wait(wait)
     }
 
     #[cold]
-    fn wait(&self) {
-        for _ in (0..).take(SPINS as usize) {
-            core::hint::spin_loop();
-            if self.state.load(Relaxed) == FREE && self.try_lock() {
-                return;
+    fn wait(&self, wait: Wait) -> bool {
+        observe(Event::FoundTaken);
+        match wait {
+            Wait::Never => false,
+            Wait::Short => self.spin(SHORT_SPIN),
+            Wait::Long => self.spin(LONG_SPIN) || self.give_up(),
+            Wait::Ms(ms) => self.spin(SHORT_SPIN) || self.sleep(Some(ms.into())) || self.take_as_sleeper(),
+            Wait::Forever => {
+                if !self.spin(SHORT_SPIN) {
+                    while !self.sleep(None) {}
+                }
+                true
             }
         }
-        while self.state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
-            futex_wait(&self.state, HELD_WITH_SLEEPERS);
+    }
+
+    fn spin(&self, times: u32) -> bool {
+        for _ in 0..times {
+            core::hint::spin_loop();
+            match self.state.load(Relaxed) {
+                FREE if self.try_lock() => return true,
+                FREE | HELD => {}
+                _ => break,
+            }
         }
+        false
+    }
+
+    /// Takes the lock only if it has become free at the last moment.
+    fn give_up(&self) -> bool {
+        self.state.compare_exchange(HELD, OVERDUE, Relaxed, Relaxed) == Err(FREE) && self.try_lock()
+    }
+
+    /// A thread that was woken must pass that on to other sleepers, whether it gets the lock or not.
+    fn take_as_sleeper(&self) -> bool {
+        self.state.swap(HELD_WITH_SLEEPERS, Acquire) == FREE
+    }
+
+    fn sleep(&self, timeout_ms: Option<u64>) -> bool {
+        let is_taken = self.take_as_sleeper();
+        if !is_taken {
+            observe(Event::Sleeps { is_bounded: timeout_ms.is_some() });
+            futex_wait(&self.state, HELD_WITH_SLEEPERS, timeout_ms);
+        }
+        is_taken
     }
 
     #[inline]
@@ -53,14 +107,23 @@ impl RawLock {
     }
 }
 
+/// A lock that allocations or frees use. Its holder makes no system call.
+pub(crate) type Mutex<T> = Lock<T, true>;
+
+/// A lock whose holder may call the kernel. Allocations and frees have a way around it.
+pub(crate) type SlowMutex<T> = Lock<T, false>;
+
+pub(crate) type Guard<'a, T> = LockGuard<'a, T, true>;
+pub(crate) type SlowGuard<'a, T> = LockGuard<'a, T, false>;
+
 #[repr(C)]
-pub(crate) struct Mutex<T> {
+pub(crate) struct Lock<T, const IS_BRIEF: bool> {
     raw: RawLock,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: the lock gives the value to one thread at a time.
-unsafe impl<T: Send> Sync for Mutex<T> {}
+unsafe impl<T: Send, const IS_BRIEF: bool> Sync for Lock<T, IS_BRIEF> {}
 
 /// loom's constructors are not `const`.
 macro_rules! constructor {
@@ -72,27 +135,34 @@ macro_rules! constructor {
     };
 }
 
-impl<T> Mutex<T> {
+impl<T, const IS_BRIEF: bool> Lock<T, IS_BRIEF> {
     #[cfg(not(loom))]
     constructor!(const);
     #[cfg(loom)]
     constructor!();
 
+    /// Waits for as long as it takes.
     #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
-        self.raw.lock();
-        Guard(self, PhantomData)
+    pub fn lock(&self) -> LockGuard<'_, T, IS_BRIEF> {
+        self.raw.lock(Wait::Forever);
+        self.guard()
     }
 
     #[inline]
-    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.raw.try_lock().then(|| Guard(self, PhantomData))
+    pub fn try_lock(&self, wait: Wait) -> Option<LockGuard<'_, T, IS_BRIEF>> {
+        self.raw.lock(wait).then(|| self.guard())
+    }
+
+    #[inline]
+    fn guard(&self) -> LockGuard<'_, T, IS_BRIEF> {
+        observe(Event::Locked { is_brief: IS_BRIEF });
+        LockGuard(self, PhantomData)
     }
 }
 
-pub(crate) struct Guard<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
+pub(crate) struct LockGuard<'a, T, const IS_BRIEF: bool>(&'a Lock<T, IS_BRIEF>, PhantomData<&'a mut T>);
 
-impl<T> Deref for Guard<'_, T> {
+impl<T, const IS_BRIEF: bool> Deref for LockGuard<'_, T, IS_BRIEF> {
     type Target = T;
 
     #[inline]
@@ -102,7 +172,7 @@ impl<T> Deref for Guard<'_, T> {
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T, const IS_BRIEF: bool> DerefMut for LockGuard<'_, T, IS_BRIEF> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the guard holds the lock, and is borrowed exclusively.
@@ -110,9 +180,10 @@ impl<T> DerefMut for Guard<'_, T> {
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
+impl<T, const IS_BRIEF: bool> Drop for LockGuard<'_, T, IS_BRIEF> {
     #[inline]
     fn drop(&mut self) {
+        observe(Event::Unlocks { is_brief: IS_BRIEF });
         self.0.raw.unlock();
     }
 }
@@ -125,8 +196,8 @@ impl HeldLocks {
         Self(None)
     }
 
-    pub fn hold<T>(&mut self, mutex: &'static Mutex<T>) {
-        mutex.raw.lock();
+    pub fn hold<T, const IS_BRIEF: bool>(&mut self, mutex: &'static Lock<T, IS_BRIEF>) {
+        mutex.raw.lock(Wait::Forever);
         let before = self.0.replace(&mutex.raw).map_or(ptr::null(), ptr::from_ref);
         mutex.raw.held_before.store(before.cast_mut(), Relaxed);
     }

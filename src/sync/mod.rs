@@ -1,12 +1,13 @@
-//! The one switch between real and loom primitives, and the futex lock built on it.
+//! The one switch between real and loom primitives, and the futex locks built on it.
 //!
 //! Whatever orders memory between threads comes from here. Counters, hints and fields that a lock
 //! guards use `core`'s atomics directly.
 
 mod lock;
+pub(crate) mod observer;
 mod switch;
 
-pub(crate) use lock::{Guard, HeldLocks, Mutex};
+pub(crate) use lock::{Guard, HeldLocks, Mutex, SlowGuard, SlowMutex, Wait};
+pub(crate) use switch::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, light_fence};
 #[cfg(feature = "dma")]
-pub(crate) use switch::{AtomicU32, UnsafeCell, fence};
-pub(crate) use switch::{AtomicUsize, Ordering, light_fence};
+pub(crate) use switch::{UnsafeCell, fence};

@@ -11,11 +11,7 @@ mod real {
     pub(crate) use crate::sys::thread::{futex_wait, futex_wake_one};
     #[cfg(feature = "dma")]
     pub(crate) use core::sync::atomic::fence;
-    pub(crate) use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-
-    /// How often a waiter looks at a lock before it sleeps: a few microseconds, which outlasts a
-    /// batch of frees.
-    pub(crate) const SPINS: u32 = 200;
+    pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 
     /// The free half of a fence pair whose other half is `Kernel::fence_all_threads`.
     #[inline(always)]
@@ -40,9 +36,7 @@ mod real {
 #[cfg(loom)]
 mod model {
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::sync::atomic::{AtomicU32, AtomicUsize, Ordering, fence};
-
-    pub(crate) const SPINS: u32 = 0;
+    pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence};
 
     /// Together, the two halves act as two full fences.
     pub(crate) fn light_fence() {
@@ -53,8 +47,8 @@ mod model {
         static ref SLEEPERS: std::sync::Mutex<Vec<(usize, loom::thread::Thread)>> = Default::default();
     }
 
-    /// Really parks, so that a lost wake-up shows as a deadlock.
-    pub(crate) fn futex_wait(word: &AtomicU32, expected: u32) {
+    /// Really parks, so that a lost wake-up shows as a deadlock. No timeout ever ends.
+    pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, _: Option<u64>) {
         // Like the kernel, see the newest value: only a read-modify-write is sure to.
         if word.fetch_add(0, Ordering::Relaxed) == expected {
             let me = (core::ptr::from_ref(word).addr(), loom::thread::current());

@@ -20,10 +20,6 @@ impl Backing {
     pub(crate) const COUNT: usize = 4;
     pub(crate) const ALL: [Self; Self::COUNT] = [Self::Huge1G, Self::Huge2M, Self::Thp, Self::Small];
 
-    pub(crate) const fn from_index(index: usize) -> Self {
-        Self::ALL[index % Self::COUNT]
-    }
-
     /// This backing, then each one below it.
     pub(crate) fn and_below(self) -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().skip(self as usize)

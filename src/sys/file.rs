@@ -1,4 +1,6 @@
 //! Reads the kernel's small text files with buffers on the stack.
+//!
+//! The calls are raw, since the C library's wrappers are cancellation points.
 #![allow(unsafe_code, reason = "system calls")]
 
 use core::ffi::{CStr, c_int};
@@ -16,15 +18,17 @@ pub(crate) struct File(c_int);
 
 impl File {
     pub fn open(path: &CStr) -> Result<Self, Errno> {
+        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
         // SAFETY: the path is a live C string.
-        checked(|| unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) } as isize)
+        checked(|| unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) } as isize)
             .map(|descriptor| Self(descriptor as c_int))
     }
 
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
         loop {
             // SAFETY: the buffer is writable for its length.
-            match checked(|| unsafe { libc::read(self.0, buffer.as_mut_ptr().cast(), buffer.len()) }) {
+            match checked(|| unsafe { libc::syscall(libc::SYS_read, self.0, start, len) } as isize) {
                 Err(Errno(libc::EINTR)) => {}
                 result => return result,
             }
@@ -32,15 +36,16 @@ impl File {
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: usize) -> Result<usize, Errno> {
+        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
         // SAFETY: the buffer is writable for its length.
-        checked(|| unsafe { libc::pread(self.0, buffer.as_mut_ptr().cast(), buffer.len(), offset as _) })
+        checked(|| unsafe { libc::syscall(libc::SYS_pread64, self.0, start, len, offset) } as isize)
     }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours and is not used again.
-        let _ = checked(|| unsafe { libc::close(self.0) } as isize);
+        let _ = checked(|| unsafe { libc::syscall(libc::SYS_close, self.0) } as isize);
     }
 }
 

@@ -28,19 +28,42 @@ impl Extent {
     }
 }
 
+/// When a new mapping may be touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Now,
+    /// After `Kernel::allow_access`. A locked mapping gets its pages only then, so advice can come first.
+    Later,
+}
+
 /// The kernel's side of the allocator.
 ///
 /// # Safety
 ///
-/// A successful `map`, `map_metadata` or `remap` returns readable and writable memory that nothing
-/// else uses, zeroed except for what `remap` carried over. A successful `discard` zeroes its range.
-/// No other call changes memory. `fence_all_threads` returns true only if it did as it says.
+/// A successful `map`, `map_metadata` or `remap` returns memory that nothing else uses, readable and
+/// writable as its `Access` says, and zeroed except for what `remap` carried over. A successful `discard`
+/// zeroes its range. No other call changes memory. `fence_all_threads` returns true only if it did as it says.
 pub(crate) unsafe trait Kernel: Sync {
     /// Maps `len` bytes at a multiple of `align`: at `hint` if that is not zero and is free.
-    fn map(&self, hint: usize, len: usize, align: usize, backing: Backing) -> Result<usize, Errno>;
+    fn map(
+        &self,
+        hint: usize,
+        len: usize,
+        align: usize,
+        backing: Backing,
+        access: Access,
+    ) -> Result<usize, Errno>;
 
-    /// Where the `index`th of several stretches of unused address space starts, or zero. A hint.
-    fn window(&self, index: usize) -> usize;
+    fn allow_access(&self, extent: Extent) -> Result<(), Errno>;
+
+    /// Whether new mappings are locked, and so faulted in at once.
+    fn locks_new_mappings(&self) -> bool;
+
+    /// Whether a mapping of `len` bytes would be granted now.
+    fn could_map(&self, len: usize) -> bool;
+
+    /// Where the `index`th of `count` stretches of unused address space starts, or zero. A hint.
+    fn window(&self, index: usize, count: usize) -> usize;
 
     /// Maps small pages for the allocator's own records.
     fn map_metadata(&self, len: usize) -> Result<usize, Errno>;
@@ -66,6 +89,16 @@ pub(crate) unsafe trait Kernel: Sync {
 
     /// Faults a range in, and reports failure as an error rather than a signal.
     fn populate(&self, extent: Extent) -> Result<(), Errno>;
+
+    /// Faults the page at `addr` in, and returns how many microseconds that took.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the page, which holds only zeroes.
+    unsafe fn time_fault(&self, addr: usize) -> u64;
+
+    /// A count that rises whenever a fault has to compact memory, if it is known.
+    fn compaction_stalls(&self) -> Option<u64>;
 
     /// Asks for transparent hugepages on a range, or for none.
     fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno>;
@@ -110,14 +143,20 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The lowest memory limit of the process's cgroups, or `usize::MAX`. `None` if it is unknown now.
     fn memory_limit(&self) -> Option<usize>;
 
+    /// The size of the machine's swap space in bytes.
+    fn total_swap(&self) -> usize;
+
+    /// Whether addresses that have no pages count against a limit of the whole machine.
+    fn is_overcommit_strict(&self) -> bool;
+
     /// How many mappings the process may have.
     fn max_mappings(&self) -> usize;
 
     /// The ids of the nodes that memory may come from, by position. There is at least one.
     fn node(&self, position: usize) -> Option<u32>;
 
-    /// The number of CPUs that the process may run on.
-    fn cpus(&self) -> usize;
+    /// The CPU that the calling thread runs on, or zero.
+    fn current_cpu(&self) -> usize;
 
     /// The node that the calling thread should get memory from.
     fn current_node(&self) -> u32;

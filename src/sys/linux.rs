@@ -5,49 +5,73 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{self, Topology};
 use super::{
-    Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, process, residency, thp, thread,
+    Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, process, residency, thp,
+    thread,
 };
 
 const WINDOW_DISTANCE: usize = 1 << 40;
 const WINDOW_LEN: usize = 256 << 30;
+/// All windows together lie between the libraries and a position-independent program.
+const ALL_WINDOWS_LEN: usize = 36 << 40;
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
+const STRICT_OVERCOMMIT: usize = 2;
+
+/// What a sandbox would not let the heap ask again after its start.
+struct Fixed {
+    memory_limit: usize,
+    thp: Result<(), FallbackCause>,
+}
 
 pub(crate) struct Linux {
+    page_size: usize,
     thp_size: usize,
+    memory: usize,
+    swap: usize,
     topology: Topology,
     has_windows: bool,
     max_mappings: usize,
+    is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
     avoids_mincore: bool,
     /// When `MADV_DONTNEED` was last seen to work.
     discard_worked_ms: AtomicU64,
-    /// Set when the cgroup's limit and the page tables are not to be read again after the start.
-    fixed_limit: Option<usize>,
+    /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
+    fixed: Option<Fixed>,
 }
 
 impl Linux {
     pub fn detect() -> Self {
-        let max_mappings = file::read_line(format_args!("/proc/sys/vm/max_map_count"), &mut [0; 32])
-            .and_then(|line| line.parse().ok());
+        let setting = |name| file::read_line(format_args!("/proc/sys/vm/{name}"), &mut [0; 32])?.parse().ok();
+        let (memory, swap) = memory::memory_and_swap();
         Self {
+            page_size: memory::page_size(),
             thp_size: thp::size(),
+            memory,
+            swap,
             topology: Topology::detect(),
             has_windows: true,
-            max_mappings: max_mappings.unwrap_or(DEFAULT_MAX_MAPPINGS),
+            max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
+            is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
             discard_worked_ms: AtomicU64::new(u64::MAX),
-            fixed_limit: None,
+            fixed: None,
         }
     }
 
     /// For a program that has turned the helper thread off, as one in a sandbox does.
-    pub fn without_polling(self) -> Self {
-        Self { fixed_limit: Some(cgroup::memory_limit().unwrap_or(usize::MAX)), ..self }
+    pub fn with_memory_calls_only(self) -> Self {
+        let memory_limit = cgroup::memory_limit().unwrap_or(usize::MAX);
+        Self { fixed: Some(Fixed { memory_limit, thp: thp::available(self.thp_size) }), ..self }
     }
 
     /// For a program that has turned splitting off, as one does whose own filter kills on `mincore`.
     pub fn without_mincore(self) -> Self {
         Self { avoids_mincore: true, ..self }
+    }
+
+    /// Runs a query that a sandbox may forbid.
+    fn unless_confined<T>(&self, ask: impl FnOnce() -> Option<T>) -> Option<T> {
+        self.fixed.is_none().then(ask)?
     }
 
     /// A seccomp filter can come at any time, so the test is repeated wherever its cost does not show:
@@ -72,19 +96,40 @@ impl Linux {
 // SAFETY: private anonymous mappings are zeroed and exclusive, and MADV_DONTNEED is used only once it
 // has been seen to zero them again.
 unsafe impl Kernel for Linux {
-    fn map(&self, hint: usize, len: usize, align: usize, backing: Backing) -> Result<usize, Errno> {
-        memory::map(hint, len, align, backing)
+    fn map(
+        &self,
+        hint: usize,
+        len: usize,
+        align: usize,
+        backing: Backing,
+        access: Access,
+    ) -> Result<usize, Errno> {
+        memory::map(hint, len, align, backing, access)
     }
 
-    fn window(&self, index: usize) -> usize {
+    fn allow_access(&self, extent: Extent) -> Result<(), Errno> {
+        memory::allow_access(extent)
+    }
+
+    fn locks_new_mappings(&self) -> bool {
+        memory::locks_future_mappings()
+    }
+
+    fn could_map(&self, len: usize) -> bool {
+        memory::could_map(len)
+    }
+
+    fn window(&self, index: usize, count: usize) -> usize {
         // The kernel places mappings downwards from near the libraries, so far below them there is
-        // room to grow upwards, and the distance keeps their randomisation.
+        // room to grow upwards, and the distance keeps their randomisation. A window starts on a
+        // multiple of 4 GiB, so that a small heap needs one leaf in each address map.
         let libraries = if self.has_windows { (libc::mmap as *const ()).addr() } else { 0 };
-        libraries.saturating_sub(WINDOW_DISTANCE + index * WINDOW_LEN) & !((1 << 30) - 1)
+        let len = WINDOW_LEN.min(ALL_WINDOWS_LEN / count);
+        libraries.saturating_sub(WINDOW_DISTANCE + index * len) & !((4 << 30) - 1)
     }
 
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
-        let addr = memory::map(0, len, 1, Backing::Small)?;
+        let addr = memory::map(0, len, 1, Backing::Small, Access::Now)?;
         // The tables are sparse: with THP set to `always`, each touch would cost a hugepage.
         let _ = memory::advise_thp(Extent::new(addr, len), false);
         Ok(addr)
@@ -108,6 +153,17 @@ unsafe impl Kernel for Linux {
 
     fn populate(&self, extent: Extent) -> Result<(), Errno> {
         memory::populate(extent)
+    }
+
+    unsafe fn time_fault(&self, addr: usize) -> u64 {
+        let started = thread::now_us();
+        // SAFETY: the caller's promise.
+        unsafe { (addr as *mut u8).write_volatile(0) };
+        thread::now_us() - started
+    }
+
+    fn compaction_stalls(&self) -> Option<u64> {
+        self.unless_confined(thp::compaction_stalls)
     }
 
     fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno> {
@@ -134,11 +190,12 @@ unsafe impl Kernel for Linux {
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        if self.avoids_mincore { residency::present(extent) } else { residency::resident(extent) }
+        let measure = if self.avoids_mincore { residency::present } else { residency::resident };
+        self.unless_confined(|| measure(extent))
     }
 
     fn written(&self, extent: Extent) -> Option<usize> {
-        self.fixed_limit.is_none().then(|| residency::written(extent))?
+        self.unless_confined(|| residency::written(extent))
     }
 
     fn prefer_node(&self, extent: Extent, node: u32) {
@@ -148,7 +205,7 @@ unsafe impl Kernel for Linux {
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {
-        thp::available(self.thp_size)
+        self.fixed.as_ref().map_or_else(|| thp::available(self.thp_size), |fixed| fixed.thp)
     }
 
     fn hugetlb_available(&self, page: usize) -> Option<usize> {
@@ -156,7 +213,7 @@ unsafe impl Kernel for Linux {
             let path = format_args!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}_hugepages", page >> 10);
             file::read_line(path, &mut [0; 32])?.parse::<usize>().ok()
         };
-        Some(count("free")?.saturating_sub(count("resv")?).saturating_mul(page))
+        self.unless_confined(|| Some(count("free")?.saturating_sub(count("resv")?).saturating_mul(page)))
     }
 
     fn thp_size(&self) -> usize {
@@ -164,15 +221,23 @@ unsafe impl Kernel for Linux {
     }
 
     fn page_size(&self) -> usize {
-        memory::page_size()
+        self.page_size
     }
 
     fn total_memory(&self) -> usize {
-        memory::total_memory()
+        self.memory
+    }
+
+    fn total_swap(&self) -> usize {
+        self.swap
+    }
+
+    fn is_overcommit_strict(&self) -> bool {
+        self.is_overcommit_strict
     }
 
     fn memory_limit(&self) -> Option<usize> {
-        self.fixed_limit.or_else(cgroup::memory_limit)
+        self.fixed.as_ref().map_or_else(cgroup::memory_limit, |fixed| Some(fixed.memory_limit))
     }
 
     fn max_mappings(&self) -> usize {
@@ -183,8 +248,8 @@ unsafe impl Kernel for Linux {
         self.topology.node(position)
     }
 
-    fn cpus(&self) -> usize {
-        thread::usable_cpus().unwrap_or(usize::MAX)
+    fn current_cpu(&self) -> usize {
+        thread::current_cpu().unwrap_or(0)
     }
 
     fn current_node(&self) -> u32 {

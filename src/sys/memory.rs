@@ -2,29 +2,34 @@
 #![allow(unsafe_code, reason = "system calls")]
 
 use core::ffi::{c_int, c_void};
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::errno::checked;
-use super::{Backing, Errno, Extent};
+use super::{Access, Backing, Errno, Extent};
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const MADV_COLD: c_int = 20;
 const MADV_POPULATE_WRITE: c_int = 23;
 const MADV_COLLAPSE: c_int = 25;
 
+/// The machine's memory and swap, once they are known.
+static LARGEST_MAPPING: AtomicUsize = AtomicUsize::new(0);
+
 pub(crate) fn page_size() -> usize {
     // SAFETY: the call has no preconditions, and the kernel always supplies this entry.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }
 
-pub(super) fn total_memory() -> usize {
+/// The sizes of the machine's memory and of its swap space.
+pub(super) fn memory_and_swap() -> (usize, usize) {
     // SAFETY: the struct is plain integers.
     let mut info: libc::sysinfo = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live struct of the right type.
-    match checked(|| unsafe { libc::sysinfo(&raw mut info) } as isize) {
-        Ok(_) => (info.totalram as usize).saturating_mul(info.mem_unit as usize),
-        Err(_) => usize::MAX,
-    }
+    let is_known = checked(|| unsafe { libc::sysinfo(&raw mut info) } as isize).is_ok();
+    let bytes = |units| (units as usize).saturating_mul(info.mem_unit as usize);
+    let (memory, swap) = (bytes(info.totalram), bytes(info.totalswap));
+    LARGEST_MAPPING.store(memory.saturating_add(swap), Relaxed);
+    if is_known { (memory, swap) } else { (usize::MAX, 0) }
 }
 
 fn mmap(hint: usize, len: usize, protection: c_int, flags: c_int) -> Result<usize, Errno> {
@@ -58,18 +63,47 @@ fn mmap_trimmed(
 ///
 /// A hugetlb mapping reserves its pages. That makes this process their owner, so that after `fork`
 /// it is the child that loses a page when copy-on-write finds the pool empty.
-pub(crate) fn map(hint: usize, len: usize, align: usize, backing: Backing) -> Result<usize, Errno> {
+pub(super) fn map(
+    hint: usize,
+    len: usize,
+    align: usize,
+    backing: Backing,
+    access: Access,
+) -> Result<usize, Errno> {
     let (flags, natural) = match backing.hugetlb_size() {
         Some(size) => (libc::MAP_HUGETLB | (size.ilog2() as c_int) << libc::MAP_HUGE_SHIFT, size),
+        // Heuristic overcommit refuses only a mapping beyond all memory and swap. `fork` applies that
+        // to mappings that have merged, unless they have this flag. Strict overcommit ignores it.
+        None if len <= LARGEST_MAPPING.load(Relaxed) => (libc::MAP_NORESERVE, page_size()),
         None => (0, page_size()),
     };
-    let addr = mmap(hint, len, READ_WRITE, flags)?;
+    let protection = if access == Access::Now { READ_WRITE } else { libc::PROT_NONE };
+    let addr = mmap(hint, len, protection, flags)?;
     if addr.is_multiple_of(align) {
         return Ok(addr);
     }
     // SAFETY: the mapping was just made and is not handed out.
     let _ = unsafe { unmap(Extent::new(addr, len)) };
-    mmap_trimmed(0, (len, align - natural), align, READ_WRITE, flags)
+    mmap_trimmed(0, (len, align - natural), align, protection, flags)
+}
+
+/// Makes a mapping readable and writable.
+pub(super) fn allow_access(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: more access changes no contents.
+    checked(|| unsafe { libc::mprotect(extent.addr as *mut c_void, extent.len, READ_WRITE) } as isize)
+        .map(drop)
+}
+
+/// Whether the kernel would now grant this much memory. Nothing is faulted in.
+pub(super) fn could_map(len: usize) -> bool {
+    let protection = if locks_future_mappings() { libc::PROT_NONE } else { READ_WRITE };
+    // SAFETY: the mapping was just made and is not handed out.
+    mmap(0, len, protection, 0).map(|addr| unsafe { unmap(Extent::new(addr, len)) }).is_ok()
+}
+
+/// Whether `mlockall(MCL_FUTURE)` is in force. No call says so, but locked pages cannot be discarded.
+pub(super) fn locks_future_mappings() -> bool {
+    discard_works() == Err(Errno(libc::EINVAL))
 }
 
 /// # Safety
@@ -167,6 +201,10 @@ pub(super) fn collapse(extent: Extent) -> Result<(), Errno> {
 pub(crate) unsafe fn remap(old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
     static HAS_LOST_A_TARGET: AtomicBool = AtomicBool::new(false);
     let source = old.addr as *mut c_void;
+    // The kernel does not check the growth of a mapping that has MAP_NORESERVE.
+    if len > LARGEST_MAPPING.load(Relaxed) && !could_map(len - old.len) {
+        return Err(Errno(libc::ENOMEM));
+    }
     // A failed MREMAP_FIXED may or may not have unmapped its target, which then can be neither
     // used nor unmapped. So rule out its causes first. Growing in place answers EFAULT if the range
     // is more than one mapping, and the slack on the target proves that the limits have room.
@@ -175,7 +213,8 @@ pub(crate) unsafe fn remap(old: Extent, len: usize, hint: usize, align: usize) -
         Err(Errno(libc::ENOMEM)) if !HAS_LOST_A_TARGET.load(Relaxed) => {}
         result => return result,
     }
-    let target = mmap_trimmed(hint, (len, len - old.len + align), align, READ_WRITE, 0)?;
+    let protection = if locks_future_mappings() { libc::PROT_NONE } else { READ_WRITE };
+    let target = mmap_trimmed(hint, (len, len - old.len + align), align, protection, libc::MAP_NORESERVE)?;
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: the target is the mapping just made, and the caller gives up the source.
     checked(|| unsafe { libc::mremap(source, old.len, len, flags, target as *mut c_void) } as isize)

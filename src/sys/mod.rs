@@ -1,5 +1,6 @@
 //! System calls and kernel facts. Nothing here allocates, and every wrapper leaves `errno` as it
 //! found it, because a drop may run between a caller's failed call and its look at `errno`.
+//! None is a cancellation point.
 
 mod backing;
 pub(crate) mod cgroup;
@@ -8,17 +9,19 @@ pub(crate) mod file;
 mod invariant;
 mod kernel;
 mod linux;
+pub(crate) mod loader;
 pub(crate) mod memory;
 pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;
 pub(crate) mod residency;
 pub(crate) mod smaps;
+pub(crate) mod spawn;
 pub(crate) mod thp;
 pub(crate) mod thread;
 
 pub use backing::{Backing, FallbackCause};
 pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};
-pub(crate) use kernel::{Extent, Kernel};
+pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;

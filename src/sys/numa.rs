@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_uint};
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use super::errno::checked;
-use super::{Backing, Errno, Extent, memory};
+use super::{Access, Backing, Errno, Extent, memory, thread};
 
 /// The most nodes that Linux can be built for.
 const MAX_NODES: usize = 1024;
@@ -76,7 +76,7 @@ pub(crate) fn node_at(addr: usize) -> Option<u32> {
 /// Where the kernel puts this thread's pages, found by faulting one in.
 fn node_of_a_fresh_page() -> Option<u32> {
     let len = memory::page_size();
-    let addr = memory::map(0, len, len, Backing::Small).ok()?;
+    let addr = memory::map(0, len, len, Backing::Small, Access::Now).ok()?;
     // SAFETY: the page was just mapped and is ours alone.
     unsafe { (addr as *mut u8).write_volatile(1) };
     let node = node_at(addr);
@@ -122,9 +122,7 @@ impl Topology {
         if let Some(node) = self.only_node {
             return node;
         }
-        // SAFETY: the call has no preconditions.
-        let cpu = checked(|| unsafe { libc::sched_getcpu() } as isize);
-        match cpu.ok().and_then(|cpu| self.node_of_cpu.get(cpu)).map(|node| node.load(Relaxed)) {
+        match thread::current_cpu().and_then(|cpu| self.node_of_cpu.get(cpu)).map(|node| node.load(Relaxed)) {
             None | Some(0) => self.learn_current_node(),
             Some(known) => u32::from(known) - 1,
         }

@@ -42,8 +42,10 @@ impl<const N: usize> Write for Text<N> {
 
 pub(crate) fn write_stderr(mut bytes: &[u8]) {
     while !bytes.is_empty() {
+        let (start, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the bytes are readable for their length.
-        match checked(|| unsafe { libc::write(libc::STDERR_FILENO, bytes.as_ptr().cast(), bytes.len()) }) {
+        match checked(|| unsafe { libc::syscall(libc::SYS_write, libc::STDERR_FILENO, start, len) } as isize)
+        {
             Err(Errno(libc::EINTR)) => {}
             Ok(0) | Err(_) => return,
             Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),

@@ -6,7 +6,7 @@ use core::fmt::Arguments;
 
 use super::FallbackCause;
 use super::errno::checked;
-use super::file::read_line;
+use super::file::{File, read_line};
 
 const ROOT: &str = "/sys/kernel/mm/transparent_hugepage";
 
@@ -58,4 +58,14 @@ pub(crate) fn available(size: usize) -> Result<(), FallbackCause> {
     } else {
         Ok(())
     }
+}
+
+/// How often a fault or a collapse anywhere on the machine has had to compact memory itself.
+pub(super) fn compaction_stalls() -> Option<u64> {
+    const KEY: &str = "\ncompact_stall ";
+    let (file, mut buffer, mut len) = (File::open(c"/proc/vmstat").ok()?, [0; 6144], 0);
+    while let count @ 1.. = file.read(buffer.get_mut(len..)?).ok()? {
+        len += count;
+    }
+    core::str::from_utf8(buffer.get(..len)?).ok()?.split_once(KEY)?.1.split_once('\n')?.0.parse().ok()
 }

@@ -14,8 +14,12 @@ use crate::tuning::TICK_MS;
 /// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
-    let policy =
-        Policy { may_split: true, limit: None, start_helper: if has_helper { || true } else { || false } };
+    let policy = Policy {
+        may_split: true,
+        is_confined: false,
+        limit: None,
+        start_helper: if has_helper { || true } else { || false },
+    };
     Heap::new(MBlocks::new(kernel).unwrap(), Backing::Thp, policy).unwrap()
 }
 
@@ -207,8 +211,8 @@ impl Model {
             }
             expected += taken(object);
         }
-        let page_heaps = self.heap.mblocks.page_heaps().iter();
-        assert_eq!(page_heaps.map(|page_heap| self.heap.usage(page_heap).in_use).sum::<usize>(), expected);
+        let in_use = |node| Backing::ALL.map(|backing| self.heap.usage(node, backing).in_use);
+        assert_eq!(self.heap.mblocks.nodes().iter().flat_map(in_use).sum::<usize>(), expected);
     }
 }
 
@@ -234,7 +238,12 @@ pub fn drive_heap(bytes: &[u8]) {
     Simulated::run_scripted(&mut Script(bytes), |kernel, script| {
         let backing =
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
-        let policy = Policy { may_split: script.below(8) > 0, limit: None, start_helper: || false };
+        let policy = Policy {
+            may_split: script.below(8) > 0,
+            is_confined: false,
+            limit: None,
+            start_helper: || false,
+        };
         let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =

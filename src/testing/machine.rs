@@ -36,6 +36,11 @@ pub(crate) struct Machine {
     /// As on locked memory, or under an emulator.
     pub refuses_discard: bool,
     pub current_node: u32,
+    pub current_cpu: usize,
+    /// How long a THP fault takes, whether it has to compact memory, and how many have had to.
+    pub fault_us: u64,
+    pub is_fragmented: bool,
+    pub compaction_stalls: u64,
     pub now_ms: u64,
     /// How far each split and collapse moves the clock.
     pub cost_ms: u64,
@@ -64,6 +69,10 @@ impl Machine {
             failures: 0,
             refuses_discard: false,
             current_node,
+            current_cpu: 0,
+            fault_us: 0,
+            is_fragmented: false,
+            compaction_stalls: 0,
             now_ms: 0,
             cost_ms: 0,
             discards: 0,

@@ -3,8 +3,9 @@
 
 use super::Simulated;
 use super::script::Script;
-use crate::mblock::{MBlocks, PageHeap, Placement, Reach, Run, State};
+use crate::mblock::{MBlocks, Order, PageHeap, Placement, Reach, Releaser, Run, State};
 use crate::meta::MBLOCK;
+use crate::sync::Wait;
 use crate::sys::Backing;
 use crate::tuning::IDLE_TICKS;
 
@@ -56,15 +57,17 @@ impl Model {
     }
 
     fn allocate(&mut self, script: &mut Script<'_>, backing: Backing) {
-        let node = self.mblocks.nodes().nth(script.below(self.mblocks.nodes().len())).unwrap();
+        let node = &self.mblocks.nodes()[script.below(self.mblocks.nodes().len())];
         let (len, align) = (length(script), script.pick(&[1, 1, 1, 1, 1, 2, 2, 4, 64, 1024]));
         let placement = script.pick(&Placement::ALL);
         let (len, align) = if placement == Placement::Spans { (1, 1) } else { (len, align) };
-        if let Some(run) = node.allocate(backing, placement, (len, align), reach(script)) {
+        let order =
+            Order { backing, placement, shape: (len, align), home: script.pick(&[0, 0, 0, 0, 1, 40]) };
+        if let Some(run) = node.allocate(order, reach(script)) {
             assert!(run.len == len && run.start.is_multiple_of(align));
             let page_heap = self.mblocks.page_heap_of(run.start).unwrap();
             assert!(
-                page_heap.context.node == node.id() && page_heap.context.backing as usize >= backing as usize
+                page_heap.context.node == node.id && page_heap.context.backing as usize >= backing as usize
             );
             self.check_new(run);
             self.hold(run);
@@ -107,13 +110,13 @@ impl Model {
         let Some(heap) = self.mblocks.page_heap_of(run.start) else { return };
         let hugepage = Run::new(script.pick(&[run.start, run.end() - 1]), 1).widened(heap.context.granule);
         match script.below(3) {
-            0 => _ = heap.make_small(hugepage),
-            1 => _ = heap.collapse(hugepage),
+            0 => _ = heap.make_small(hugepage, Wait::Never),
+            1 => _ = heap.collapse(hugepage, Wait::Never),
             _ => {
                 let dirty = hugepage.indices().find(|&mblock| heap.context.state(mblock) == State::Dirty);
                 dirty
                     .filter(|_| heap.may_discard(hugepage))
-                    .map(|mblock| heap.release_mblock(mblock, &|_| ()));
+                    .map(|mblock| heap.release_mblock(mblock, Releaser::PATIENT));
             }
         }
     }
@@ -122,7 +125,7 @@ impl Model {
     fn check_counts(&self) {
         for backing in Backing::ALL {
             let page_heaps =
-                || self.mblocks.page_heaps().iter().filter(|page_heap| page_heap.context.backing == backing);
+                || self.mblocks.page_heaps().filter(|page_heap| page_heap.context.backing == backing);
             let on_backing =
                 |run: &Run| self.kernel.machine().backing_at(run.start * MBLOCK) == Some(backing);
             let held = || self.held.iter().map(|(run, _)| *run).filter(on_backing);
@@ -154,8 +157,8 @@ pub fn drive_mblocks(bytes: &[u8]) {
         let mut model = Model { kernel, mblocks, held: Vec::new(), stamps: 0 };
         let usual = script.pick(&Backing::ALL);
         let reserved = mblocks.reserve(script.pick(&[0, 0, 0, 5, 40]) * MBLOCK, usual);
-        let page_heaps = || mblocks.page_heaps().iter();
-        let release_all = || page_heaps().for_each(|heap| _ = heap.release(usize::MAX, &|_| ()));
+        let page_heaps = || mblocks.page_heaps();
+        let release_all = || page_heaps().for_each(|heap| _ = heap.release(usize::MAX, Releaser::PATIENT));
         while !script.is_over() {
             match script.below(22) {
                 0..=5 => model.allocate(script, usual),
@@ -171,7 +174,7 @@ pub fn drive_mblocks(bytes: &[u8]) {
                 13..=15 => model.let_go(script).into_iter().for_each(|held| model.resize(script, held)),
                 16 => {
                     let ticks = 1 + script.below(8);
-                    page_heaps().for_each(|heap| _ = heap.release_idle(ticks, IDLE_TICKS, &|_| ()));
+                    page_heaps().for_each(|heap| _ = heap.release_idle(ticks, IDLE_TICKS, Releaser::PATIENT));
                 }
                 17 if script.below(2) == 0 => page_heaps().for_each(PageHeap::unmap_retained),
                 17 => release_all(),

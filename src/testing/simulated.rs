@@ -11,13 +11,14 @@ use std::sync::{Mutex, MutexGuard};
 use super::machine::{Machine, NO_MEMORY};
 use super::script::Script;
 use crate::meta::MBLOCK;
-use crate::sys::{Backing, Errno, Extent, FallbackCause, Kernel, memory};
+use crate::sync::observer::{Event, observe};
+use crate::sys::{Access, Backing, Errno, Extent, FallbackCause, Kernel, memory};
 
 const GIB: usize = 1 << 30;
 const WINDOW: usize = 16 * GIB;
 /// Records come first, then mappings whose hint was of no use, then the windows.
 const UNHINTED: Range<usize> = WINDOW..4 * WINDOW;
-const LEN: usize = 16 * WINDOW;
+const LEN: usize = 32 * WINDOW;
 
 pub(crate) struct Simulated {
     base: usize,
@@ -36,7 +37,7 @@ impl Simulated {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new mapping at no fixed address.
         let start = unsafe { libc::mmap(core::ptr::null_mut(), LEN + WINDOW, libc::PROT_NONE, flags, -1, 0) };
-        assert_ne!(start, libc::MAP_FAILED, "the simulated kernel needs 272 GiB of address space");
+        assert_ne!(start, libc::MAP_FAILED, "the simulated kernel needs 528 GiB of address space");
         // SAFETY: the advice keeps contents. Tests touch their memory sparsely.
         unsafe { libc::madvise(start, LEN + WINDOW, libc::MADV_NOHUGEPAGE) };
         let machine = Machine::new(nodes[0]);
@@ -63,7 +64,7 @@ impl Simulated {
     /// Changes one thing about the machine, as the script says.
     pub(super) fn disturb(&self, script: &mut Script<'_>) {
         let machine = &mut *self.machine();
-        match script.below(10) {
+        match script.below(11) {
             0 => machine.failures = script.below(1 << 16) as u64,
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
@@ -71,12 +72,22 @@ impl Simulated {
             4 => machine.address_limit = script.pick(&[8 * GIB, 8 * GIB, 64 * MBLOCK, GIB]),
             5 => machine.memory_limit = script.pick(&[usize::MAX, usize::MAX, 16 * MBLOCK, 200 * MBLOCK]),
             6 => machine.refuses_discard = script.below(4) == 0,
+            7 => {
+                (machine.fault_us, machine.is_fragmented) =
+                    script.pick(&[(0, false), (5000, false), (5000, true)])
+            }
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
 
     pub fn machine(&self) -> MutexGuard<'_, Machine> {
         self.machine.lock().unwrap()
+    }
+
+    /// Every system call starts here, so none can be made under a lock that others need.
+    fn call(&self) -> MutexGuard<'_, Machine> {
+        observe(Event::SystemCall);
+        self.machine()
     }
 
     fn place(
@@ -119,23 +130,69 @@ impl Simulated {
 
 // SAFETY: ranges are handed out once, and are discarded when they come back.
 unsafe impl Kernel for Simulated {
-    fn map(&self, hint: usize, len: usize, align: usize, backing: Backing) -> Result<usize, Errno> {
-        let machine = &mut *self.machine();
+    fn map(
+        &self,
+        hint: usize,
+        len: usize,
+        align: usize,
+        backing: Backing,
+        access: Access,
+    ) -> Result<usize, Errno> {
+        let machine = &mut *self.call();
         if let Some(size) = backing.hugetlb_size() {
             assert!(len.is_multiple_of(size) && align >= size);
             if machine.mapped(backing) + len > machine.pools[backing as usize] {
                 return Err(NO_MEMORY);
             }
         }
-        self.place(machine, hint, len, align, backing)
+        let addr = self.place(machine, hint, len, align, backing)?;
+        if access == Access::Later {
+            protect(Extent::new(addr, len), libc::PROT_NONE);
+        }
+        Ok(addr)
     }
 
-    fn window(&self, index: usize) -> usize {
-        if self.machine().uses_hints { self.base + UNHINTED.end + index * WINDOW } else { 0 }
+    fn allow_access(&self, extent: Extent) -> Result<(), Errno> {
+        self.call().may_fail().map(|()| protect(extent, libc::PROT_READ | libc::PROT_WRITE))
+    }
+
+    fn locks_new_mappings(&self) -> bool {
+        self.call().refuses_discard
+    }
+
+    fn could_map(&self, len: usize) -> bool {
+        let machine = self.call();
+        machine.mapped.len() * MBLOCK + len <= machine.address_limit
+    }
+
+    unsafe fn time_fault(&self, _: usize) -> u64 {
+        let machine = &mut *self.call();
+        machine.compaction_stalls += u64::from(machine.is_fragmented);
+        machine.fault_us
+    }
+
+    fn compaction_stalls(&self) -> Option<u64> {
+        Some(self.call().compaction_stalls)
+    }
+
+    fn total_swap(&self) -> usize {
+        0
+    }
+
+    fn is_overcommit_strict(&self) -> bool {
+        false
+    }
+
+    fn window(&self, index: usize, count: usize) -> usize {
+        if self.machine().uses_hints {
+            self.base + UNHINTED.end + index * ((LEN - UNHINTED.end) / count / GIB * GIB)
+        } else {
+            0
+        }
     }
 
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.may_fail()?;
         let extent = Extent::new(self.base + machine.metadata_len, len.next_multiple_of(machine.page_size));
         machine.metadata_len += extent.len;
@@ -145,7 +202,7 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn unmap(&self, extent: Extent) -> Result<(), Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         if extent.addr < self.base + UNHINTED.start {
             machine.metadata_mappings -= 1;
         } else {
@@ -156,7 +213,7 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.may_fail()?;
         if machine.refuses_discard {
             return Err(Errno(libc::EINVAL));
@@ -173,7 +230,7 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.check_whole_pages(old);
         let backing =
             machine.backing_at(old.addr).filter(|backing| backing.hugetlb_size().is_none()).unwrap();
@@ -192,7 +249,7 @@ unsafe impl Kernel for Simulated {
     }
 
     fn populate(&self, extent: Extent) -> Result<(), Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         let backing = machine.backing_at(extent.addr).unwrap();
         if backing.hugetlb_size().is_some() && machine.mapped(backing) > machine.hugetlb_limit {
             return Err(Errno(libc::EFAULT));
@@ -201,27 +258,27 @@ unsafe impl Kernel for Simulated {
     }
 
     fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.check_whole_pages(extent);
         machine.may_fail().map(|()| machine.advise(extent, wanted))
     }
 
     unsafe fn keep_mergeable(&self, extent: Extent) {
-        self.machine().check_unused(extent);
+        self.call().check_unused(extent);
     }
 
     fn collapse(&self, extent: Extent) -> Result<(), Errno> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.check_whole_pages(extent);
         machine.may_fail().map(|()| machine.collapse(extent))
     }
 
     fn split(&self, addr: usize) {
-        self.machine().split(addr);
+        self.call().split(addr);
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        let machine = &mut *self.machine();
+        let machine = &mut *self.call();
         machine.may_fail().ok().map(|()| machine.resident(extent))
     }
 
@@ -230,14 +287,16 @@ unsafe impl Kernel for Simulated {
     }
 
     fn prefer_node(&self, _: Extent, node: u32) {
+        drop(self.call());
         assert!(self.nodes.contains(&node));
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {
-        self.machine().thp
+        self.call().thp
     }
 
     fn hugetlb_available(&self, _: usize) -> Option<usize> {
+        drop(self.call());
         None
     }
 
@@ -250,7 +309,7 @@ unsafe impl Kernel for Simulated {
     }
 
     fn memory_limit(&self) -> Option<usize> {
-        Some(self.machine().memory_limit)
+        Some(self.call().memory_limit)
     }
 
     fn max_mappings(&self) -> usize {
@@ -265,8 +324,8 @@ unsafe impl Kernel for Simulated {
         self.nodes.get(position).copied()
     }
 
-    fn cpus(&self) -> usize {
-        2
+    fn current_cpu(&self) -> usize {
+        self.machine().current_cpu
     }
 
     fn current_node(&self) -> u32 {
@@ -280,6 +339,6 @@ unsafe impl Kernel for Simulated {
     /// Outside loom, one real thread plays all of a test's threads, so there is nothing to order.
     fn fence_all_threads(&self) -> bool {
         crate::sync::light_fence();
-        self.machine().may_fail().is_ok()
+        self.call().may_fail().is_ok()
     }
 }

@@ -43,7 +43,7 @@ impl LockedArena<'_> {
     fn audit_chunk(&self, chunk: &Chunk) -> usize {
         let mblock = chunk.mblock.get() as usize;
         let context = self.shared.mblocks.page_heap_of(mblock).unwrap().context;
-        assert_eq!((context.node, context.state(mblock)), (self.arena.node_id, State::InUse));
+        assert_eq!((context.node, context.state(mblock)), (self.arena.node.id, State::InUse));
         let longest = chunk.free_blocks.runs().map(|run| run.len()).max().unwrap_or(0);
         assert!(longest == chunk.longest.get().into() && longest < BLOCKS_PER_MBLOCK);
         let copy = || BlockSet::from_fn(|word| chunk.free_blocks.0[word].get());

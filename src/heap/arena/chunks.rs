@@ -5,10 +5,10 @@
 
 use core::ops::Range;
 
-use super::LockedArena;
+use super::{Arena, LockedArena};
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::heap::chunk::Chunk;
-use crate::mblock::{Placement, Reach, Run};
+use crate::mblock::{Order, Placement, Reach, Run};
 use crate::meta::MBLOCK;
 use crate::sys::invariant;
 use crate::tuning::WORTH_WATCHING;
@@ -42,6 +42,15 @@ pub(in crate::heap) struct Taken {
     pub fresh: [bool; 2],
 }
 
+impl Arena {
+    /// Takes MBlocks that are sure to hold the request.
+    #[inline]
+    pub fn take_mblocks(&self, request: Request, reach: Reach) -> Option<Run> {
+        let (backing, shape) = (self.shared.backing, request.in_mblocks());
+        self.node.allocate(Order { backing, placement: request.placement, shape, home: self.home }, reach)
+    }
+}
+
 impl LockedArena<'_> {
     /// Takes blocks from a chunk, or else from the free lists.
     #[inline]
@@ -59,9 +68,7 @@ impl LockedArena<'_> {
                 Reach::Lists,
             )
         });
-        let listed = || {
-            self.arena.node.allocate(shared.backing, request.placement, request.in_mblocks(), Reach::Lists)
-        };
+        let listed = || self.arena.take_mblocks(request, Reach::Lists);
         self.take_from_run(request, after_last_tail.or_else(listed)?)
     }
 
@@ -131,12 +138,16 @@ impl LockedArena<'_> {
         kept.map(|()| fresh)
     }
 
-    /// Makes a chunk of an MBlock whose first blocks are `used` and whose others are free.
+    /// Makes a chunk of an MBlock whose first blocks are `used` and whose others are free. It
+    /// fails if the page map has yet to be prepared for that.
     pub fn add_chunk(&mut self, used: Blocks, placement: Placement, fresh: bool) -> Option<()> {
         let (mblock, free) = (used.mblock(), used.len()..BLOCKS_PER_MBLOCK);
         let context = self.shared.mblocks.page_heap_of(mblock)?.context;
         let chunk = self.shared.page_map.record(mblock)?;
-        invariant!(chunk.arena.get() == 0 && context.node == self.arena.node_id);
+        if placement == Placement::Spans {
+            self.shared.page_map.span_table(chunk, Reach::Lists)?;
+        }
+        invariant!(chunk.arena.get() == 0 && context.node == self.arena.node.id);
         chunk.mblock.set(mblock as u32);
         chunk.node.set(context.node as u16);
         chunk.backing.set(context.backing as u8);

@@ -14,7 +14,7 @@ use crate::sys::invariant;
 
 /// Pages of a chunk that nothing can allocate until they are restored. They still count as free.
 pub(in crate::heap) struct Withdrawn {
-    chunk: &'static Chunk,
+    pub chunk: &'static Chunk,
     pages: BlockSet,
     /// The pages that were free blocks. The others lie in the spans whose entries are in `spans`.
     free_blocks: BlockSet,

@@ -4,40 +4,49 @@
 //! of its chunk. So nothing is stranded when a thread exits or falls asleep.
 //!
 //! An arena takes MBlocks only from the free lists. Growth and release happen with its lock dropped.
+//! A free that finds the lock taken is `deferred`.
 
 #[cfg(any(test, fuzzing))]
 mod audit;
 mod chunks;
+mod deferred;
 mod idle;
 mod spans;
 
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
 pub(super) use chunks::{Request, Taken};
+pub(super) use deferred::Freed;
+pub(super) use idle::Withdrawn;
 pub(super) use spans::shift_down;
+
+use deferred::Deferred;
 
 use super::chunk::Chunk;
 use super::class::Class;
 use super::shared::Shared;
 use super::span::Span;
 use crate::mblock::{Node, Placement};
-use crate::meta::{Buckets, List, U64, Word};
-use crate::sync::{Guard, HeldLocks, Mutex};
+use crate::meta::{Buckets, Flag, Gauge, List, U64, Word};
+use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
-use crate::tuning::{GAUGE_STEP, SPAN_LISTS};
+use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, MAX_GAUGE_STEP, SPAN_LISTS};
 
-#[repr(align(128))]
+/// Fields that any thread reads come first, on cache lines that stay unwritten.
+#[repr(C, align(128))]
 pub(super) struct Arena {
-    state: Mutex<ArenaState>,
     shared: &'static Shared,
     /// Not zero, and different for each arena of the heap.
     pub id: u16,
-    pub node: Node,
-    pub node_id: u32,
-    /// Hints for choosing an arena: how many threads are bound to it, who last took memory, and when.
-    pub users: AtomicU32,
+    pub node: &'static Node,
+    /// Its home among the node's page heaps.
+    pub home: usize,
+    /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
+    has_raised_step: Flag,
+    pub deferred: Deferred,
+    /// Hints for choosing an arena: how many threads are bound to it, who last had it, and about when.
+    pub users: Gauge,
     pub last_user: Word,
     pub last_used_ms: U64,
+    state: Mutex<ArenaState>,
 }
 
 /// The bytes in an arena's free blocks and free objects.
@@ -52,6 +61,11 @@ struct ArenaState {
     /// What `free` has gained since the heap's gauges were last told.
     unreported: isize,
     unreported_released: isize,
+    /// How large that may get, and whether it was a gain the last time.
+    step: usize,
+    has_reported_gain: bool,
+    /// The first of the deferred frees that were taken from their stack, or zero.
+    backlog: usize,
     free: [FreeBytes; Backing::COUNT],
     /// For each placement, a hint: the MBlock in which the newest large object ends.
     last_tail: [usize; Placement::COUNT],
@@ -62,10 +76,13 @@ struct ArenaState {
 }
 
 impl Arena {
-    pub fn new(shared: &'static Shared, id: u16, node: Node) -> Self {
+    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: usize) -> Self {
         let state = ArenaState {
             unreported: 0,
             unreported_released: 0,
+            step: GAUGE_STEP,
+            has_reported_gain: false,
+            backlog: 0,
             free: Default::default(),
             last_tail: [0; Placement::COUNT],
             partial: [const { [List::EMPTY; SPAN_LISTS] }; Class::COUNT],
@@ -76,16 +93,44 @@ impl Arena {
             shared,
             id,
             node,
-            node_id: node.id(),
-            users: AtomicU32::new(0),
+            home,
+            has_raised_step: Flag::default(),
+            deferred: Deferred::default(),
+            users: Gauge::default(),
             last_user: Word::default(),
             last_used_ms: U64::default(),
         }
     }
 
-    #[inline]
+    /// Waits for as long as it takes, and finishes all deferred frees.
     pub fn lock(&self) -> LockedArena<'_> {
-        LockedArena { arena: self, shared: self.shared, state: self.state.lock() }
+        self.locked(self.state.lock(), usize::MAX)
+    }
+
+    #[inline]
+    pub fn try_lock(&self, wait: Wait) -> Option<LockedArena<'_>> {
+        let state = self.state.try_lock(wait)?;
+        Some(self.locked(state, if wait == Wait::Forever { usize::MAX } else { DEFERRED_PER_LOCK }))
+    }
+
+    #[inline]
+    fn locked<'a>(&'a self, state: Guard<'a, ArenaState>, most_deferred: usize) -> LockedArena<'a> {
+        let mut locked = LockedArena { arena: self, shared: self.shared, state };
+        if self.deferred.bytes.get() > 0 {
+            locked.finish_deferred(most_deferred);
+        }
+        locked
+    }
+
+    /// For the scavenger: finishes deferred frees, and brings the gauges up to date. Says whether it could.
+    pub fn settle(&self, wait: Wait) -> bool {
+        if (self.has_raised_step.get() || self.deferred.bytes.get() > 0)
+            && let Some(mut locked) = self.try_lock(wait)
+        {
+            locked.report();
+            locked.set_step(GAUGE_STEP);
+        }
+        self.deferred.bytes.get() == 0
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
@@ -101,7 +146,11 @@ pub(super) struct LockedArena<'a> {
     state: Guard<'a, ArenaState>,
 }
 
-impl LockedArena<'_> {
+impl<'a> LockedArena<'a> {
+    pub fn arena(&self) -> &'a Arena {
+        self.arena
+    }
+
     pub fn free_bytes(&self, backing: Backing) -> FreeBytes {
         self.state.free[backing as usize]
     }
@@ -123,7 +172,21 @@ impl LockedArena<'_> {
         self.state.unreported_released += bytes;
     }
 
+    fn set_step(&mut self, step: usize) {
+        self.shared.change_cache_capacity(step as isize - self.state.step as isize);
+        self.state.step = step;
+        self.arena.has_raised_step.set_if_changed(step > GAUGE_STEP);
+    }
+
     #[cold]
+    fn report_and_adapt(&mut self) {
+        let is_gain = self.state.unreported > 0;
+        let is_undoing = core::mem::replace(&mut self.state.has_reported_gain, is_gain) != is_gain;
+        let most = self.shared.gauges.tolerance.get().clamp(GAUGE_STEP, MAX_GAUGE_STEP);
+        self.set_step((self.state.step << u32::from(is_undoing)).min(most));
+        self.report();
+    }
+
     fn report(&mut self) {
         let (gauges, state) = (&self.shared.gauges, &mut *self.state);
         let (free, released) =
@@ -134,7 +197,7 @@ impl LockedArena<'_> {
             gauges.settled.set(gauges.dirty.get());
         }
         if free < 0 && released < 0 {
-            gauges.refaulted.fetch_add(free.max(released).unsigned_abs(), Relaxed);
+            gauges.refaulted.add(-free.max(released));
         }
         // Split hugepages may have become dense again.
         self.shared.pacer.notice_if(released < 0);
@@ -145,9 +208,11 @@ impl LockedArena<'_> {
 impl Drop for LockedArena<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.state.unreported.unsigned_abs() | self.state.unreported_released.unsigned_abs() >= GAUGE_STEP
+        let state = &*self.state;
+        if state.unreported.unsigned_abs() >= state.step
+            || state.unreported_released.unsigned_abs() >= GAUGE_STEP
         {
-            self.report();
+            self.report_and_adapt();
         }
     }
 }

@@ -70,7 +70,7 @@ impl LockedArena<'_> {
         // SAFETY: the caller's promise, and the blocks are taken here.
         let span = unsafe {
             let blocks = self.take_blocks_with(Request::for_span(class), run)?.blocks;
-            self.add_span(class, blocks)?
+            self.add_span(class, blocks)
         };
         let slot = [AtomicUsize::new(0)];
         self.take_from_span(span, class, &slot);
@@ -96,7 +96,7 @@ impl LockedArena<'_> {
             (chunk.released.count() > 0).then(|| chunk.take_first_fit(class.shape().blocks.into(), 1))??;
         self.note_taken(chunk, blocks, longest);
         // SAFETY: the blocks were just taken, for this.
-        unsafe { self.add_span(class, blocks) }
+        Some(unsafe { self.add_span(class, blocks) })
     }
 
     #[inline]
@@ -136,25 +136,19 @@ impl LockedArena<'_> {
     fn new_span(&mut self, class: Class) -> Option<&'static Span> {
         let blocks = self.take_blocks(Request::for_span(class))?.blocks;
         // SAFETY: the blocks were just taken, for this.
-        unsafe { self.add_span(class, blocks) }
+        Some(unsafe { self.add_span(class, blocks) })
     }
 
     /// # Safety
     ///
     /// The caller has just taken the blocks from this arena, for a span of this class.
-    unsafe fn add_span(&mut self, class: Class, blocks: Blocks) -> Option<&'static Span> {
+    unsafe fn add_span(&mut self, class: Class, blocks: Blocks) -> &'static Span {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
-        let Some(table) = chunk.spans.get().or_else(|| self.shared.mblocks.metadata().zeroed_pages()) else {
-            // SAFETY: the caller's promise.
-            unsafe { self.give_blocks(chunk, blocks) };
-            return None;
-        };
-        chunk.spans.set(Some(table));
-        let span = chunk.add_span(table, blocks);
+        let span = chunk.add_span(blocks);
         span.begin(blocks.addr(), class);
         self.count_free(chunk, (blocks.len() * BLOCK) as isize);
         self.span_list(class, SPAN_LISTS).push_back(span);
-        Some(span)
+        span
     }
 
     /// Frees the objects that are this arena's, and returns the others, moved to the front.

@@ -16,6 +16,7 @@
 use core::ops::Range;
 
 use crate::heap::class::Class;
+use crate::meta::Word;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
 
@@ -23,29 +24,75 @@ const SLOT: usize = size_of::<AtomicUsize>();
 
 /// Each field is the address of a slot.
 #[repr(C, align(32))]
-pub(crate) struct Bin {
+pub(super) struct Bin {
     /// The first empty slot. Only the owner writes it.
     top: AtomicUsize,
     floor: AtomicUsize,
-    /// Zero while every free must be checked first, as where there are several nodes.
     ceiling: AtomicUsize,
-    checked_ceiling: AtomicUsize,
 }
 
-/// A bin for each class, and a last one for objects on their way back to their spans.
-pub(crate) type Bins = [Bin; Class::COUNT + 1];
+/// All that the fast paths use.
+#[repr(C)]
+pub(crate) struct Bins {
+    /// A free stays inline only for these addresses. They belong to the thread's node, and a sweep
+    /// empties the range to get the thread's attention.
+    start: Word,
+    end: Word,
+    /// A bin for each class, and a last one for objects on their way back to their spans.
+    pub(super) all: [Bin; Class::COUNT + 1],
+}
+
+impl Bins {
+    /// Closed bins never touch a slot, so any number of threads may share them.
+    #[cfg(not(loom))]
+    pub const fn closed() -> Self {
+        Self { start: Word::new(0), end: Word::new(0), all: [const { Bin::closed() }; _] }
+    }
+
+    #[cfg(loom)]
+    pub fn closed() -> Self {
+        Self { start: Word::new(0), end: Word::new(0), all: core::array::from_fn(|_| Bin::closed()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn accepts(&self, object: usize) -> bool {
+        object < self.end.get() && object >= self.start.get()
+    }
+
+    pub(super) fn accept(&self, addresses: Range<usize>) {
+        self.start.set(addresses.start);
+        self.end.set(addresses.end);
+    }
+
+    /// Any thread may call this.
+    pub(super) fn accept_nothing(&self) {
+        self.end.set(0);
+    }
+
+    /// # Safety
+    ///
+    /// The calling thread owns the bins, or they are never opened.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn pop(&self, class: Class) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.all[class.index()].pop() }
+    }
+
+    /// # Safety
+    ///
+    /// As for `pop`. The object is of this class, and nothing else uses it again.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn push(&self, class: Class, object: usize) -> bool {
+        // SAFETY: the caller's promise.
+        self.accepts(object) && unsafe { self.all[class.index()].push(object) }
+    }
+}
 
 /// loom's constructors are not `const`.
 macro_rules! constructor {
     ($($constness:tt)?) => {
-        /// A closed bin never touches a slot, so any number of threads may share it.
-        pub $($constness)? fn closed() -> Self {
-            Self {
-                top: AtomicUsize::new(0),
-                floor: AtomicUsize::new(usize::MAX),
-                ceiling: AtomicUsize::new(0),
-                checked_ceiling: AtomicUsize::new(0),
-            }
+        $($constness)? fn closed() -> Self {
+            Self { top: AtomicUsize::new(0), floor: AtomicUsize::new(usize::MAX), ceiling: AtomicUsize::new(0) }
         }
     };
 }
@@ -60,7 +107,7 @@ impl Bin {
     ///
     /// The calling thread owns the bin, or the bin is never opened.
     #[inline(always)]
-    pub(in crate::heap) unsafe fn pop(&self) -> Option<usize> {
+    pub(super) unsafe fn pop(&self) -> Option<usize> {
         let top = self.top.load(Relaxed);
         // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
         self.top.store(top.wrapping_sub(SLOT), Release);
@@ -77,27 +124,9 @@ impl Bin {
     ///
     /// As for `pop`. The object is of the bin's class, and nothing else uses it again.
     #[inline(always)]
-    pub(in crate::heap) unsafe fn push(&self, object: usize) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.push_below(&self.ceiling, object) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `push`, once the caller has checked that the object's node suits the bin.
-    #[inline(always)]
-    pub(in crate::heap) unsafe fn push_checked(&self, object: usize) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.push_below(&self.checked_ceiling, object) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `push`.
-    #[inline(always)]
-    unsafe fn push_below(&self, ceiling: &AtomicUsize, object: usize) -> bool {
+    pub(super) unsafe fn push(&self, object: usize) -> bool {
         let top = self.top.load(Relaxed);
-        if top >= ceiling.load(Relaxed) {
+        if top >= self.ceiling.load(Relaxed) {
             return false;
         }
         // SAFETY: `top` was below the ceiling of an open bin, so this is one of its slots, which last.
@@ -112,22 +141,20 @@ impl Bin {
     /// # Safety
     ///
     /// The calling thread owns the bin, and those slots hold free objects that suit it.
-    pub(in crate::heap) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, checks_frees: bool) {
+    pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
         self.floor.store(start as usize, Relaxed);
-        self.ceiling.store(if checks_frees { 0 } else { end as usize }, Relaxed);
-        self.checked_ceiling.store(end as usize, Relaxed);
+        self.ceiling.store(end as usize, Relaxed);
     }
 
-    pub(in crate::heap) fn close(&self) {
+    pub(super) fn close(&self) {
         self.floor.store(usize::MAX, Relaxed);
         self.ceiling.store(0, Relaxed);
-        self.checked_ceiling.store(0, Relaxed);
     }
 
     /// The position of `top` in the slots that the bin was last opened on.
-    pub(in crate::heap) fn height(&self, slots: &[AtomicUsize]) -> usize {
+    pub(super) fn height(&self, slots: &[AtomicUsize]) -> usize {
         (self.top.load(Acquire).saturating_sub(slots.as_ptr() as usize) / SLOT).min(slots.len())
     }
 }

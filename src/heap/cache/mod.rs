@@ -1,90 +1,128 @@
 //! Thread caches, and the registry through which other threads sweep them.
 //!
-//! A *sweep* closes bins, and later empties those that have stayed closed. `bin` has the protocol.
+//! A *sweep* visits only caches that have been used since they were last emptied. It *asks* each for a
+//! sign of life, which costs a busy thread one slow free. A cache that has not answered by the next sweep
+//! is closed and emptied. `bin` has the protocol for that.
 #![allow(unsafe_code, reason = "takes objects from other threads")]
 
 mod bin;
 mod large;
+mod state;
 mod thread;
 
-pub(crate) use bin::{Bin, Bins};
+pub(crate) use bin::Bins;
+pub(super) use thread::Request;
 pub(crate) use thread::ThreadCache;
+use thread::{All, InUse, Step, Unowned};
 
 use super::arenas::Arenas;
 use super::large::LargeObjects;
-use crate::meta::Chain;
-use crate::sync::{HeldLocks, Mutex};
+use crate::meta::{Gauge, Stack, Stacked};
+use crate::sync::{HeldLocks, SlowMutex, Wait};
 
 pub(crate) struct CacheRegistry {
     arenas: &'static Arenas,
     large: &'static LargeObjects,
     /// Held to close or empty other threads' bins, so that a second sweep cannot close a bin between
-    /// the first one's fence and its reading of that bin.
-    sweeping: Mutex<()>,
-    /// The caches of threads that have exited. This lock also guards additions to `all`.
-    unused: Mutex<Option<&'static ThreadCache>>,
-    all: Chain<ThreadCache>,
+    /// the first one's fence and its reading of that bin. Only its holder takes from `in_use`.
+    sweeping: SlowMutex<()>,
+    in_use: &'static Stack<ThreadCache, InUse>,
+    /// The caches of threads that have exited, and those that were taken from there.
+    unowned: Stack<ThreadCache, Unowned>,
+    /// This lock also guards additions to `all`.
+    spare: SlowMutex<Option<&'static ThreadCache>>,
+    all: Stack<ThreadCache, All>,
+    /// How many threads have a cache.
+    pub owners: Gauge,
 }
 
 impl CacheRegistry {
     pub(super) fn new(arenas: &'static Arenas, large: &'static LargeObjects) -> Option<&'static Self> {
-        let registry =
-            || Self { arenas, large, sweeping: Mutex::new(()), unused: Mutex::new(None), all: Chain::new() };
-        arenas.shared.mblocks.metadata().place(registry)
+        let metadata = arenas.shared.mblocks.metadata();
+        let in_use = metadata.place(Stack::empty)?;
+        metadata.place(|| Self {
+            arenas,
+            large,
+            sweeping: SlowMutex::new(()),
+            in_use,
+            unowned: Stack::empty(),
+            spare: SlowMutex::new(None),
+            all: Stack::empty(),
+            owners: Gauge::default(),
+        })
     }
 
-    /// A cache for the calling thread. Its bins are closed.
+    /// A cache for the calling thread. If another thread is getting one, it may have to ask again later.
     pub fn take(&self) -> Option<&'static ThreadCache> {
-        let mut unused = self.unused.lock();
-        if let Some(cache) = *unused {
-            *unused = cache.next_unused.get();
-            return Some(cache);
-        }
-        let cache =
-            self.arenas.shared.mblocks.metadata().place(|| ThreadCache::new(self.arenas, self.large))?;
-        self.all.push(cache);
-        Some(cache)
+        let mut spare = self.spare.try_lock(Wait::Long)?;
+        let reused = spare.or_else(|| self.unowned.take_all().next());
+        *spare = reused.and_then(|cache| Stacked::<Unowned>::below(cache).get());
+        let create = || {
+            let metadata = self.arenas.shared.mblocks.metadata();
+            metadata
+                .place(|| ThreadCache::new(self.arenas, self.large, self.in_use))
+                .inspect(|cache| self.all.push(cache))
+        };
+        reused.or_else(create).inspect(|_| self.owners.add(1))
     }
 
-    /// Empties a cache and keeps it for another thread.
+    /// Empties a cache, or leaves that to a sweep, and keeps it for another thread.
     ///
     /// # Safety
     ///
     /// The calling thread owns the cache, and does not use it again.
     pub unsafe fn retire(&self, cache: &'static ThreadCache) {
         // SAFETY: the caller's promise.
-        unsafe { cache.empty() };
+        unsafe { cache.empty(Wait::Long) };
         cache.binding.leave();
-        let mut unused = self.unused.lock();
-        cache.next_unused.set(unused.replace(cache));
+        self.owners.add(-1);
+        self.unowned.push(cache);
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &'static ThreadCache> {
         self.all.iter()
     }
 
-    /// Closes every bin, and empties the caches of large objects. The next `bypass` frees of each
-    /// thread go back to their spans.
-    pub(super) fn close_all(&self, bypass: u32) {
-        let _sweeping = self.sweeping.lock();
-        self.iter().for_each(|cache| cache.close(bypass));
+    /// Empties the caches that have not answered the last sweep, and with a `request`, asks the others.
+    /// Says whether another sweep must follow.
+    pub(super) fn sweep(&self, request: Option<Request>) -> bool {
+        let (_sweeping, closed, mut is_asking) = (self.sweeping.lock(), Stack::<_, InUse>::empty(), false);
+        for cache in self.in_use.take_all() {
+            let step = cache.begin_sweep(request);
+            is_asking |= step == Step::Asked;
+            if step == Step::Closed { &closed } else { self.in_use }.push(cache);
+        }
+        // Where the kernel refuses the fence, each owner still empties its bins when it next uses them.
+        let is_fenced = !closed.is_empty() && self.arenas.shared.kernel.fence_all_threads();
+        for cache in closed.take_all() {
+            // SAFETY: each bin was closed before the fence, or by its owner. An owner pops from a closed
+            // bin only to back off.
+            if !unsafe { cache.finish_sweep(Wait::Short, is_fenced, true) } {
+                self.in_use.push(cache);
+                is_asking = true;
+            }
+        }
+        is_asking
     }
 
-    /// Empties the bins that have not been used since they were closed. Where the kernel refuses
-    /// the fence, each owner still empties its bins when it next uses them.
-    pub(super) fn empty_closed(&self) {
+    /// Empties every cache now. A thread that is busy loses only what it holds at this moment.
+    pub(super) fn empty_all(&self) {
+        let (_sweeping, all) = (self.sweeping.lock(), self.all.iter());
+        let is_any_used = all.clone().filter(|cache| cache.close_now()).count() > 0;
+        let is_fenced = is_any_used && self.arenas.shared.kernel.fence_all_threads();
+        // SAFETY: as in `sweep`.
+        all.for_each(|cache| _ = unsafe { cache.finish_sweep(Wait::Forever, is_fenced, false) });
+    }
+
+    /// Frees the large objects that threads keep.
+    pub(super) fn empty_large(&self) {
         let _sweeping = self.sweeping.lock();
-        let mut caches = self.iter().filter(|cache| cache.has_closed_bins()).peekable();
-        if caches.peek().is_some() && self.arenas.shared.kernel.fence_all_threads() {
-            // SAFETY: each bin was closed by a sweep before the fence, or by its owner. An owner
-            // pops from a closed bin only to back off.
-            caches.for_each(|cache| unsafe { cache.empty_closed_bins() });
-        }
+        self.in_use.iter().for_each(|cache| cache.large.empty());
     }
 
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
         held.hold(&self.sweeping);
-        held.hold(&self.unused);
+        held.hold(&self.spare);
         self.iter().for_each(|cache| cache.hold_locks(held));
     }
 }

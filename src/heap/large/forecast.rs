@@ -124,9 +124,8 @@ impl History {
 pub(super) struct Regrowth {
     /// How many in a row were mostly untouched.
     empty_in_a_row: U8,
-    /// How many objects outgrow their class between samples, and how many are left until the next.
+    /// How many of a thread's objects outgrow their class between samples.
     gap: U32,
-    until_sample: U32,
 }
 
 impl Regrowth {
@@ -134,21 +133,23 @@ impl Regrowth {
         self.empty_in_a_row.get() >= EMPTY_REGROWTHS
     }
 
-    /// Notes that an object outgrows its class, and says whether to put it on small pages.
-    pub fn wants_small_pages(&self) -> bool {
-        let left = self.until_sample.get();
-        if left == 0 {
-            self.gap.set((2 * self.gap.get()).clamp(1, MAX_REGROWTH_GAP));
+    /// Notes that an object outgrows its class, and says whether to put it on small pages. Each thread
+    /// counts by itself. After an object that was empty, all are samples until one is full.
+    pub fn wants_small_pages(&self, since_sample: &U32) -> bool {
+        let is_due = since_sample.get() >= self.gap.get() || self.empty_in_a_row.get() > 0;
+        if is_due {
+            self.gap.set_if_changed((2 * self.gap.get()).clamp(1, MAX_REGROWTH_GAP));
         }
-        self.until_sample.set(left.checked_sub(1).unwrap_or(self.gap.get()));
-        left == 0 || self.is_sparse()
+        since_sample.set(if is_due { 0 } else { since_sample.get() + 1 });
+        is_due
     }
 
     pub fn record(&self, is_empty: bool) {
-        self.empty_in_a_row.set(if is_empty { self.empty_in_a_row.get().saturating_add(1) } else { 0 });
-        if is_empty {
-            self.until_sample.set(0);
-        }
+        self.empty_in_a_row.set_if_changed(if is_empty {
+            self.empty_in_a_row.get().saturating_add(1)
+        } else {
+            0
+        });
     }
 }
 

@@ -16,7 +16,8 @@ use forecast::{History, Outlook};
 use sampler::Sampler;
 
 use super::arena::{Request, Taken};
-use super::arenas::{Arenas, Client};
+use super::arenas::Arenas;
+use super::binding::Client;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::MAX_SMALL;
 use super::shared::Shared;
@@ -57,9 +58,9 @@ pub(super) struct LargeObjects {
 }
 
 impl LargeObjects {
-    pub fn new(arenas: &'static Arenas, may_split: bool) -> Option<&'static Self> {
+    pub fn new(arenas: &'static Arenas, may_predict: bool) -> Option<&'static Self> {
         let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
-        let predicts = may_split && shared.backing == Backing::Thp;
+        let predicts = may_predict && shared.backing == Backing::Thp;
         shared.mblocks.metadata().place(|| Self { shared, arenas, sampler, predicts })
     }
 
@@ -114,7 +115,7 @@ impl LargeObjects {
     ) -> Option<Blocks> {
         let (shared, bytes) = (self.shared, request.len * BLOCK);
         let (thp, mblocks) =
-            (client.node.first.node.page_heap(Backing::Thp), request.len.div_ceil(BLOCKS_PER_MBLOCK));
+            (client.arenas.node.page_heap(Backing::Thp), request.len.div_ceil(BLOCKS_PER_MBLOCK));
         let take = |request| self.arenas.take_blocks(client, request, Reach::Kernel);
         // The starter lies on small pages anyway, and the reserve is resident anyway.
         if thp.fits_starter(mblocks) || thp.hints.free_in_reserve.get() >= mblocks {
@@ -137,9 +138,10 @@ impl LargeObjects {
     /// For a small object that has outgrown its class. What it holds already makes it dense, unless
     /// the program's objects tend to grow while they are nearly empty.
     pub fn allocate_for_growth(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
-        let (request, thp) = (request_for(layout)?, client.node.first.node.page_heap(Backing::Thp));
-        let is_sparse =
-            self.predicts && !thp.fits_starter(1) && self.sampler.forecast.regrowth.wants_small_pages();
+        let (request, thp) = (request_for(layout)?, client.arenas.node.page_heap(Backing::Thp));
+        let is_sparse = self.predicts
+            && !thp.fits_starter(1)
+            && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.since_regrowth_sample);
         let taken = self.arenas.take_blocks(
             client,
             if is_sparse { sparse(request) } else { request },

@@ -9,11 +9,12 @@ use core::ptr;
 
 use super::forecast::Outlook;
 use super::{LargeObjects, blocks_of, contents, request_for, sparse};
-use crate::heap::arena::{Request, Taken};
-use crate::heap::arenas::Client;
+use crate::heap::arena::{Arena, Request, Taken};
+use crate::heap::binding::Client;
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::heap::pacer::Check;
 use crate::mblock::{Placement, Reach, Run};
+use crate::sync::Wait;
 use crate::tuning::{DENSE_PERCENT, MAX_ORGANIC_GROWTH, REMAPPABLE};
 
 impl LargeObjects {
@@ -115,6 +116,10 @@ impl LargeObjects {
         target.blocks
     }
 
+    fn arena_on(&self, client: Client<'_>, node: u32) -> &'static Arena {
+        Client { arenas: self.arenas.on_node(node), ..client }.arena()
+    }
+
     fn grow_in_place(
         &self,
         client: Client<'_>,
@@ -133,24 +138,30 @@ impl LargeObjects {
             return None;
         }
         let chunk = shared.page_map.chunk(last);
-        let arena = chunk.map_or_else(
-            || client.binding.arena_on(self.arenas.on_node(context.node)),
-            |chunk| self.arenas.of(chunk),
-        );
         // The rest of the last MBlock comes first, so that nobody takes it while the lock is dropped.
         let rest = Blocks { start: object.end, end: resized.end }.head().zip(chunk);
         if let Some((rest, chunk)) = rest {
-            let mut arena = arena.lock();
+            let mut arena = self.arenas.of(chunk).try_lock(Wait::Long)?;
             chunk.is_free(rest).then(|| arena.mark_used(chunk, rest))?;
         }
         let added =
             if more == 0 { Some(Run::new(last + 1, 0)) } else { shared.mblocks.extend(last, more, reach) };
-        let mut arena = arena.lock();
-        // SAFETY: the caller holds the object, the MBlocks were just taken, and the arena is the chunk's.
-        let finish = |added| unsafe { arena.finish_extending(object, added, resized.end, placement) };
+        let finish = |added: Run| {
+            shared.page_map.prepare(Run::between(last, added.end()));
+            let arena =
+                chunk.map_or_else(|| self.arena_on(client, context.node), |chunk| self.arenas.of(chunk));
+            // SAFETY: the caller holds the object, the MBlocks were just taken, and the arena is the chunk's.
+            unsafe {
+                let Some(mut arena) = arena.try_lock(Wait::Long) else {
+                    shared.free_mblocks(added);
+                    return None;
+                };
+                arena.finish_extending(object, added, resized.end, placement)
+            }
+        };
         if added.and_then(finish).is_none() {
             // SAFETY: these blocks were taken above, and not handed on.
-            rest.inspect(|&(rest, chunk)| unsafe { arena.give_blocks(chunk, rest) });
+            rest.inspect(|&(rest, _)| unsafe { self.arenas.give_to_chunk(rest) });
             return None;
         }
         if reach == Reach::Kernel {
@@ -166,8 +177,9 @@ impl LargeObjects {
         let mut dropped = Blocks { start: kept.end, end: object.end };
         if let Some(tail) = kept.tail().filter(|tail| object.whole().indices().contains(&tail.mblock())) {
             let context = self.shared.mblocks.page_heap_of(tail.mblock())?.context;
-            let arena = client.binding.arena_on(self.arenas.on_node(context.node));
-            arena.lock().add_chunk(tail, context.hugepage(tail.mblock()).placement(), false)?;
+            self.shared.page_map.prepare(Run::new(tail.mblock(), 1))?;
+            let mut arena = self.arena_on(client, context.node).try_lock(Wait::Long)?;
+            arena.add_chunk(tail, context.hugepage(tail.mblock()).placement(), false)?;
             dropped.start = tail.start + BLOCKS_PER_MBLOCK;
         }
         // SAFETY: the caller's promise, and the new end now lies in a chunk or on a boundary.

@@ -6,8 +6,9 @@ use crate::heap::arenas::Arenas;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::collapse::collapse_if_dense;
 use crate::heap::shared::Shared;
-use crate::mblock::{PageHeap, Run, State};
+use crate::mblock::{PageHeap, Reach, Run, State};
 use crate::meta::MBLOCK;
+use crate::sync::Wait;
 use crate::sys::{Backing, Extent};
 use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SAMPLE_WINDOW, SETTLED_PERCENT, SPARSE_PERCENT};
 
@@ -36,7 +37,7 @@ impl Sampler {
         Some(Self {
             shared: arenas.shared,
             arenas,
-            forecast: arenas.shared.mblocks.metadata().zeroed_pages()?,
+            forecast: arenas.shared.mblocks.metadata().zeroed_pages(Reach::Kernel)?,
         })
     }
 
@@ -66,7 +67,7 @@ impl Sampler {
             percent = self.shared.kernel.written(extent).map_or(percent, |bytes| bytes * 100 / extent.len);
         }
         history.record(sample, percent);
-        if percent >= SETTLED_PERCENT {
+        if percent >= SETTLED_PERCENT && !self.shared.mblocks.stalls().is_avoiding(self.shared.kernel) {
             self.collapse_under(extent);
         }
     }
@@ -85,7 +86,7 @@ impl Sampler {
             };
             if page_heap.context.hugepage(mblock).is_split() && hugepage.indices().all(is_left_alone) {
                 let resident = kernel.resident(hugepage.extent()).unwrap_or(hugepage.extent().len);
-                collapse_if_dense(self.arenas, page_heap, hugepage, resident);
+                collapse_if_dense(self.arenas, page_heap, hugepage, resident, Wait::Long);
             }
             mblock = hugepage.end();
         }
@@ -118,7 +119,7 @@ impl Sampler {
         let _ = kernel.populate(Extent::new(hugepages.head.extent().addr, kernel.page_size()));
         // SAFETY: the caller's promise.
         let discard = || unsafe { kernel.discard(hugepages.window()) };
-        if hugepages.page_heap.make_small(hugepages.head) && discard().is_ok() {
+        if hugepages.page_heap.make_small(hugepages.head, Wait::Long) && discard().is_ok() {
             self.add(history, object, true);
             self.shared.pacer.notice_if(object.len() * BLOCK >= REMAPPABLE);
         }
@@ -142,7 +143,7 @@ impl Sampler {
         if let Some(Hugepages { page_heap, body, .. }) = self.suspect(object, sample)
             && self.percent_resident(body.extent()) < DENSE_PERCENT
         {
-            page_heap.make_small(body);
+            page_heap.make_small(body, Wait::Long);
         }
     }
 
@@ -187,7 +188,7 @@ impl Sampler {
             return true;
         }
         // The head was faulted in whole, before anything was known.
-        page_heap.split_at(head.extent().addr);
+        page_heap.split_at(head.extent().addr, Wait::Long);
         let hugepages = || body.indices().step_by(head.len).map(|start| Run::new(start, head.len));
         let is_resident = |hugepage: &Run| self.percent_resident(hugepage.extent()) >= SETTLED_PERCENT;
         // A hash table writes its control bytes, at its end, before it has any entry.
@@ -209,7 +210,7 @@ impl Sampler {
                 return false;
             }
             let extent = hugepage.extent();
-            let is_full = !page_heap.split_at(extent.addr)
+            let is_full = !page_heap.split_at(extent.addr, Wait::Long)
                 || kernel.written(extent).is_none_or(|bytes| bytes * 100 / extent.len >= DENSE_PERCENT);
             (has_freed, full_in_a_row) = if is_full { (has_freed, full_in_a_row + 1) } else { (true, 0) };
             if full_in_a_row == 2 {
@@ -217,7 +218,7 @@ impl Sampler {
             }
         }
         if has_freed {
-            page_heap.make_small(body);
+            page_heap.make_small(body, Wait::Long);
         }
         // The hugepages that turned out to be full must be collapsed again.
         self.shared.pacer.notice_if(has_freed || full_in_a_row > 0);

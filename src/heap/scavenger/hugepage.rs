@@ -1,11 +1,15 @@
 //! The scavenger's work on one hugepage that is partly in use: finding its idle pages, and releasing them.
 #![allow(unsafe_code, reason = "discards free pages")]
 
+use core::cell::Cell;
+
+use crate::heap::arena::Withdrawn;
 use crate::heap::arenas::Arenas;
 use crate::heap::blocks::BLOCK;
 use crate::heap::chunk::Chunk;
-use crate::mblock::{Hugepage, PageHeap, Run, State};
+use crate::mblock::{Hugepage, PageHeap, Releaser, Run, State};
 use crate::meta::MBLOCK;
+use crate::sync::Wait;
 use crate::sys::Backing;
 
 /// The scavenger's tick, and for how many ticks a page must have been idle to go back.
@@ -13,6 +17,51 @@ use crate::sys::Backing;
 pub(super) struct Age {
     pub now: u32,
     pub needed: u32,
+}
+
+/// Pages that could not be restored, since their arena was busy, and whether they were released.
+/// No others are withdrawn until they are back.
+#[derive(Default)]
+pub(super) struct Stranded(Cell<Option<(Withdrawn, bool)>>);
+
+impl Stranded {
+    /// Says whether nothing is stranded now.
+    pub fn restore(&self, arenas: &Arenas, wait: Wait) -> bool {
+        let Some((withdrawn, is_released)) = self.0.take() else { return true };
+        // SAFETY: only `try_restore` stores pages here, and it was promised the same.
+        unsafe { self.try_restore(arenas, withdrawn, is_released, wait) }.is_some()
+    }
+
+    /// Returns the bytes that now count as released.
+    ///
+    /// # Safety
+    ///
+    /// If `is_released`, the pages hold only zeroes.
+    unsafe fn try_restore(
+        &self,
+        arenas: &Arenas,
+        withdrawn: Withdrawn,
+        is_released: bool,
+        wait: Wait,
+    ) -> Option<usize> {
+        let page_heap = arenas.shared.mblocks.page_heap_of(withdrawn.chunk.mblock.get() as usize);
+        let Some(mut arena) = arenas.of(withdrawn.chunk).try_lock(wait) else {
+            self.0.set(Some((withdrawn, is_released)));
+            arenas.shared.pacer.notice_if(true);
+            return None;
+        };
+        // SAFETY: the caller's promise, and the withdrawn pages keep the chunk in this arena.
+        let bytes = unsafe { arena.restore(withdrawn, is_released) };
+        Some(page_heap.map_or(0, |page_heap| page_heap.count_returned(bytes)))
+    }
+}
+
+/// The thread that does the scavenger's work. The helper and a trim wait for locks, and other calls do not.
+#[derive(Clone, Copy)]
+pub(super) struct Worker<'a> {
+    pub arenas: &'a Arenas,
+    pub wait: Wait,
+    pub stranded: &'a Stranded,
 }
 
 /// What a hugepage holds besides objects, in bytes.
@@ -28,7 +77,7 @@ pub(super) struct Survey {
 }
 
 pub(super) struct Visit<'a> {
-    pub arenas: &'a Arenas,
+    pub worker: Worker<'a>,
     pub page_heap: &'static PageHeap,
     pub run: Run,
     pub age: Age,
@@ -55,7 +104,7 @@ impl Visit<'_> {
     }
 
     fn chunks(&self) -> impl Iterator<Item = &'static Chunk> {
-        self.run.indices().filter_map(|mblock| self.arenas.shared.page_map.chunk(mblock))
+        self.run.indices().filter_map(|mblock| self.worker.arenas.shared.page_map.chunk(mblock))
     }
 
     fn is_ripe(&self, chunk: &Chunk) -> bool {
@@ -69,7 +118,7 @@ impl Visit<'_> {
     /// Marks the chunks that have changed. A mark is not replaced before it is ripe, or it never would be.
     pub fn mark(&self) {
         for chunk in self.chunks().filter(|chunk| chunk.has_changed.get() && self.is_ripe(chunk)) {
-            if let Some(mut arena) = self.arenas.lock_chunk(chunk) {
+            if let Some(mut arena) = self.worker.arenas.lock_chunk(chunk, self.worker.wait) {
                 arena.mark_idle(chunk, self.age.now);
             }
         }
@@ -99,11 +148,13 @@ impl Visit<'_> {
 
     /// Releases the ripe pages, and returns their size.
     pub fn release(&self) -> usize {
-        let (page_heap, page_map) = (self.page_heap, &self.arenas.shared.page_map);
+        let (page_heap, page_map) = (self.page_heap, &self.worker.arenas.shared.page_map);
+        let releaser =
+            Releaser { wait: self.worker.wait, on_release: &|run| page_map.discard_span_tables(run) };
         let dirty = self.run.indices().filter(|&mblock| page_heap.context.state(mblock) == State::Dirty);
         let of_mblocks: usize = dirty
             .filter(|&mblock| self.is_ripe_mblock(mblock))
-            .map(|mblock| page_heap.release_mblock(mblock, &|run| page_map.discard_span_tables(run)))
+            .map(|mblock| page_heap.release_mblock(mblock, releaser))
             .sum();
         let of_chunks =
             self.chunks().filter(|chunk| self.is_ripe(chunk)).filter_map(|chunk| self.release_from(chunk));
@@ -111,16 +162,26 @@ impl Visit<'_> {
     }
 
     fn release_from(&self, chunk: &'static Chunk) -> Option<usize> {
-        let withdrawn = self.arenas.lock_chunk(chunk)?.withdraw_idle(chunk)?;
+        let Worker { arenas, wait, stranded } = self.worker;
+        let withdrawn =
+            stranded.restore(arenas, wait).then(|| arenas.lock_chunk(chunk, wait))??.withdraw_idle(chunk)?;
         // The withdrawn pages keep the chunk as it is, but until then its MBlock could have been anyone's.
-        let (shared, mblock) = (self.arenas.shared, chunk.mblock.get() as usize);
+        let (shared, mblock) = (arenas.shared, chunk.mblock.get() as usize);
         let page_heap =
             shared.mblocks.page_heap_of(mblock).filter(|heap| heap.may_discard(Run::new(mblock, 1)));
-        let is_released = page_heap.zip(withdrawn.ranges().next()).is_some_and(|(heap, first)| heap.split_at(first.addr()))
-            // SAFETY: the pages hold only free memory, which nothing can allocate while it is withdrawn.
-            && withdrawn.ranges().all(|pages| unsafe { shared.kernel.discard(pages.extent()) }.is_ok());
-        // SAFETY: they were withdrawn from this arena, and a discard that succeeds leaves zeroes.
-        let bytes = unsafe { self.arenas.of(chunk).lock().restore(withdrawn, is_released) };
-        Some(page_heap?.count_returned(bytes))
+        let is_split = page_heap
+            .zip(withdrawn.ranges().next())
+            .is_some_and(|(heap, first)| heap.split_at(first.addr(), wait));
+        if !is_split && wait != Wait::Forever {
+            // The page heap may only have been busy, so these pages get another try.
+            chunk.note_change();
+        }
+        // SAFETY: the pages hold only free memory, which nothing can allocate while it is withdrawn. A
+        // discard that succeeds leaves zeroes.
+        unsafe {
+            let is_released =
+                is_split && withdrawn.ranges().all(|pages| shared.kernel.discard(pages.extent()).is_ok());
+            stranded.try_restore(arenas, withdrawn, is_released, wait)
+        }
     }
 }

@@ -84,6 +84,12 @@ impl Limit {
         (self.bytes() / 100 * NEAR_LIMIT_PERCENT).saturating_sub(footprint.used)
     }
 
+    /// The most slack that the limit allows. The rest of the process may need as much as the heap had a
+    /// moment ago, so the heap keeps only half of what that leaves.
+    pub fn allowed_slack(&self) -> usize {
+        self.bytes().saturating_sub(self.peak.get()) / 2
+    }
+
     pub fn excess(&self, footprint: Footprint, has_grown: bool, now_ms: u64) -> Option<Excess> {
         let (resident, slack) = (footprint.resident(), footprint.slack);
         if resident > self.peak.get() || now_ms.saturating_sub(self.peak_ms.get()) > PEAK_LIFE_MS {
@@ -96,9 +102,7 @@ impl Limit {
         let step = (resident / RECLAIM_STEP_DIVISOR).max(MIN_RECLAIM_STEP);
         let [may_search, may_press] =
             self.floors.each_ref().map(|floor| floor.is_exceeded(slack, step, now_ms));
-        // The rest of the process may need as much as the heap had a moment ago, so the heap keeps
-        // only half of what that leaves.
-        let allowed = self.bytes().saturating_sub(self.peak.get()) / 2;
+        let allowed = self.allowed_slack();
         if may_press && slack > allowed {
             return Some(Excess { bytes: (slack - allowed).max(step), is_for_limit: true });
         }

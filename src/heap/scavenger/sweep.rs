@@ -3,9 +3,8 @@
 //! A walk goes in address order, stops when its time is up, and resumes at the next tick. It acts on
 //! the plan that the walk before it led to.
 
-use super::hugepage::{Age, Survey, Visit};
+use super::hugepage::{Age, Survey, Visit, Worker};
 use super::plan::{Histogram, Plan, sixteenths};
-use crate::heap::arenas::Arenas;
 use crate::heap::collapse::{collapse_if_dense, is_dense};
 use crate::mblock::Placement;
 use crate::tuning::{COLLAPSE_DELAY_TICKS, COLLAPSE_DIVISOR, RECLAIM_SIXTEENTHS, SPLIT_SIXTEENTHS};
@@ -38,10 +37,10 @@ pub(super) struct Sweep {
 }
 
 /// The next hugepage from `cursor` that may give back single pages. The cursor moves past it.
-fn next_visit<'a>(arenas: &'a Arenas, cursor: &mut usize, age: Age) -> Option<Visit<'a>> {
+fn next_visit<'a>(worker: Worker<'a>, cursor: &mut usize, age: Age) -> Option<Visit<'a>> {
     loop {
-        let (page_heap, run) = arenas.shared.mblocks.next_hugepage(*cursor)?;
-        let visit = Visit { arenas, page_heap, run, age };
+        let (page_heap, run) = worker.arenas.shared.mblocks.next_hugepage(*cursor)?;
+        let visit = Visit { worker, page_heap, run, age };
         *cursor = run.end();
         if visit.may_split() {
             return Some(visit);
@@ -57,19 +56,19 @@ impl Sweep {
     /// Walks on while `may_go_on`. Returns the bytes released, and the findings if the walk has ended.
     pub fn advance(
         &mut self,
-        arenas: &Arenas,
+        worker: Worker<'_>,
         age: Age,
         may_go_on: &dyn Fn() -> bool,
     ) -> (usize, Option<Findings>) {
         let mut released = 0;
-        while let Some(visit) = next_visit(arenas, &mut self.cursor, age) {
+        while let Some(visit) = next_visit(worker, &mut self.cursor, age) {
             released += self.visit(&visit);
             if !may_go_on() {
                 return (released, None);
             }
         }
         let (plan, mut findings) =
-            (Plan::new(&self.histogram, arenas.shared.footprint().used), self.findings);
+            (Plan::new(&self.histogram, worker.arenas.shared.footprint().used), self.findings);
         findings.releasable += plan.quota;
         // The same plan again would do no more, unless it has pages to wait for.
         findings.is_ripening |= plan.quota > 0 && (plan != self.plan || released > 0);
@@ -110,14 +109,16 @@ impl Sweep {
     }
 
     fn consider_collapse(&mut self, visit: &Visit<'_>, survey: Survey) {
-        let (arenas, len, record) = (visit.arenas, visit.len(), visit.record());
+        let (arenas, len, record) = (visit.worker.arenas, visit.len(), visit.record());
         let may_be_dense = survey.idle + survey.released <= len / COLLAPSE_DIVISOR
             && is_dense(arenas, visit.run, survey.released);
         if self.looks && (may_be_dense || record.placement() == Placement::Sparse) {
             let resident = arenas.shared.kernel.resident(visit.run.extent()).unwrap_or(len - survey.released);
             if may_be_dense && visit.age.now < record.collapse_after.get() {
                 self.findings.is_ripening = true;
-            } else if may_be_dense && collapse_if_dense(arenas, visit.page_heap, visit.run, resident) {
+            } else if may_be_dense
+                && collapse_if_dense(arenas, visit.page_heap, visit.run, resident, visit.worker.wait)
+            {
                 self.findings.collapsed += 1;
                 return;
             }
@@ -137,19 +138,19 @@ pub(super) struct Reclaim {
 impl Reclaim {
     /// Releases at least `goal` bytes, going on from where it stopped, and says whether it could.
     /// Unless it `is_pressed`, it leaves hugepages that a normal walk would never split.
-    pub fn release(&mut self, arenas: &Arenas, now: u32, mut goal: usize, is_pressed: bool) -> bool {
+    pub fn release(&mut self, worker: Worker<'_>, now: u32, mut goal: usize, is_pressed: bool) -> bool {
         // Pages may have been freed behind the cursor, so only a search from the start can fail.
         let is_resumed = (self.cursor, self.pass) != (0, 0);
-        self.search(arenas, now, &mut goal, is_pressed)
-            || (is_resumed && self.search(arenas, now, &mut goal, is_pressed))
+        self.search(worker, now, &mut goal, is_pressed)
+            || (is_resumed && self.search(worker, now, &mut goal, is_pressed))
     }
 
-    fn search(&mut self, arenas: &Arenas, now: u32, goal: &mut usize, is_pressed: bool) -> bool {
+    fn search(&mut self, worker: Worker<'_>, now: u32, goal: &mut usize, is_pressed: bool) -> bool {
         let age = Age { now, needed: 0 };
         while let Some(&least) =
             RECLAIM_SIXTEENTHS.get(self.pass).filter(|&&least| is_pressed || least >= SPLIT_SIXTEENTHS)
         {
-            while let Some(visit) = next_visit(arenas, &mut self.cursor, age) {
+            while let Some(visit) = next_visit(worker, &mut self.cursor, age) {
                 visit.mark();
                 let Survey { idle, released, .. } = visit.survey();
                 if idle > 0 && sixteenths(idle + released, visit.len()) >= least {

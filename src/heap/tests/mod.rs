@@ -43,7 +43,6 @@ fn touch(object: usize, len: usize) {
 fn footprint(heap: &Heap) -> usize {
     heap.mblocks
         .page_heaps()
-        .iter()
         .map(|page_heap| page_heap.usage())
         .map(|usage| usage.in_use + usage.cached)
         .sum::<usize>()

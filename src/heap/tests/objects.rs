@@ -27,10 +27,7 @@ fn objects_that_are_freed_almost_in_order_free_no_neighbour() {
             assert!(held.windows(2).all(|pair| pair[0] + size <= pair[1]), "{size}: lent twice");
             free(thread, size, held);
             heap.scavenger.trim();
-            assert_eq!(
-                heap.mblocks.page_heaps().iter().map(|page_heap| page_heap.usage().in_use).sum::<usize>(),
-                0
-            );
+            assert_eq!(heap.mblocks.page_heaps().map(|page_heap| page_heap.usage().in_use).sum::<usize>(), 0);
         });
     }
 }

@@ -1,12 +1,14 @@
 //! Splits and collapses a page heap's transparent hugepages.
 //!
 //! All of this keeps contents, and ignores a run that has left the page heap. So a caller need not
-//! hold the memory, and may act on a hint.
+//! hold the memory, and may act on a hint. Each function fails if the lock stays taken.
 
 use super::PageHeap;
+use crate::mblock::address_space::AddressSpace;
 use crate::mblock::descriptor::State;
 use crate::mblock::run::Run;
 use crate::meta::MBLOCK;
+use crate::sync::Wait;
 use crate::sys::{Backing, Errno};
 
 impl PageHeap {
@@ -23,19 +25,24 @@ impl PageHeap {
     }
 
     /// Marks whole hugepages as split, so that from now on they get only small pages.
-    pub fn make_small(&self, hugepages: Run) -> bool {
-        self.with_space(|space| self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok())
+    pub fn make_small(&self, hugepages: Run, wait: Wait) -> bool {
+        self.with_space(wait, |space| {
+            self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok()
+        }) == Some(true)
     }
 
     /// Moves a split hugepage onto a THP, and says whether it now counts as whole.
-    pub fn collapse(&self, hugepage: Run) -> bool {
-        if !self.with_space(|space| self.is_open_thp(hugepage) && space.advice.set(hugepage, false).is_ok()) {
+    pub fn collapse(&self, hugepage: Run, wait: Wait) -> bool {
+        let advise = |space: &mut AddressSpace| {
+            self.is_open_thp(hugepage) && space.advice.set(hugepage, false).is_ok()
+        };
+        if self.with_space(wait, advise) != Some(true) {
             return false;
         }
         // Where the call is futile, the advice leaves the work to khugepaged.
         let is_done =
             matches!(self.context.kernel().collapse(hugepage.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
-        self.with_space(|space| {
+        let finish = |space: &mut AddressSpace| {
             let record = self.context.hugepage(hugepage.start);
             // Another thread may have split it again meanwhile.
             let is_untouched = self.is_open_thp(hugepage) && !record.is_advised_small.get();
@@ -44,18 +51,19 @@ impl PageHeap {
                 space.advice.rejoin(hugepage);
             }
             is_untouched && is_done
-        })
+        };
+        self.with_space(wait, finish) == Some(true)
     }
 
     /// Readies an MBlock for `discard` of some of its pages, of which the one at `addr` is the first.
-    pub fn split_at(&self, addr: usize) -> bool {
+    pub fn split_at(&self, addr: usize, wait: Wait) -> bool {
         let (context, mblock) = (self.context, addr / MBLOCK);
         if context.backing != Backing::Thp {
             return context.backing == Backing::Small;
         }
         let record = context.hugepage(mblock);
         let is_small = (record.is_split() && record.is_advised_small.get())
-            || self.make_small(Run::new(mblock, 1).widened(context.granule));
+            || self.make_small(Run::new(mblock, 1).widened(context.granule), wait);
         // The kernel may have declined an earlier split, so ask each time.
         is_small.then(|| context.kernel().split(addr)).is_some()
     }

@@ -46,8 +46,8 @@ pub fn handed_buffers() -> u64 {
         buffer.spare_capacity_mut().last_mut().map(|byte| byte.write(1));
         buffer
     };
-    for _ in 0..100_000 {
-        sender.send((0..16).map(&mut buffer).collect()).unwrap();
+    for _ in 0..30_000 {
+        sender.send((0..64).map(&mut buffer).collect()).unwrap();
     }
     drop(sender);
     consumer.join().unwrap()

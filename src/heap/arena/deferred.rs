@@ -1,0 +1,135 @@
+//! Frees that found an arena's lock taken. Later holders of the lock finish them.
+//!
+//! They form a stack that is linked through the freed memory, so it needs no room of its own and
+//! never fills, however long the holder is stalled. This is the only time that the heap writes to a
+//! free object.
+#![allow(unsafe_code, reason = "links free objects")]
+
+use super::LockedArena;
+use crate::heap::blocks::{BLOCK, Blocks};
+use crate::meta::{Gauge, written};
+use crate::sync::AtomicUsize;
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+
+/// A link's fields, from the lowest: the next address, the size in words or blocks, and which of those.
+const SIZE: usize = 1 << 48;
+const IS_BLOCKS: usize = 1 << 63;
+const WORD: usize = size_of::<usize>();
+
+#[derive(Clone, Copy)]
+pub(in crate::heap) enum Freed {
+    Object {
+        addr: usize,
+        size: usize,
+    },
+    /// They lie in one chunk.
+    Blocks(Blocks),
+}
+
+impl Freed {
+    fn addr(self) -> usize {
+        match self {
+            Self::Object { addr, .. } => addr,
+            Self::Blocks(blocks) => blocks.addr(),
+        }
+    }
+
+    fn bytes(self) -> usize {
+        match self {
+            Self::Object { size, .. } => size,
+            Self::Blocks(blocks) => blocks.len() * BLOCK,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the memory, and has no use for its contents.
+    unsafe fn link_to(self, next: usize) {
+        let tag = match self {
+            Self::Object { size, .. } => size / WORD * SIZE,
+            Self::Blocks(blocks) => IS_BLOCKS + blocks.len() * SIZE,
+        };
+        // SAFETY: the caller's promise, and every class has room for an aligned word.
+        unsafe { (self.addr() as *mut usize).write(tag + next) };
+    }
+
+    /// What was linked at `addr`, and the next address.
+    ///
+    /// # Safety
+    ///
+    /// The caller has taken the stack that `addr` is on.
+    unsafe fn unlink(addr: usize) -> (Self, usize) {
+        // SAFETY: the caller's promise.
+        let link = unsafe { (addr as *const usize).read() };
+        let size = link % IS_BLOCKS / SIZE;
+        let freed = match link & IS_BLOCKS {
+            0 => Self::Object { addr, size: size * WORD },
+            _ => Self::Blocks(Blocks::new(addr / BLOCK, size)),
+        };
+        (freed, link % SIZE)
+    }
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub(in crate::heap) struct Deferred {
+    top: AtomicUsize,
+    /// On the stack, and taken from it but not finished.
+    pub bytes: Gauge,
+}
+
+impl Deferred {
+    /// # Safety
+    ///
+    /// The caller holds all of the memory, which is this arena's, and nothing uses it again.
+    pub unsafe fn push(&self, mut all: impl Iterator<Item = Freed>) {
+        let Some(bottom) = all.next() else { return };
+        let (mut top, mut bytes) = (bottom.addr(), bottom.bytes());
+        for freed in all {
+            // SAFETY: the caller's promise.
+            unsafe { freed.link_to(top) };
+            (top, bytes) = (freed.addr(), bytes + freed.bytes());
+        }
+        self.bytes.add(bytes as isize);
+        let link = |below| {
+            // SAFETY: as above.
+            unsafe { bottom.link_to(below) };
+            Some(top)
+        };
+        // Release: whoever takes the stack must see the links, and the program's writes.
+        let _ = written(&self.top).fetch_update(Release, Relaxed, link);
+    }
+}
+
+impl LockedArena<'_> {
+    /// Finishes up to `most` deferred frees.
+    #[inline(never)]
+    pub(super) fn finish_deferred(&mut self, most: usize) {
+        let (deferred, mut bytes, mut has_taken) = (&self.arena.deferred, 0, false);
+        for _ in 0..most {
+            // A thread that frees as fast as this finishes must not keep it here.
+            if self.state.backlog == 0 && !core::mem::replace(&mut has_taken, true) {
+                self.state.backlog = written(&deferred.top).swap(0, Acquire);
+            }
+            if self.state.backlog == 0 {
+                break;
+            }
+            // SAFETY: the backlog was taken from the stack, whose members are this arena's and are unused.
+            unsafe {
+                let (freed, next) = Freed::unlink(self.state.backlog);
+                (self.state.backlog, bytes) = (next, bytes + freed.bytes());
+                match freed {
+                    Freed::Object { addr, .. } => {
+                        #[cfg(debug_assertions)]
+                        (addr as *mut usize).write_volatile(crate::heap::marks::free_mark(addr));
+                        self.give_own_objects(&[AtomicUsize::new(addr)]);
+                    }
+                    Freed::Blocks(blocks) => {
+                        self.give_blocks(self.shared.page_map.chunk_at(blocks.addr()), blocks)
+                    }
+                }
+            }
+        }
+        deferred.bytes.add(-(bytes as isize));
+    }
+}

@@ -1,0 +1,242 @@
+//! One node's arenas, and which of them a thread takes memory from.
+//!
+//! Threads start in their node's first arena, so that many quiet ones share spans. A thread that keeps
+//! meeting others moves to an emptier arena, and one that finds the holder stalled moves at once.
+//! Each search looks at a few arenas, however many there are.
+
+use core::ptr;
+
+use super::arena::{Arena, LockedArena};
+use super::bitmap::Bitmap;
+use super::shared::Shared;
+use crate::mblock::Node;
+use crate::meta::{Link, Slot, U32, Word};
+use crate::sync::{HeldLocks, SlowMutex, Wait};
+use crate::tuning::{
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, QUIET_MS,
+    REQUESTS_PER_CLOCK, RETRY_MS,
+};
+
+/// CPUs are told apart modulo this.
+const CPUS: usize = 1024;
+
+pub(super) struct NodeArenas {
+    shared: &'static Shared,
+    pub node: &'static Node,
+    pub first: &'static Arena,
+    /// Filled from the front, and never emptied.
+    slots: &'static [Slot<Arena>],
+    count: Word,
+    /// Guards additions to the slots.
+    creating: SlowMutex<()>,
+    /// The CPUs on which threads have met. Unlike any thread's mask, it includes isolated CPUs.
+    cpus: Bitmap<{ CPUS / 64 }>,
+}
+
+impl NodeArenas {
+    /// An arena's id is `first_id` plus its position.
+    pub fn new(
+        shared: &'static Shared,
+        node: &'static Node,
+        slots: &'static [Slot<Arena>],
+        first_id: u16,
+    ) -> Option<Self> {
+        let (first, count) =
+            (shared.mblocks.metadata().place(|| Arena::new(shared, first_id, node, 0))?, Word::default());
+        slots.first()?.publish(first);
+        count.set(1);
+        Some(Self { shared, node, first, slots, count, creating: SlowMutex::new(()), cpus: Bitmap::empty() })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &'static Arena> + use<> {
+        self.slots.iter().map_while(Slot::get)
+    }
+
+    /// Gives `None` if there are `most` already, or if another thread is making one.
+    fn create(&self, most: usize) -> Option<&'static Arena> {
+        let _creating = (self.count.get() < most).then(|| self.creating.try_lock(Wait::Long))??;
+        let position = Some(self.count.get()).filter(|&count| count < most)?;
+        let (slot, id) = (self.slots.get(position)?, self.first.id + position as u16);
+        let arena = self
+            .shared
+            .mblocks
+            .metadata()
+            .place(|| Arena::new(self.shared, id, self.node, position / ARENAS_PER_SHARD))?;
+        slot.publish(arena);
+        self.count.set(position + 1);
+        Some(arena)
+    }
+
+    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+        held.hold(&self.creating);
+        self.iter().for_each(|arena| arena.hold_locks(held));
+    }
+}
+
+/// A thread's binding to an arena. Only that thread uses it.
+pub(super) struct Binding {
+    arena: Link<Arena>,
+    collisions: U32,
+    bytes_taken: Word,
+    requests: U32,
+    /// Where the next search starts.
+    cursor: Word,
+    /// How many objects have outgrown their class since one was sampled.
+    pub since_regrowth_sample: U32,
+}
+
+impl Binding {
+    pub fn new() -> Self {
+        let [collisions, requests, since_regrowth_sample] = Default::default();
+        let [bytes_taken, cursor] = Default::default();
+        Self { arena: Link::new(), collisions, bytes_taken, requests, cursor, since_regrowth_sample }
+    }
+
+    pub fn leave(&self) {
+        self.arena.get().inspect(|arena| arena.users.add(-1));
+        self.arena.set(None);
+        self.collisions.set(0);
+        self.bytes_taken.set(0);
+        self.requests.set(0);
+    }
+
+    fn move_to(&self, arena: &'static Arena) -> &'static Arena {
+        self.leave();
+        arena.users.add(1);
+        self.arena.set(Some(arena));
+        arena
+    }
+
+    fn id(&self) -> usize {
+        ptr::from_ref(self).addr()
+    }
+
+    pub fn is_bound_to(&self, arena: &Arena) -> bool {
+        self.arena.is(arena)
+    }
+}
+
+/// The thread that asks for memory: the node that it runs on, and its binding.
+#[derive(Clone, Copy)]
+pub(super) struct Client<'a> {
+    pub arenas: &'static NodeArenas,
+    pub binding: &'a Binding,
+}
+
+impl Client<'_> {
+    /// The bound arena if that is on the node, and otherwise the node's first.
+    #[inline]
+    pub fn arena(self) -> &'static Arena {
+        self.binding
+            .arena
+            .get()
+            .filter(|arena| ptr::eq(arena.node, self.arenas.node))
+            .unwrap_or(self.arenas.first)
+    }
+
+    /// The next few arenas other than the thread's own.
+    fn others(self) -> impl Iterator<Item = &'static Arena> {
+        let (own, count, slots) = (self.arena(), self.arenas.count.get(), self.arenas.slots);
+        // Threads that have just started must not all look at the same few.
+        let first =
+            if count > ARENA_PROBES { self.binding.cursor.get() + self.binding.id() / 128 } else { 0 };
+        self.binding.cursor.set(self.binding.cursor.get() + ARENA_PROBES);
+        let positions = (first..first + count.min(ARENA_PROBES)).map(move |position| position % count);
+        positions
+            .filter_map(move |position| slots.get(position)?.get())
+            .filter(move |&arena| !ptr::eq(arena, own))
+    }
+
+    /// Locks an arena of the node, to take about `bytes` from it. The caller holds no lock that others need.
+    #[inline]
+    pub fn lock(self, bytes: usize) -> LockedArena<'static> {
+        self.choose(bytes).try_lock(Wait::Long).unwrap_or_else(|| self.lock_another())
+    }
+
+    #[inline]
+    fn choose(self, bytes: usize) -> &'static Arena {
+        let (arena, binding) = (self.arena(), self.binding);
+        if !binding.arena.is(arena) {
+            return binding.move_to(arena);
+        }
+        binding.bytes_taken.set(binding.bytes_taken.get().saturating_add(bytes));
+        if arena.last_user.get() != binding.id() {
+            binding.collisions.set(binding.collisions.get().saturating_add(1));
+            if binding.collisions.get() >= COLLISIONS_TO_MOVE && binding.bytes_taken.get() >= BYTES_TO_MOVE {
+                return self.move_away(arena);
+            }
+        }
+        arena
+    }
+
+    #[cold]
+    fn move_away(self, from: &'static Arena) -> &'static Arena {
+        let (cpus, cpu) = (&self.arenas.cpus, self.arenas.shared.kernel.current_cpu() % CPUS);
+        if !cpus.contains(cpu..cpu + 1) {
+            cpus.insert(cpu..cpu + 1);
+        }
+        let others_in = |arena: &&Arena| arena.users.get().saturating_sub(ptr::eq(*arena, from).into());
+        let emptiest = [from].into_iter().chain(self.others()).min_by_key(others_in).unwrap_or(from);
+        let created = (others_in(&emptiest) > 0).then(|| self.arenas.create(cpus.count() * ARENAS_PER_CPU));
+        self.binding.move_to(created.flatten().unwrap_or(emptiest))
+    }
+
+    /// The holder of the thread's arena has stalled, or the process is forking.
+    #[cold]
+    fn lock_another(self) -> LockedArena<'static> {
+        let at_once = |arena: &'static Arena| arena.try_lock(Wait::Never);
+        loop {
+            let locked = (self.others().find_map(|arena| arena.try_lock(Wait::Short)))
+                .or_else(|| self.arenas.create(usize::MAX).and_then(at_once))
+                .or_else(|| self.arena().try_lock(Wait::Ms(RETRY_MS)));
+            if let Some(locked) = locked {
+                self.binding.move_to(locked.arena());
+                return locked;
+            }
+        }
+    }
+
+    /// Runs `attempt` in the thread's arena, and before the heap would grow, in quiet ones. That is how
+    /// the memory of exited and idle threads is reused.
+    #[inline]
+    pub fn serve<R>(
+        self,
+        bytes: usize,
+        mut attempt: impl FnMut(&mut LockedArena<'_>) -> Option<R>,
+    ) -> Option<R> {
+        let served = {
+            let mut locked = self.lock(bytes);
+            attempt(&mut locked).inspect(|_| self.note_served(locked.arena()))
+        };
+        if served.is_some() || self.arenas.count.get() == 1 {
+            served
+        } else {
+            self.serve_quietly(&mut attempt)
+        }
+    }
+
+    #[inline(never)]
+    fn serve_quietly<R>(self, attempt: &mut dyn FnMut(&mut LockedArena<'_>) -> Option<R>) -> Option<R> {
+        let now_ms = self.arenas.shared.kernel.now_ms();
+        let is_quiet = |arena: &&Arena| {
+            arena.users.get() == 0
+                || arena.last_user.get() == self.binding.id()
+                || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS
+        };
+        self.others().filter(is_quiet).find_map(|arena| {
+            let served = attempt(&mut arena.try_lock(Wait::Never)?)?;
+            self.note_served(self.binding.move_to(arena));
+            Some(served)
+        })
+    }
+
+    #[inline]
+    fn note_served(self, arena: &Arena) {
+        let requests = self.binding.requests.get();
+        self.binding.requests.set(requests.wrapping_add(1));
+        arena.last_user.set(self.binding.id());
+        if requests.is_multiple_of(REQUESTS_PER_CLOCK) {
+            arena.last_used_ms.set(self.arenas.shared.kernel.now_ms());
+        }
+    }
+}

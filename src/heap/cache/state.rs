@@ -1,0 +1,244 @@
+//! What the slow paths know about a thread's bins, and how they size and empty them.
+#![allow(unsafe_code, reason = "moves objects in and out of bins")]
+
+use core::array;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::bin::{Bin, Bins};
+use crate::heap::arena::shift_down;
+use crate::heap::arenas::Arenas;
+use crate::heap::binding::Client;
+use crate::heap::class::Class;
+use crate::mblock::Reach;
+use crate::sync::AtomicUsize;
+use crate::sys::OrAbort;
+use crate::tuning::{
+    ALLOWED_BATCH, CAPACITY_STEP, FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MAX_BATCH_BYTES,
+    OVERFLOWS_TO_EMPTY,
+};
+
+/// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
+/// those that bypass the cache.
+pub(super) const OUTGOING: usize = Class::COUNT;
+/// What an object in that bin is taken to weigh.
+const OUTGOING_SIZE: usize = 1024;
+
+#[derive(Default)]
+struct BinState {
+    slots: &'static [AtomicUsize],
+    /// The slots below this one were emptied by a sweep.
+    emptied: u16,
+    /// How many objects move at once, or zero for a bin that is not in use. It holds twice that.
+    batch: u16,
+    /// The bin's height at the last review, unless it has had a slow path since.
+    reviewed_height: Option<u8>,
+    is_open: bool,
+    /// How often the bin has run full since it last ran empty.
+    overflows: u8,
+}
+
+impl BinState {
+    /// The objects in the bin. Unless the caller owns the bin, they may be changing, and a pop that
+    /// is about to back off may have lowered the top below them.
+    fn objects(&self, bin: &Bin) -> &'static [AtomicUsize] {
+        self.slots.get(self.emptied.into()..bin.height(self.slots)).unwrap_or_default()
+    }
+
+    fn room(&self) -> &'static [AtomicUsize] {
+        self.slots.get(..2 * usize::from(self.batch)).or_abort("a bin has room for two batches")
+    }
+}
+
+fn object_size(bin: usize) -> usize {
+    Class::from_index(bin).map_or(OUTGOING_SIZE, Class::size)
+}
+
+/// The first and the longest batch of objects of this size.
+fn batch_limits(size: usize) -> (usize, usize) {
+    (
+        (FIRST_BATCH_BYTES / size).clamp(1, FIRST_BATCH),
+        (MAX_BATCH_BYTES / size).clamp(ALLOWED_BATCH.min(MAX_BATCH), MAX_BATCH),
+    )
+}
+
+/// The lock of the thread's cache guards this. Each function is handed that cache's bins.
+pub(super) struct BinStates {
+    arenas: &'static Arenas,
+    /// The bytes that the bins may hold, and what the heap's gauge was last told of that.
+    capacity: usize,
+    reported_capacity: usize,
+    /// The bins that are open and have their longest batch.
+    at_longest: u128,
+    all: [BinState; Class::COUNT + 1],
+}
+
+impl BinStates {
+    pub fn new(arenas: &'static Arenas) -> Self {
+        Self {
+            arenas,
+            capacity: 0,
+            reported_capacity: 0,
+            at_longest: 0,
+            all: array::from_fn(|_| BinState::default()),
+        }
+    }
+
+    /// Unless the caller owns the bins, the objects may be changing.
+    pub fn objects(&self, bins: &Bins) -> impl Iterator<Item = usize> {
+        let in_use = bins.all.iter().zip(&self.all).filter(|(_, state)| !state.slots.is_empty());
+        in_use.flat_map(|(bin, state)| state.objects(bin)).map(|slot| slot.load(Relaxed))
+    }
+
+    /// Any thread may call this.
+    pub fn close(&mut self, bins: &Bins) {
+        (0..self.all.len()).for_each(|index| self.close_bin(bins, index));
+    }
+
+    fn close_bin(&mut self, bins: &Bins, index: usize) {
+        if core::mem::take(&mut self.all[index].is_open) {
+            bins.all[index].close();
+            self.at_longest &= !(1 << index);
+        }
+    }
+
+    /// Closes the bins that the owner seems not to have used since its last review.
+    pub fn close_unused(&mut self, bins: &Bins) {
+        for (index, bin) in bins.all.iter().enumerate() {
+            let state = &mut self.all[index];
+            let height = state.is_open.then(|| bin.height(state.slots) as u8);
+            if core::mem::replace(&mut state.reviewed_height, height) == height || index == OUTGOING {
+                self.close_bin(bins, index);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No pop that missed the closing of a bin is still unseen.
+    pub unsafe fn empty_closed(&mut self, bins: &Bins) {
+        for index in 0..self.all.len() {
+            if !self.all[index].is_open && !self.all[index].slots.is_empty() {
+                // SAFETY: the caller's promise.
+                unsafe { self.empty_closed_bin(bins, index) };
+            }
+        }
+        self.report_capacity();
+    }
+
+    /// # Safety
+    ///
+    /// The bin is closed, and no pop that missed the closing is still unseen.
+    unsafe fn empty_closed_bin(&mut self, bins: &Bins, index: usize) {
+        let objects = self.all[index].objects(&bins.all[index]);
+        // SAFETY: the objects are free, and by the caller's promise no pop takes one of them.
+        unsafe { self.arenas.give_objects(objects) };
+        self.all[index].emptied += objects.len() as u16;
+        self.set_batch(index, 0);
+    }
+
+    /// Takes a batch into a bin whose pop has failed, and returns one object. It never grows the heap.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    #[inline]
+    pub unsafe fn refill(&mut self, bins: &Bins, client: Client<'_>, class: Class) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.adapt(bins, class.index()) };
+        let state = &mut self.all[class.index()];
+        state.overflows = 0;
+        let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
+        let count = self.arenas.take_objects(client, class, slots)?;
+        // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
+        unsafe { bins.all[class.index()].open(state.room(), count - 1) };
+        Some(slots.get(count - 1).or_abort("no more objects were taken than there are slots").load(Relaxed))
+    }
+
+    /// Pushes an object, after making room if need be. It fails if there is no memory for the bin's slots.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the bins and holds the object, which suits this bin.
+    #[inline]
+    pub unsafe fn push(&mut self, bins: &Bins, index: usize, object: usize) -> bool {
+        let bin = &bins.all[index];
+        // SAFETY: the caller's promises, and with the lock held no sweep closes the bin. The objects
+        // that are given back are free, and the bin is opened again without them.
+        unsafe {
+            if bin.push(object) {
+                return true;
+            }
+            self.adapt(bins, index);
+            if bin.push(object) {
+                return true;
+            }
+            // The oldest go, since the newest are the likeliest to be in the CPU's cache.
+            let state = &mut self.all[index];
+            let objects = state.objects(bin);
+            state.overflows = state.overflows.saturating_add(1);
+            let batch = if state.overflows > OVERFLOWS_TO_EMPTY { objects.len() } else { state.batch.into() };
+            self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
+            shift_down(objects, batch);
+            bin.open(state.room(), objects.len() - batch);
+            bin.push(object)
+        }
+    }
+
+    /// Doubles the batch of a bin that has run full or empty, or opens one that is closed.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    #[inline]
+    unsafe fn adapt(&mut self, bins: &Bins, index: usize) {
+        self.all[index].reviewed_height = None;
+        if self.at_longest >> index & 1 == 0 {
+            // SAFETY: the caller's promise.
+            unsafe { self.resize_bin(bins, index) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    #[inline(never)]
+    unsafe fn resize_bin(&mut self, bins: &Bins, index: usize) {
+        let (shared, bin) = (self.arenas.shared, &bins.all[index]);
+        if !self.all[index].is_open {
+            // SAFETY: the bin is closed, and its owner is here.
+            unsafe { self.empty_closed_bin(bins, index) };
+        }
+        let (state, (first, longest)) = (&mut self.all[index], batch_limits(object_size(index)));
+        let (batch, objects) =
+            ((2 * usize::from(state.batch)).clamp(first, longest.max(first)), state.objects(bin));
+        if state.slots.len() < 2 * batch {
+            // Most bins stay small, so they start with few slots.
+            let len = 2 * if batch == first { first } else { longest };
+            let values = objects.iter().map(|slot| slot.load(Relaxed)).chain(core::iter::repeat(0));
+            match shared.mblocks.metadata().place_slice(len, values.map(AtomicUsize::new), Reach::Lists) {
+                Some(slots) => state.slots = slots,
+                None => shared.pacer.ask_for_metadata(),
+            }
+        }
+        let batch = batch.min(state.slots.len() / 2);
+        (state.emptied, state.is_open) = (0, true);
+        self.at_longest |= u128::from(batch == longest) << index;
+        self.set_batch(index, batch);
+        self.report_capacity();
+        // SAFETY: the caller owns the bin, and its objects are at the front of its slots.
+        unsafe { bin.open(self.all[index].room(), objects.len()) };
+    }
+
+    fn set_batch(&mut self, index: usize, batch: usize) {
+        let before = usize::from(core::mem::replace(&mut self.all[index].batch, batch as u16));
+        self.capacity = self.capacity + 2 * batch * object_size(index) - 2 * before * object_size(index);
+    }
+
+    fn report_capacity(&mut self) {
+        let change = self.capacity as isize - self.reported_capacity as isize;
+        if self.capacity == 0 || change.unsigned_abs() > CAPACITY_STEP.max(self.reported_capacity / 4) {
+            self.arenas.shared.change_cache_capacity(change);
+            self.reported_capacity = self.capacity;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Releases at once what the limit, or growth past memory that could not be used, demands.
+
+use super::hugepage::Worker;
+use super::limit::Excess;
+use super::{Scavenger, State};
+use crate::heap::pacer::Check;
+use crate::heap::shared::Footprint;
+use crate::mblock::PageHeap;
+use crate::meta::MBLOCK;
+use crate::sync::{SlowGuard, Wait};
+use crate::tuning::{ARENAS_PER_SHARD, RELEASE_STALL_MS};
+
+impl Scavenger {
+    pub(super) fn check(&self, check: Check, now_ms: u64) {
+        let (shared, footprint) = (self.shared, self.shared.footprint());
+        self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());
+        let has_grown = check == Check::Grew;
+        match self.limit.excess(footprint, has_grown, now_ms) {
+            Some(Excess { is_for_limit: true, .. }) => {
+                let Some(mut state) = self.wait_for_turn() else { return shared.pacer.ask_for(check) };
+                self.caches.empty_large();
+                // Whoever had the lock may have done the work.
+                if let Some(excess) = self.limit.excess(shared.footprint(), has_grown, now_ms) {
+                    self.reclaim(&mut state, excess);
+                }
+            }
+            excess
+                if has_grown
+                    && (excess.is_some() || shared.mblocks.total(|hints| hints.surplus.get()) > 0) =>
+            {
+                if let Some(mut state) = self.state.try_lock(Wait::Never) {
+                    let released = self.release_with(Wait::Long, PageHeap::release_overshoot);
+                    let left = excess
+                        .map(|excess| Excess { bytes: excess.bytes.saturating_sub(released), ..excess });
+                    left.filter(|left| left.bytes > 0).inspect(|&left| self.reclaim(&mut state, left));
+                }
+            }
+            _ => {}
+        }
+        if self.limit().is_some() || shared.gauges.has_limit.get() {
+            self.share_out_room(shared.footprint());
+        }
+    }
+
+    /// Tells the other parts how much may change before they must ask for the next check.
+    fn share_out_room(&self, footprint: Footprint) {
+        let (gauges, page_heaps) = (&self.shared.gauges, self.shared.mblocks.page_heaps());
+        let parts = 2 * ARENAS_PER_SHARD * page_heaps.clone().count().max(1);
+        let tolerance = self.limit.allowed_slack().saturating_sub(footprint.slack) / parts;
+        gauges.has_limit.set_if_changed(self.limit().is_some());
+        gauges.headroom.set_if_changed(self.limit.headroom(footprint));
+        gauges.tolerance.set_if_changed(tolerance);
+        page_heaps.for_each(|heap| {
+            heap.hints.check_above.set_if_changed(heap.hints.dirty.get() + tolerance / MBLOCK)
+        });
+    }
+
+    /// Threads that outran the one that releases would get the process killed. So they wait, but not for
+    /// a trim, and not for a holder that has stopped making progress.
+    fn wait_for_turn(&self) -> Option<SlowGuard<'_, State>> {
+        let progress =
+            || self.shared.mblocks.page_heaps().fold(1, |sum: usize, heap| sum.wrapping_add(heap.returned()));
+        let mut state = self.state.try_lock(Wait::Short);
+        while state.is_none()
+            && !self.is_trimming.get()
+            && let before = progress()
+            && before != self.stalled_at.get()
+        {
+            self.is_wanted.set(true);
+            state = self.state.try_lock(Wait::Ms(RELEASE_STALL_MS));
+            self.is_wanted.set(false);
+            self.stalled_at.set(before);
+        }
+        state.inspect(|_| self.stalled_at.set_if_changed(0))
+    }
+
+    fn reclaim(&self, state: &mut State, excess: Excess) {
+        let left = excess.bytes.saturating_sub(self.release_hugepages(state, excess.bytes, Wait::Long));
+        let started_ms = self.shared.kernel.now_ms();
+        let worker = Worker { arenas: self.arenas, wait: Wait::Long, stranded: &state.stranded };
+        let mut search =
+            || self.policy.may_split && state.reclaim.release(worker, state.now, left, excess.is_for_limit);
+        if left > 0 && !search() {
+            self.limit.note_exhausted(
+                excess,
+                self.shared.footprint().slack,
+                started_ms..self.shared.kernel.now_ms(),
+            );
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Notices when THP faults compact memory, and so stall the thread that touches a new hugepage.
+//!
+//! A slow fault alone proves little, since a hypervisor or preemption causes those too. So the kernel's
+//! count of stalls must have risen since the slow fault before. Threads share this with no lock.
+
+use crate::meta::{Flag, U64};
+use crate::sys::Kernel;
+use crate::tuning::{SLOW_FAULT_US, STALL_PAUSE_MS};
+
+#[derive(Default)]
+pub(crate) struct Stalls {
+    /// Whether there is a thread to which collapses can be left.
+    pub is_watching: Flag,
+    /// One more than the kernel's count after the last slow fault, or zero.
+    count: U64,
+    avoid_until_ms: U64,
+}
+
+impl Stalls {
+    /// Whether the program's threads should neither fault THPs in nor collapse them.
+    pub fn is_avoiding(&self, kernel: &dyn Kernel) -> bool {
+        self.avoid_until_ms.get() != 0 && kernel.now_ms() < self.avoid_until_ms.get()
+    }
+
+    /// Notes how long the first touch of a hugepage took, and says whether that was slow.
+    pub(super) fn note_fault(&self, us: u64, kernel: &dyn Kernel) -> bool {
+        let is_slow = us >= SLOW_FAULT_US;
+        if is_slow && let Some(count) = kernel.compaction_stalls() {
+            if (1..=count).contains(&self.count.get()) {
+                self.avoid_until_ms.set(kernel.now_ms() + STALL_PAUSE_MS);
+            }
+            self.count.set(count + 1);
+        }
+        is_slow
+    }
+}

@@ -1,0 +1,72 @@
+//! Containers that pass records between threads with no lock. loom models all of them.
+#![allow(unsafe_code, reason = "turns stored pointers back into references")]
+
+use core::marker::PhantomData;
+use core::{iter, ptr};
+
+use super::{Link, written};
+use crate::sync::AtomicPtr;
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+
+/// The place of a record that one thread makes, and that others may then find.
+pub(crate) struct Slot<T>(AtomicPtr<T>);
+
+impl<T: Sync> Slot<T> {
+    pub fn empty() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: only null and `&'static T` are ever stored, and `T` may be shared.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    pub fn publish(&self, record: &'static T) {
+        written(&self.0).store(ptr::from_ref(record).cast_mut(), Release);
+    }
+}
+
+/// A record that can lie on a [`Stack`]. One that lies on several has a link for each `Kind`.
+pub(crate) trait Stacked<Kind = ()>: Sync + Sized + 'static {
+    fn below(&self) -> &Link<Self>;
+}
+
+/// Any thread may push. Members leave only all at once, which rules the ABA problem out.
+pub(crate) struct Stack<T, Kind = ()>(Slot<T>, PhantomData<Kind>);
+
+impl<T: Stacked<Kind>, Kind> Stack<T, Kind> {
+    pub fn empty() -> Self {
+        Self(Slot::empty(), PhantomData)
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.0.load(Relaxed).is_null()
+    }
+
+    /// The member is not on the stack now.
+    pub fn push(&self, member: &'static T) {
+        let link = |top: *mut T| {
+            // SAFETY: only null and `&'static T` are ever stored.
+            member.below().set(unsafe { top.as_ref() });
+            Some(ptr::from_ref(member).cast_mut())
+        };
+        let _ = written(&self.0.0).fetch_update(Release, Acquire, link);
+    }
+
+    /// Empties the stack. Each member may be pushed again as soon as the iterator has given it.
+    pub fn take_all(&self) -> impl Iterator<Item = &'static T> + use<T, Kind> {
+        // SAFETY: as in `push`.
+        Self::from(unsafe { written(&self.0.0).swap(ptr::null_mut(), Acquire).as_ref() })
+    }
+
+    /// The members so far, newest first. Nobody may take them meanwhile.
+    pub fn iter(&self) -> impl Iterator<Item = &'static T> + Clone + use<T, Kind> {
+        Self::from(self.0.get())
+    }
+
+    fn from(top: Option<&'static T>) -> impl Iterator<Item = &'static T> + Clone + use<T, Kind> {
+        iter::successors(top, |member| member.below().get())
+    }
+}

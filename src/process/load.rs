@@ -1,0 +1,36 @@
+//! What must happen as the program or library is loaded, before any thread can be inside the heap.
+#![allow(unsafe_code, reason = "registers a constructor")]
+
+use std::sync::OnceLock;
+
+use crate::sys::loader::Loader;
+use crate::sys::spawn::Scheduling;
+
+/// The process as it was before the program changed anything.
+pub(super) struct Origin {
+    pub loader: Loader,
+    pub scheduling: Scheduling,
+}
+
+static ORIGIN: OnceLock<Origin> = OnceLock::new();
+
+/// Fork hooks that are registered early take their locks last and drop them first, so the program's own
+/// hooks may allocate. Registering at the first allocation could also deadlock inside such a hook.
+#[used]
+#[unsafe(link_section = ".init_array.00200")]
+static CONSTRUCTOR: extern "C" fn() = on_load;
+
+/// A linker drops an object file that nothing refers to, with its constructors.
+pub(super) fn keep_linked() {
+    core::hint::black_box(&CONSTRUCTOR);
+}
+
+extern "C" fn on_load() {
+    super::fork::register();
+    ORIGIN.get_or_init(|| Origin { loader: Loader::pin_and_inspect(), scheduling: Scheduling::of_process() });
+}
+
+/// `None` only while earlier constructors run.
+pub(super) fn origin() -> Option<&'static Origin> {
+    ORIGIN.get()
+}

@@ -1,0 +1,113 @@
+//! Starts a bare thread that is scheduled as the process was at its start.
+//!
+//! A new thread inherits its creator's CPUs, policy and priority. Behind a pinned real-time poller, it
+//! would never run.
+#![allow(unsafe_code, reason = "calls into the C library")]
+
+use core::ffi::{CStr, c_int, c_void};
+use core::mem::zeroed;
+use core::ptr;
+
+use super::errno::{checked, preserving};
+use super::process;
+
+/// For when address space is too short for the default, which is sure to fit thread-local data.
+const SMALL_STACK: usize = 256 << 10;
+
+/// How a thread is scheduled. What the kernel will not say is `None`.
+#[derive(Clone, Copy)]
+pub(crate) struct Scheduling {
+    /// Room for the most CPUs that Linux can be built for.
+    cpus: Option<[u64; 128]>,
+    policy: Option<c_int>,
+    /// The nice value, taken from 20.
+    priority: Option<usize>,
+}
+
+impl Scheduling {
+    /// The main thread's, but not real-time. A service that starts under a seccomp filter keeps even
+    /// that, since such filters may kill on the calls that change scheduling.
+    pub fn of_process() -> Self {
+        // SAFETY: the call has no preconditions.
+        let main = Self::of_thread(unsafe { libc::getpid() });
+        match main.policy {
+            Some(libc::SCHED_OTHER | libc::SCHED_BATCH | libc::SCHED_IDLE) => main,
+            _ => Self { policy: (!process::is_filtered()).then_some(libc::SCHED_OTHER), ..main },
+        }
+    }
+
+    /// Zero is the calling thread.
+    fn of_thread(id: libc::pid_t) -> Self {
+        let mut cpus = [0; 128];
+        // SAFETY: the set is writable for the stated size, and the other calls take no pointer.
+        unsafe {
+            let has_cpus = checked(|| {
+                libc::sched_getaffinity(id, size_of_val(&cpus), cpus.as_mut_ptr().cast()) as isize
+            });
+            let policy = checked(|| libc::syscall(libc::SYS_sched_getscheduler, id) as isize);
+            Self {
+                cpus: has_cpus.ok().map(|_| cpus),
+                policy: policy.ok().map(|policy| policy as c_int & !libc::SCHED_RESET_ON_FORK),
+                priority: checked(|| libc::syscall(libc::SYS_getpriority, libc::PRIO_PROCESS, id) as isize)
+                    .ok(),
+            }
+        }
+    }
+
+    /// Changes only what differs, so only with calls that the program has made itself.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread has just made `thread`, and has not detached it.
+    unsafe fn impose_on(&self, thread: libc::pthread_t) {
+        let inherited = Self::of_thread(0);
+        // SAFETY: the caller's promise, and the inputs are live. Zero is the only priority of these policies.
+        unsafe {
+            if let Some(policy) = self.policy.filter(|_| self.policy != inherited.policy) {
+                libc::pthread_setschedparam(thread, policy, &zeroed());
+            }
+            if let Some(cpus) = self.cpus.as_ref().filter(|_| self.cpus != inherited.cpus) {
+                libc::pthread_setaffinity_np(thread, size_of_val(cpus), cpus.as_ptr().cast());
+            }
+        }
+    }
+
+    /// The new thread calls this itself, since no call takes both a `pthread_t` and a nice value.
+    pub fn settle_in(&self, name: &CStr) {
+        // SAFETY: the name is a live C string, and the other call takes no pointer.
+        preserving(|| unsafe {
+            libc::prctl(libc::PR_SET_NAME, name.as_ptr());
+            if let Some(priority) = self.priority.filter(|_| self.priority != Self::of_thread(0).priority) {
+                libc::setpriority(libc::PRIO_PROCESS, 0, 20 - priority as c_int);
+            }
+        });
+    }
+
+    /// Starts a detached thread that receives no signals, so that it never takes one from the program.
+    pub fn spawn(&self, run: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+        // SAFETY: the C structs may be zeroed, each is initialised before it is read, and `run`
+        // ignores its argument.
+        let spawn = |stack: Option<usize>| unsafe {
+            let (mut attributes, mut thread, mut all, mut saved) = (zeroed(), zeroed(), zeroed(), zeroed());
+            if libc::pthread_attr_init(&raw mut attributes) != 0 {
+                return false;
+            }
+            if let Some(size) = stack {
+                libc::pthread_attr_setstacksize(&raw mut attributes, size);
+            }
+            libc::sigfillset(&raw mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut saved);
+            let error = libc::pthread_create(&raw mut thread, &raw const attributes, run, ptr::null_mut());
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const saved, ptr::null_mut());
+            libc::pthread_attr_destroy(&raw mut attributes);
+            if error == 0 {
+                self.impose_on(thread);
+                libc::pthread_detach(thread);
+            }
+            error == 0
+        };
+        // Under `mlockall` a whole stack is faulted in and locked.
+        let first = super::memory::locks_future_mappings().then_some(SMALL_STACK);
+        preserving(|| spawn(first) || spawn(first.xor(Some(SMALL_STACK)))).0
+    }
+}
