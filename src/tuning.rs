@@ -149,7 +149,11 @@ pub(crate) const SAMPLE_LIFE_MS: u64 = 1000;
 /// millisecond. That is about 3% of a core.
 pub(crate) const INSPECTION_BURST: u64 = 2048;
 pub(crate) const INSPECTIONS_PER_MS: u64 = 8;
-/// For this long after that has not been enough, sparse objects are aligned to about their size.
+/// After this many of a thread's inspections in a row have found no stale pages, it starts to skip
+/// objects, and in the end looks at one in the second figure.
+pub(crate) const INSPECTION_SLOWNESS: u32 = 16;
+pub(crate) const MAX_INSPECTION_GAP: u32 = 128;
+/// For this long after the budget has not been enough, sparse objects are aligned to about their size.
 pub(crate) const HURRY_MS: u64 = 1000;
 /// From this size, discarding sparse memory is always cheaper than writing zeroes to it.
 pub(crate) const WORTH_DISCARDING: usize = 256 * KIB;

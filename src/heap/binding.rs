@@ -7,6 +7,7 @@
 use core::ptr;
 
 use super::arena::{Arena, LockedArena};
+use super::backoff::Backoff;
 use super::bitmap::Bitmap;
 use super::shared::Shared;
 use crate::mblock::Node;
@@ -81,15 +82,15 @@ pub(super) struct Binding {
     requests: U32,
     /// Where the next search starts.
     cursor: Word,
-    /// How many objects have outgrown their class since one was sampled.
-    pub since_regrowth_sample: U32,
+    /// The thread's objects that outgrow their class, and those that reuse sparse memory.
+    pub regrowths: Backoff,
+    pub reuses: Backoff,
 }
 
 impl Binding {
     pub fn new() -> Self {
-        let [collisions, requests, since_regrowth_sample] = Default::default();
-        let [bytes_taken, cursor] = Default::default();
-        Self { arena: Link::new(), collisions, bytes_taken, requests, cursor, since_regrowth_sample }
+        let ([collisions, requests], [bytes_taken, cursor], [regrowths, reuses]) = Default::default();
+        Self { arena: Link::new(), collisions, bytes_taken, requests, cursor, regrowths, reuses }
     }
 
     pub fn leave(&self) {

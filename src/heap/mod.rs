@@ -28,6 +28,7 @@
 
 mod arena;
 mod arenas;
+mod backoff;
 mod binding;
 mod bitmap;
 mod blocks;

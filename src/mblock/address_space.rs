@@ -78,24 +78,26 @@ impl AddressSpace {
         let least = round_up(len, granule);
         let starting = self.may_start(len);
         let step = if starting {
-            // The starter grows a hugepage at a time, since `mlockall` counts address space.
-            least
+            // The starter begins with one hugepage, since `mlockall` counts address space.
+            self.mapped.min(STARTER / MBLOCK)
         } else if self.context.is_hugetlb() || kernel.locks_new_mappings() {
             (self.mapped / RESIDENT_STEP_DIVISOR) & !(granule - 1)
         } else {
             (self.mapped / STEP_DIVISOR).clamp(MIN_STEP / MBLOCK, MAX_STEP / MBLOCK)
         };
         let generous = round_up(step, granule).max(least);
-        let run = match self.map(generous, place) {
-            Err(_) if generous > least => self.map(least, place),
+        let run = match self.map(generous, place, starting) {
+            Err(_) if generous > least => self.map(least, place, starting),
             result => result,
         }?;
         let before =
             if let Starter::InUse(starter) = self.starter { starter } else { Run::new(run.start, 0) };
-        if starting && before.end() == run.start && self.advice.set(run, true).is_ok() {
+        if starting && before.end() == run.start {
             self.starter = Starter::InUse(Run::between(before.start, run.end()));
         } else if self.context.backing == Backing::Thp {
             self.end_starter(placement);
+            // If this fails, the memory counts as split once it is opened.
+            let _ = self.advice.set(run, false);
             // SAFETY: the run was just mapped.
             unsafe { kernel.keep_mergeable(Run::new(run.start, granule).extent()) };
         }
@@ -137,7 +139,7 @@ impl AddressSpace {
                 continue;
             }
             let is_huge = !(placement == Placement::Sparse && self.is_nearly_empty(run))
-                && !context.shared.stalls.is_avoiding(kernel)
+                && context.shared.stalls.may_collapse(kernel)
                 && self.advice.set(run, false).is_ok()
                 && matches!(kernel.collapse(run.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
             self.advice.set_split(hugepage, !is_huge);
@@ -188,8 +190,9 @@ impl AddressSpace {
         unmapped
     }
 
-    /// Maps exactly `len` MBlocks, a whole number of granules. The caller holds them.
-    pub fn map(&mut self, len: usize, place: Place) -> Result<Run, FallbackCause> {
+    /// Maps exactly `len` MBlocks, a whole number of granules. The caller holds them. With `is_small`,
+    /// THP memory starts on small pages.
+    pub fn map(&mut self, len: usize, place: Place, is_small: bool) -> Result<Run, FallbackCause> {
         let Context { granule, backing, .. } = self.context;
         let (kernel, is_hugetlb) = (self.context.kernel(), self.context.is_hugetlb());
         let (hint, align) = match place {
@@ -212,13 +215,17 @@ impl AddressSpace {
         let run = Run::new(addr >> MBLOCK_SHIFT, len);
         let ready = match place {
             Place::At(start) if start != run.start => Err(FallbackCause::Refused),
-            _ => self.prepare(run, access).and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
+            _ => self
+                .prepare(run, access, is_small)
+                .and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
         };
         if ready.is_err() {
             // SAFETY: the mapping was just made, and nothing knows of it.
             let _ = unsafe { kernel.unmap(run.extent()) };
         }
-        ready.map(|()| run)
+        ready?;
+        self.context.hugepages(run).for_each(|(_, hugepage)| hugepage.is_advised_small.set(is_small));
+        Ok(run)
     }
 
     /// A cgroup's limit on reservations fails a mapping just as an empty pool does.
@@ -229,15 +236,18 @@ impl AddressSpace {
         }
     }
 
-    fn prepare(&self, run: Run, access: Access) -> Result<(), FallbackCause> {
+    fn prepare(&self, run: Run, access: Access, is_small: bool) -> Result<(), FallbackCause> {
         let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
         kernel.prefer_node(extent, context.node);
         if context.backing == Backing::Thp {
             // Merging with the mapping below, however briefly, lets the two merge again later.
-            if context.owns(run.start - 1) && context.hugepage(run.start - 1).is_advised_small.get() {
+            if !is_small
+                && context.owns(run.start - 1)
+                && context.hugepage(run.start - 1).is_advised_small.get()
+            {
                 let _ = kernel.advise_thp(extent, false);
             }
-            kernel.advise_thp(extent, true).map_err(|errno| match errno {
+            kernel.advise_thp(extent, !is_small).map_err(|errno| match errno {
                 Errno(libc::EINVAL) => FallbackCause::Unsupported,
                 _ => FallbackCause::Refused,
             })?;

@@ -1,7 +1,9 @@
-//! Notices when THP faults compact memory, and so stall the thread that touches a new hugepage.
+//! Says when getting a THP would stall one of the program's threads, and is better left to the scavenger.
 //!
-//! A slow fault alone proves little, since a hypervisor or preemption causes those too. So the kernel's
-//! count of stalls must have risen since the slow fault before. Threads share this with no lock.
+//! A collapse waits for a worker on every CPU that has lately faulted pages in, however busy that is.
+//! A fault stalls when it has to compact memory. A slow fault alone proves little, since a hypervisor or
+//! preemption causes those too. So the kernel's count of stalls must have risen since the slow fault
+//! before. Threads share this with no lock.
 
 use crate::meta::{Flag, U64};
 use crate::sys::Kernel;
@@ -11,13 +13,19 @@ use crate::tuning::{SLOW_FAULT_US, STALL_PAUSE_MS};
 pub(crate) struct Stalls {
     /// Whether there is a thread to which collapses can be left.
     pub is_watching: Flag,
+    /// Whether the program has had two threads at once.
+    pub is_threaded: Flag,
     /// One more than the kernel's count after the last slow fault, or zero.
     count: U64,
     avoid_until_ms: U64,
 }
 
 impl Stalls {
-    /// Whether the program's threads should neither fault THPs in nor collapse them.
+    pub fn may_collapse(&self, kernel: &dyn Kernel) -> bool {
+        !(self.is_watching.get() && (self.is_threaded.get() || self.is_avoiding(kernel)))
+    }
+
+    /// Whether the program's threads should not fault THPs in.
     pub fn is_avoiding(&self, kernel: &dyn Kernel) -> bool {
         self.avoid_until_ms.get() != 0 && kernel.now_ms() < self.avoid_until_ms.get()
     }

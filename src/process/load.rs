@@ -4,7 +4,7 @@
 use std::sync::OnceLock;
 
 use crate::sys::loader::Loader;
-use crate::sys::spawn::Scheduling;
+use crate::sys::scheduling::Scheduling;
 
 /// The process as it was before the program changed anything.
 pub(super) struct Origin {

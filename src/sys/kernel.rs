@@ -155,6 +155,10 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The ids of the nodes that memory may come from, by position. There is at least one.
     fn node(&self, position: usize) -> Option<u32>;
 
+    /// Whether the calling thread has a far lower priority than the process. If it is preempted in a
+    /// system call, the kernel's lock on the address space may stay taken for seconds.
+    fn is_background_thread(&self) -> bool;
+
     /// The CPU that the calling thread runs on, or zero.
     fn current_cpu(&self) -> usize;
 

@@ -1,9 +1,11 @@
 //! The real kernel behind the [`Kernel`] interface.
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
+use core::cell::Cell;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{self, Topology};
+use super::scheduling::Rank;
 use super::{
     Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, process, residency, thp,
     thread,
@@ -14,6 +16,8 @@ const WINDOW_LEN: usize = 256 << 30;
 /// All windows together lie between the libraries and a position-independent program.
 const ALL_WINDOWS_LEN: usize = 36 << 40;
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
+/// How long the kernel's word on THP, and on a thread's priority, is trusted.
+const ANSWER_LIFE_MS: u64 = 20;
 const STRICT_OVERCOMMIT: usize = 2;
 
 /// What a sandbox would not let the heap ask again after its start.
@@ -28,6 +32,7 @@ pub(crate) struct Linux {
     memory: usize,
     swap: usize,
     topology: Topology,
+    main_rank: Rank,
     has_windows: bool,
     max_mappings: usize,
     is_overcommit_strict: bool,
@@ -35,6 +40,7 @@ pub(crate) struct Linux {
     avoids_mincore: bool,
     /// When `MADV_DONTNEED` was last seen to work.
     discard_worked_ms: AtomicU64,
+    has_thp_until_ms: AtomicU64,
     /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
     fixed: Option<Fixed>,
 }
@@ -49,11 +55,13 @@ impl Linux {
             memory,
             swap,
             topology: Topology::detect(),
+            main_rank: Rank::of_thread(process::id()),
             has_windows: true,
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
             discard_worked_ms: AtomicU64::new(u64::MAX),
+            has_thp_until_ms: AtomicU64::new(0),
             fixed: None,
         }
     }
@@ -205,7 +213,12 @@ unsafe impl Kernel for Linux {
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {
-        self.fixed.as_ref().map_or_else(|| thp::available(self.thp_size), |fixed| fixed.thp)
+        match (&self.fixed, thread::now_ms()) {
+            (Some(fixed), _) => fixed.thp,
+            (None, now_ms) if now_ms < self.has_thp_until_ms.load(Relaxed) => Ok(()),
+            (None, now_ms) => thp::available(self.thp_size)
+                .map(|()| self.has_thp_until_ms.store(now_ms + ANSWER_LIFE_MS, Relaxed)),
+        }
     }
 
     fn hugetlb_available(&self, page: usize) -> Option<usize> {
@@ -246,6 +259,16 @@ unsafe impl Kernel for Linux {
 
     fn node(&self, position: usize) -> Option<u32> {
         self.topology.node(position)
+    }
+
+    fn is_background_thread(&self) -> bool {
+        thread_local!(static ANSWER: Cell<(u64, bool)> = const { Cell::new((0, false)) });
+        let ((valid_until_ms, mut is_background), now_ms) = (ANSWER.get(), thread::now_ms());
+        if now_ms >= valid_until_ms && self.fixed.is_none() {
+            is_background = Rank::of_thread(0).is_far_below(self.main_rank);
+            ANSWER.set((now_ms + ANSWER_LIFE_MS, is_background));
+        }
+        is_background
     }
 
     fn current_cpu(&self) -> usize {

@@ -15,8 +15,8 @@ pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;
 pub(crate) mod residency;
+pub(crate) mod scheduling;
 pub(crate) mod smaps;
-pub(crate) mod spawn;
 pub(crate) mod thp;
 pub(crate) mod thread;
 

@@ -19,6 +19,12 @@ pub(crate) fn with_env<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<
     (!value.is_null()).then(|| read(unsafe { CStr::from_ptr(value) }.to_bytes()))
 }
 
+/// The id of the process, and so of its main thread.
+pub(super) fn id() -> libc::pid_t {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::getpid() }
+}
+
 /// Whether the calling thread has a seccomp filter.
 pub(super) fn is_filtered() -> bool {
     // SAFETY: this request only reads a flag.

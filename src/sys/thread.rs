@@ -73,7 +73,7 @@ pub(crate) fn id() -> u32 {
 /// after `pthread_join` has returned.
 pub(crate) fn exists(id: u32) -> bool {
     // SAFETY: signal zero is only a check, and nothing is sent.
-    checked(|| unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), id, 0) } as isize).is_ok()
+    checked(|| unsafe { libc::syscall(libc::SYS_tgkill, super::process::id(), id, 0) } as isize).is_ok()
 }
 
 /// A function that runs when a thread that has armed it exits, after its `thread_local!` drops.

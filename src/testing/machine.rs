@@ -37,6 +37,7 @@ pub(crate) struct Machine {
     pub refuses_discard: bool,
     pub current_node: u32,
     pub current_cpu: usize,
+    pub is_background_thread: bool,
     /// How long a THP fault takes, whether it has to compact memory, and how many have had to.
     pub fault_us: u64,
     pub is_fragmented: bool,
@@ -70,6 +71,7 @@ impl Machine {
             refuses_discard: false,
             current_node,
             current_cpu: 0,
+            is_background_thread: false,
             fault_us: 0,
             is_fragmented: false,
             compaction_stalls: 0,

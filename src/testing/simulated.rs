@@ -64,7 +64,7 @@ impl Simulated {
     /// Changes one thing about the machine, as the script says.
     pub(super) fn disturb(&self, script: &mut Script<'_>) {
         let machine = &mut *self.machine();
-        match script.below(11) {
+        match script.below(12) {
             0 => machine.failures = script.below(1 << 16) as u64,
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
@@ -76,6 +76,7 @@ impl Simulated {
                 (machine.fault_us, machine.is_fragmented) =
                     script.pick(&[(0, false), (5000, false), (5000, true)])
             }
+            8 => machine.is_background_thread = script.below(3) == 0,
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
@@ -322,6 +323,10 @@ unsafe impl Kernel for Simulated {
 
     fn node(&self, position: usize) -> Option<u32> {
         self.nodes.get(position).copied()
+    }
+
+    fn is_background_thread(&self) -> bool {
+        self.call().is_background_thread
     }
 
     fn current_cpu(&self) -> usize {

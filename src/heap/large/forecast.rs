@@ -4,9 +4,10 @@
 //! share it with no lock, and a race costs at worst a sample.
 #![allow(unsafe_code, reason = "declares the records zeroable")]
 
+use crate::heap::backoff::Backoff;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::class::MAX_SMALL;
-use crate::meta::{Flag, U8, U32, U64, Word, Zeroable};
+use crate::meta::{Flag, U8, U64, Word, Zeroable};
 use crate::tuning::{
     DENSE_PERCENT, EMPTY_REGROWTHS, HURRY_MS, INSPECTION_BURST, INSPECTIONS_PER_MS, MAX_REGROWTH_GAP,
     MIN_SAMPLE_GAP, SAMPLE_GAP_DIVISOR, SAMPLE_GAP_FACTOR, SAMPLE_LIFE_MS, SAMPLES, SETTLED_PERCENT,
@@ -124,8 +125,6 @@ impl History {
 pub(super) struct Regrowth {
     /// How many in a row were mostly untouched.
     empty_in_a_row: U8,
-    /// How many of a thread's objects outgrow their class between samples.
-    gap: U32,
 }
 
 impl Regrowth {
@@ -133,15 +132,10 @@ impl Regrowth {
         self.empty_in_a_row.get() >= EMPTY_REGROWTHS
     }
 
-    /// Notes that an object outgrows its class, and says whether to put it on small pages. Each thread
-    /// counts by itself. After an object that was empty, all are samples until one is full.
-    pub fn wants_small_pages(&self, since_sample: &U32) -> bool {
-        let is_due = since_sample.get() >= self.gap.get() || self.empty_in_a_row.get() > 0;
-        if is_due {
-            self.gap.set_if_changed((2 * self.gap.get()).clamp(1, MAX_REGROWTH_GAP));
-        }
-        since_sample.set(if is_due { 0 } else { since_sample.get() + 1 });
-        is_due
+    /// Notes that an object outgrows its class, and says whether to put it on small pages. After an
+    /// object that was empty, all lie there until one is full.
+    pub fn wants_small_pages(&self, regrowths: &Backoff) -> bool {
+        regrowths.is_due(1, MAX_REGROWTH_GAP) || self.empty_in_a_row.get() > 0
     }
 
     pub fn record(&self, is_empty: bool) {

@@ -3,6 +3,8 @@
 //! Such an object is a range of blocks. The MBlocks that it covers fully come straight from the
 //! MBlock layer, and its ends lie in chunks. It is *dense* and lies on hugepages, or *sparse* and lies
 //! on small pages, as the `forecast` for its size says. The `sampler` keeps that up to date.
+//!
+//! A background thread follows the forecast and measures nothing, so that it is seldom in the kernel.
 #![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
 
 mod contents;
@@ -24,7 +26,10 @@ use super::shared::Shared;
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
-use crate::tuning::{DENSE_PERCENT, REMAPPABLE, SAMPLES, SPARSE_PERCENT, WORTH_DISCARDING};
+use crate::tuning::{
+    DENSE_PERCENT, INSPECTION_SLOWNESS, MAX_INSPECTION_GAP, REMAPPABLE, SAMPLES, SPARSE_PERCENT,
+    WORTH_DISCARDING,
+};
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;
@@ -81,7 +86,7 @@ impl LargeObjects {
             Outlook::Sparse if !self.has_window(request) => {
                 let request = self.aligned_if_hurried(request);
                 let reused = self.arenas.take_blocks(client, sparse(request), Reach::Lists);
-                let reused = reused.map(|taken| self.ready_reused(taken, history, is_zeroed));
+                let reused = reused.map(|taken| self.ready_reused(client, taken, history, is_zeroed));
                 return reused.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed));
             }
             Outlook::Sparse | Outlook::Unknown => None,
@@ -121,6 +126,15 @@ impl LargeObjects {
         if thp.fits_starter(mblocks) || thp.hints.free_in_reserve.get() >= mblocks {
             return take(request).map(|taken| self.ready(taken, is_zeroed));
         }
+        if shared.kernel.is_background_thread() {
+            let is_dense = history.outlook() == Outlook::Dense && bytes <= shared.gauges.headroom.get();
+            let taken = take(if is_dense { request } else { sparse(request) })?;
+            return Some(if is_dense {
+                self.ready(taken, is_zeroed)
+            } else {
+                self.ready_reused(client, taken, history, is_zeroed)
+            });
+        }
         self.sampler.refresh(history, is_zeroed);
         let is_sample = history.wants_sample(bytes.max(thp.context.granule * MBLOCK), shared.kernel.now_ms());
         let is_sparse = history.outlook() == Outlook::Sparse || bytes > shared.gauges.headroom.get();
@@ -141,7 +155,7 @@ impl LargeObjects {
         let (request, thp) = (request_for(layout)?, client.arenas.node.page_heap(Backing::Thp));
         let is_sparse = self.predicts
             && !thp.fits_starter(1)
-            && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.since_regrowth_sample);
+            && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.regrowths);
         let taken = self.arenas.take_blocks(
             client,
             if is_sparse { sparse(request) } else { request },
@@ -157,7 +171,8 @@ impl LargeObjects {
     /// Whether the budget allows a system call. If so, it is charged with that.
     fn may_call(&self) -> bool {
         let (forecast, now_ms) = (self.sampler.forecast, self.shared.kernel.now_ms());
-        forecast.has_budget(now_ms).then(|| forecast.spend(1, now_ms)).is_some()
+        let may_call = forecast.has_budget(now_ms) && !self.shared.kernel.is_background_thread();
+        may_call.then(|| forecast.spend(1, now_ms)).is_some()
     }
 
     /// The last resort of `allocate`.
@@ -179,7 +194,7 @@ impl LargeObjects {
     }
 
     /// Readies sparse memory that was reused with no need to grow, as far as the budget goes.
-    fn ready_reused(&self, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
+    fn ready_reused(&self, client: Client<'_>, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
         let (object, bytes) = (taken.blocks, taken.blocks.len() * BLOCK);
         let is_barely_used = || history.percents().any(|percent| percent < SPARSE_PERCENT);
         let stale = if contents::is_fresh(self.shared, taken) {
@@ -187,7 +202,10 @@ impl LargeObjects {
         } else if is_zeroed {
             (bytes >= WORTH_DISCARDING || self.may_call()).then_some(0)
         } else {
-            (self.may_call() && is_barely_used()).then(|| self.stale_bytes(object, history)).flatten()
+            let reuses = &client.binding.reuses;
+            let is_due =
+                reuses.is_due(INSPECTION_SLOWNESS, MAX_INSPECTION_GAP) && is_barely_used() && self.may_call();
+            is_due.then(|| self.stale_bytes(object, history)).flatten().inspect(|_| reuses.reset())
         };
         // SAFETY: the blocks were just taken.
         let Some(stale) = stale.filter(|_| unsafe { contents::discard(self.shared, object) }) else {
@@ -196,10 +214,8 @@ impl LargeObjects {
         let now_ms = self.shared.kernel.now_ms();
         self.sampler.forecast.note_stale(stale / BLOCK, now_ms);
         // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
-        if history.has_expired(now_ms)
-            || (stale * 100 >= bytes * SPARSE_PERCENT)
-            || (is_zeroed && self.may_call())
-        {
+        let is_due = history.has_expired(now_ms) || stale * 100 >= bytes * SPARSE_PERCENT;
+        if (is_due && !self.shared.kernel.is_background_thread()) || (is_zeroed && self.may_call()) {
             self.sampler.forecast.spend(SAMPLES, now_ms);
             self.sampler.refresh(history, is_zeroed);
             self.sampler.add(history, object, false);

@@ -82,6 +82,9 @@ impl LargeObjects {
         if extent.len < REMAPPABLE && !self.shared.mblocks.on_small_pages(extent).any(|is_small| is_small) {
             return regrowth.is_sparse() && extent.len < self.shared.kernel.thp_size();
         }
+        if self.shared.kernel.is_background_thread() {
+            return self.shared.mblocks.on_small_pages(extent).all(|is_small| is_small);
+        }
         let is_empty = self.sampler.percent_resident(extent) < DENSE_PERCENT;
         regrowth.record(is_empty);
         is_empty

@@ -67,7 +67,7 @@ impl Sampler {
             percent = self.shared.kernel.written(extent).map_or(percent, |bytes| bytes * 100 / extent.len);
         }
         history.record(sample, percent);
-        if percent >= SETTLED_PERCENT && !self.shared.mblocks.stalls().is_avoiding(self.shared.kernel) {
+        if percent >= SETTLED_PERCENT && self.shared.mblocks.stalls().may_collapse(self.shared.kernel) {
             self.collapse_under(extent);
         }
     }
@@ -135,6 +135,9 @@ impl Sampler {
 
     #[cold]
     fn retire_sample(&self, object: Blocks, sample: &Sample, history: &History, is_zeroed: bool) {
+        if self.shared.kernel.is_background_thread() {
+            return sample.retire();
+        }
         if sample.is_unsettled() {
             self.measure(history, sample, is_zeroed);
         }

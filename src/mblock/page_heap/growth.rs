@@ -71,6 +71,8 @@ impl PageHeap {
         }
         if let Some(whole) = split {
             space.open(whole, placement);
+            // SAFETY: the hugepages were just taken off a list.
+            unsafe { self.drop_small_pages(whole) };
             return Ok(Some(self.keep_front(whole, placement, len)));
         }
         // Memory that is resident already should be part of the answer.
@@ -176,16 +178,38 @@ impl PageHeap {
         starts.step_by(context.granule).filter(is_dense).map(|start| Run::new(start, context.granule))
     }
 
+    /// Since Linux 6.14, a hugepage that has lost all of its pages faults in as a THP again.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the whole hugepages, and has no use for their contents.
+    unsafe fn drop_small_pages(&self, whole: Run) {
+        let (context, first) = (self.context, Run::new(whole.start, whole.len.min(MOST_TO_WARM / MBLOCK)));
+        let is_wanted = !context.shared.stalls.may_collapse(context.kernel())
+            && context.hugepages(first).all(|(_, hugepage)| !hugepage.is_advised_small.get());
+        // SAFETY: the caller's promise.
+        if is_wanted && unsafe { context.kernel().discard(first.widened(context.granule).extent()) }.is_ok() {
+            context.descriptors(first).for_each(|descriptor| descriptor.zeroed.set(true));
+        }
+    }
+
     /// Moves hugepages that were just opened for dense use, and once were split, onto THPs.
     fn warm(&self, run: Run) {
-        let (context, kernel) = (self.context, self.context.kernel());
+        let (context, kernel, stalls) = (self.context, self.context.kernel(), &self.context.shared.stalls);
         for hugepage in self.dense_hugepages(run).filter(|one| context.hugepage(one.start).is_split()) {
-            if context.shared.stalls.is_avoiding(kernel) {
+            if stalls.is_avoiding(kernel) || kernel.is_background_thread() {
                 return;
             }
-            // A collapse needs a page to start from.
-            let _ = kernel.populate(Extent::new(hugepage.extent().addr, kernel.page_size()));
-            self.collapse(hugepage, Wait::Long);
+            // This may fault a THP in, and otherwise gives a collapse a page to start from.
+            let extent = hugepage.extent();
+            let _ = kernel.populate(Extent::new(extent.addr, kernel.page_size()));
+            if stalls.may_collapse(kernel) {
+                self.collapse(hugepage, Wait::Long);
+            } else if context.descriptor(hugepage.start).zeroed.get()
+                && kernel.resident(extent) == Some(extent.len)
+            {
+                self.note_whole(hugepage, true, Wait::Long);
+            }
         }
     }
 
@@ -199,7 +223,7 @@ impl PageHeap {
         let (context, kernel, stalls) = (self.context, self.context.kernel(), &self.context.shared.stalls);
         let is_new =
             |one: &Run| context.descriptor(one.start).zeroed.get() && !context.hugepage(one.start).is_split();
-        if !stalls.is_watching.get() || self.hints.is_starting.get() {
+        if !stalls.is_watching.get() || self.hints.is_starting.get() || kernel.is_background_thread() {
             return;
         }
         for hugepage in self.dense_hugepages(run).take(2).filter(is_new) {

@@ -233,7 +233,7 @@ impl PageHeap {
     /// Faults in `len` MBlocks, a whole number of granules. They are never released or split.
     pub(super) fn reserve(&self, len: usize) -> Result<(), FallbackCause> {
         self.in_space(|space| {
-            let run = space.map(len, Place::Aligned(1))?;
+            let run = space.map(len, Place::Aligned(1), false)?;
             // SAFETY: the run was just mapped, and is on no list.
             let is_resident = unsafe { self.fault_in(run) }.is_ok();
             self.context.hugepages(run).for_each(|(_, hugepage)| hugepage.is_reserved.set(is_resident));
@@ -261,7 +261,7 @@ impl PageHeap {
 impl PageHeap {
     /// Maps `len` MBlocks, rounded up to whole hugepages.
     pub fn map_apart(&self, len: usize) -> Result<Run, FallbackCause> {
-        self.in_space(|space| space.map(len.next_multiple_of(self.context.granule), Place::Aligned(1)))
+        self.in_space(|space| space.map(len.next_multiple_of(self.context.granule), Place::Aligned(1), false))
     }
 
     /// If the kernel refuses, the run stays mapped and is never used again.

@@ -42,6 +42,11 @@ impl PageHeap {
         // Where the call is futile, the advice leaves the work to khugepaged.
         let is_done =
             matches!(self.context.kernel().collapse(hugepage.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
+        self.note_whole(hugepage, is_done, wait)
+    }
+
+    /// Records whether a hugepage that has the advice for a THP is one, and says whether it counts as whole.
+    pub(super) fn note_whole(&self, hugepage: Run, is_done: bool, wait: Wait) -> bool {
         let finish = |space: &mut AddressSpace| {
             let record = self.context.hugepage(hugepage.start);
             // Another thread may have split it again meanwhile.

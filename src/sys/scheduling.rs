@@ -1,4 +1,4 @@
-//! Starts a bare thread that is scheduled as the process was at its start.
+//! How threads are scheduled, and how to start a bare one that is scheduled as the process was at first.
 //!
 //! A new thread inherits its creator's CPUs, policy and priority. Behind a pinned real-time poller, it
 //! would never run.
@@ -14,44 +14,64 @@ use super::process;
 /// For when address space is too short for the default, which is sure to fit thread-local data.
 const SMALL_STACK: usize = 256 << 10;
 
-/// How a thread is scheduled. What the kernel will not say is `None`.
+/// A thread whose nice value is this much higher gets about a tenth as much of a busy CPU.
+const BACKGROUND_NICENESS: usize = 10;
+
+/// A thread's claim on the CPU. What the kernel will not say is `None`.
+#[derive(Clone, Copy)]
+pub(super) struct Rank {
+    policy: Option<c_int>,
+    /// The nice value, taken from 20.
+    priority: Option<usize>,
+}
+
+impl Rank {
+    /// Zero is the calling thread.
+    pub fn of_thread(id: libc::pid_t) -> Self {
+        // SAFETY: neither call takes a pointer.
+        unsafe {
+            let policy = checked(|| libc::syscall(libc::SYS_sched_getscheduler, id) as isize);
+            Self {
+                policy: policy.ok().map(|policy| policy as c_int & !libc::SCHED_RESET_ON_FORK),
+                priority: checked(|| libc::syscall(libc::SYS_getpriority, libc::PRIO_PROCESS, id) as isize)
+                    .ok(),
+            }
+        }
+    }
+
+    pub fn is_far_below(self, other: Self) -> bool {
+        let is_idle = |rank: Self| rank.policy == Some(libc::SCHED_IDLE);
+        let is_nicer =
+            self.priority.zip(other.priority).is_some_and(|(own, other)| own + BACKGROUND_NICENESS <= other);
+        !is_idle(other) && (is_idle(self) || is_nicer)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Scheduling {
     /// Room for the most CPUs that Linux can be built for.
     cpus: Option<[u64; 128]>,
-    policy: Option<c_int>,
-    /// The nice value, taken from 20.
-    priority: Option<usize>,
+    rank: Rank,
 }
 
 impl Scheduling {
     /// The main thread's, but not real-time. A service that starts under a seccomp filter keeps even
     /// that, since such filters may kill on the calls that change scheduling.
     pub fn of_process() -> Self {
-        // SAFETY: the call has no preconditions.
-        let main = Self::of_thread(unsafe { libc::getpid() });
-        match main.policy {
-            Some(libc::SCHED_OTHER | libc::SCHED_BATCH | libc::SCHED_IDLE) => main,
-            _ => Self { policy: (!process::is_filtered()).then_some(libc::SCHED_OTHER), ..main },
+        let mut main = Self::of_thread(process::id());
+        if !matches!(main.rank.policy, Some(libc::SCHED_OTHER | libc::SCHED_BATCH | libc::SCHED_IDLE)) {
+            main.rank.policy = (!process::is_filtered()).then_some(libc::SCHED_OTHER);
         }
+        main
     }
 
-    /// Zero is the calling thread.
     fn of_thread(id: libc::pid_t) -> Self {
         let mut cpus = [0; 128];
-        // SAFETY: the set is writable for the stated size, and the other calls take no pointer.
-        unsafe {
-            let has_cpus = checked(|| {
-                libc::sched_getaffinity(id, size_of_val(&cpus), cpus.as_mut_ptr().cast()) as isize
-            });
-            let policy = checked(|| libc::syscall(libc::SYS_sched_getscheduler, id) as isize);
-            Self {
-                cpus: has_cpus.ok().map(|_| cpus),
-                policy: policy.ok().map(|policy| policy as c_int & !libc::SCHED_RESET_ON_FORK),
-                priority: checked(|| libc::syscall(libc::SYS_getpriority, libc::PRIO_PROCESS, id) as isize)
-                    .ok(),
-            }
-        }
+        // SAFETY: the set is writable for the stated size.
+        let has_cpus =
+            checked(|| unsafe { libc::sched_getaffinity(id, size_of_val(&cpus), cpus.as_mut_ptr().cast()) }
+                as isize);
+        Self { cpus: has_cpus.ok().map(|_| cpus), rank: Rank::of_thread(id) }
     }
 
     /// Changes only what differs, so only with calls that the program has made itself.
@@ -63,7 +83,7 @@ impl Scheduling {
         let inherited = Self::of_thread(0);
         // SAFETY: the caller's promise, and the inputs are live. Zero is the only priority of these policies.
         unsafe {
-            if let Some(policy) = self.policy.filter(|_| self.policy != inherited.policy) {
+            if let Some(policy) = self.rank.policy.filter(|_| self.rank.policy != inherited.rank.policy) {
                 libc::pthread_setschedparam(thread, policy, &zeroed());
             }
             if let Some(cpus) = self.cpus.as_ref().filter(|_| self.cpus != inherited.cpus) {
@@ -77,7 +97,9 @@ impl Scheduling {
         // SAFETY: the name is a live C string, and the other call takes no pointer.
         preserving(|| unsafe {
             libc::prctl(libc::PR_SET_NAME, name.as_ptr());
-            if let Some(priority) = self.priority.filter(|_| self.priority != Self::of_thread(0).priority) {
+            if let Some(priority) =
+                self.rank.priority.filter(|_| self.rank.priority != Rank::of_thread(0).priority)
+            {
                 libc::setpriority(libc::PRIO_PROCESS, 0, 20 - priority as c_int);
             }
         });
