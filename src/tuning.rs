@@ -181,6 +181,18 @@ pub(crate) const OVERFLOWS_TO_EMPTY: u8 = 8;
 pub(crate) const LARGE_CACHE_SLOTS: usize = if cfg!(loom) { 2 } else { 8 };
 pub(crate) const REQUESTS_TO_KEEP: usize = if cfg!(any(loom, fuzzing)) { 1 } else { 4 };
 pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
+/// A thread that frees this many of other arenas' large objects in this time recycles them. At lower
+/// rates the arenas' locks cost it under 2%, and exact lengths waste nothing.
+pub(crate) const FREES_TO_RECYCLE: u32 = if cfg!(any(loom, fuzzing)) { 1 } else { 1024 };
+pub(crate) const RECYCLE_WITHIN_MS: u64 = 16;
+/// It passes them on in batches of at most this many, or this much.
+pub(crate) const RECYCLED_BATCH: usize = if cfg!(loom) { 2 } else { 16 };
+pub(crate) const RECYCLED_BATCH_BYTES: usize = 4 * MIB;
+/// An arena's depot holds up to this many of each class, and this much in all.
+pub(crate) const DEPOT_DEPTH: usize = 32;
+pub(crate) const DEPOT_BYTES: usize = 64 * MIB;
+/// A request may get an object of up to this many classes above its own.
+pub(crate) const DEPOT_REACH: usize = 2;
 /// The scavenger starts when all thread caches together may hold more than this.
 pub(crate) const WORTH_SWEEPING: usize = 16 * MIB;
 /// A cache tells the heap's gauge of its capacity once that has changed by a quarter, and by this much.

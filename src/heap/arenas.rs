@@ -169,6 +169,7 @@ impl Arenas {
     ///
     /// The caller holds each of the objects, and nothing uses them again.
     pub unsafe fn give_objects(&self, mut objects: &[AtomicUsize]) {
+        self.shared.page_map.prefetch_spans(objects);
         while let Some(first) = objects.first() {
             let arena = self.of(self.shared.page_map.chunk_at(first.load(Relaxed)));
             // SAFETY: the caller's promise.
@@ -234,9 +235,50 @@ impl Arenas {
         }
     }
 
-    /// Settles every arena, and says whether that left no free deferred.
+    /// Passes large objects to the depots of their arenas, and frees those that find no room.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the objects, which are no samples and whose lengths are in `depot::LENGTHS`.
+    /// Nothing uses them again.
+    pub unsafe fn recycle<const N: usize>(&self, objects: &mut [Option<Blocks>; N]) {
+        let arena_of = |object: Blocks| self.of(self.shared.page_map.chunk_at(object.addr()));
+        let mut arenas = objects.map(|object| object.map(arena_of));
+        while let Some(arena) = arenas.iter().find_map(|&arena| arena) {
+            let is_own = arenas.each_mut().map(|one| one.take_if(|one| one.id == arena.id).is_some());
+            let own = objects.iter_mut().zip(is_own).filter_map(|(object, is_own)| is_own.then_some(object));
+            if let Some(depot) = self.on_node(arena.node.id).depot_of(arena) {
+                self.shared.page_map.has_rounded.set_if_changed(true);
+                depot.put(own, self.shared);
+            }
+        }
+        // SAFETY: the caller's promise, and no depot has taken these.
+        objects.iter().flatten().for_each(|&object| unsafe { self.give_recycled(object) });
+    }
+
+    /// # Safety
+    ///
+    /// As for `recycle`.
+    pub unsafe fn give_recycled(&self, object: Blocks) {
+        self.shared.page_map.set_large(Blocks::new(object.start, 0));
+        // SAFETY: the caller's promise.
+        unsafe { self.give_blocks(object) };
+    }
+
+    /// Empties every depot, and says whether it could.
+    pub fn empty_depots(&self, wait: Wait) -> bool {
+        // SAFETY: a depot holds only what `recycle` was given.
+        let free = |object| unsafe { self.give_recycled(object) };
+        self.iter()
+            .filter_map(|arena| arena.depot.get())
+            .filter(|depot| !depot.empty(wait, self.shared, free))
+            .count()
+            == 0
+    }
+
+    /// Empties the depots and settles every arena. Says whether that left nothing behind.
     pub fn settle(&self, wait: Wait) -> bool {
-        self.iter().filter(|arena| !arena.settle(wait)).count() == 0
+        self.empty_depots(wait) & (self.iter().filter(|arena| !arena.settle(wait)).count() == 0)
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {

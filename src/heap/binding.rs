@@ -9,6 +9,7 @@ use core::ptr;
 use super::arena::{Arena, LockedArena};
 use super::backoff::Backoff;
 use super::bitmap::Bitmap;
+use super::depot::Depot;
 use super::shared::Shared;
 use crate::mblock::Node;
 use crate::meta::{Link, Slot, U32, Word};
@@ -28,7 +29,7 @@ pub(super) struct NodeArenas {
     /// Filled from the front, and never emptied.
     slots: &'static [Slot<Arena>],
     count: Word,
-    /// Guards additions to the slots.
+    /// Held to make an arena or a depot, so that `fork` knows of every lock.
     creating: SlowMutex<()>,
     /// The CPUs on which threads have met. Unlike any thread's mask, it includes isolated CPUs.
     cpus: Bitmap<{ CPUS / 64 }>,
@@ -66,6 +67,17 @@ impl NodeArenas {
         slot.publish(arena);
         self.count.set(position + 1);
         Some(arena)
+    }
+
+    /// The depot of one of the node's arenas, made if need be.
+    pub fn depot_of(&self, arena: &Arena) -> Option<&'static Depot> {
+        arena.depot.get().or_else(|| {
+            let _creating = self.creating.try_lock(Wait::Never)?;
+            let create = || {
+                self.shared.mblocks.metadata().place(Depot::new).inspect(|depot| arena.depot.publish(depot))
+            };
+            arena.depot.get().or_else(create)
+        })
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
@@ -112,8 +124,10 @@ impl Binding {
         ptr::from_ref(self).addr()
     }
 
-    pub fn is_bound_to(&self, arena: &Arena) -> bool {
-        self.arena.is(arena)
+    /// Whether the arena is the thread's own, and no other thread has had it since.
+    #[inline]
+    pub fn has_to_itself(&self, arena: &Arena) -> bool {
+        self.arena.is(arena) && arena.last_user.get() == self.id()
     }
 }
 

@@ -8,6 +8,7 @@ use core::alloc::Layout;
 
 use super::blocks::BLOCK;
 use super::class::Class;
+use super::depot;
 use super::large::blocks_of;
 use super::marks::free_mark;
 use super::page_map::PageMap;
@@ -33,7 +34,11 @@ pub(super) fn check_lent(page_map: &PageMap, object: usize, layout: Layout) {
                 && unsafe { (object as *const usize).read_volatile() } != free_mark(object)
         }
         None => {
-            found == Some((false, blocks_of(object, layout).len() * BLOCK)) || page_map.is_incomplete.get()
+            let len = blocks_of(object, layout).len();
+            let sizes =
+                len * BLOCK..=if page_map.has_rounded.get() { depot::most_for(len) } else { len } * BLOCK;
+            found.is_some_and(|(is_small, size)| !is_small && sizes.contains(&size))
+                || page_map.is_incomplete.get()
         }
     };
     if !is_lent || !object.is_multiple_of(layout.align()) {

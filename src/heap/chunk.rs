@@ -178,9 +178,15 @@ impl Chunk {
     pub fn set_large_len(&self, start: usize, len: usize) {
         let block = start % BLOCKS_PER_MBLOCK;
         if len >= LONG.into() {
-            self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].set(len as u64);
+            self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].set_if_changed(len as u64);
         }
-        self.entries[block].set(len.min(LONG.into()) as u8);
+        self.entries[block].set_if_changed(len.min(LONG.into()) as u8);
+    }
+
+    /// The length of a large object that is shorter than an MBlock.
+    #[inline]
+    pub fn short_len(&self, start: usize) -> usize {
+        self.entries[start % BLOCKS_PER_MBLOCK].get().into()
     }
 
     #[cfg(any(debug_assertions, test, fuzzing))]

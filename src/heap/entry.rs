@@ -232,16 +232,33 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
             (Some(class), Some(cache)) if !cache.stash(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => {
-                let blocks = blocks_of(object, layout);
-                heap.shared.page_map.set_large(Blocks::new(blocks.start, 0));
-                if !cache.is_some_and(|cache| cache.keep_large(blocks)) {
-                    heap.large.free(blocks);
-                }
-            }
+            (None, _) => dealloc_large(heap, cache, blocks_of(object, layout)),
         }
     }
     heap.scavenger.poll();
+}
+
+/// # Safety
+///
+/// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `asked` are the blocks of the layout.
+#[inline(never)]
+unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked: Blocks) {
+    let page_map = &heap.shared.page_map;
+    let object = page_map.large_object(asked);
+    // SAFETY: the caller's promises.
+    unsafe {
+        let recycler = cache.filter(|cache| cache.should_recycle(object));
+        // A recycled object keeps its entry, unless double frees are looked for.
+        if recycler.is_none() || cfg!(debug_assertions) {
+            page_map.set_large(Blocks::new(object.start, 0));
+        }
+        if let Some(cache) = recycler {
+            heap.large.sampler.retire(object);
+            cache.outbox.push(object);
+        } else if !cache.is_some_and(|cache| cache.keep_large(object)) {
+            heap.large.free(object);
+        }
+    }
 }
 
 /// # Safety
@@ -254,12 +271,13 @@ unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layou
     if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
         return 0;
     }
-    let (large, page_map, blocks) = (heap.large, &heap.shared.page_map, blocks_of(object, old));
+    let (large, page_map) = (heap.large, &heap.shared.page_map);
+    let blocks = page_map.large_object(blocks_of(object, old));
     // The page map lets go first, since the old addresses may be another thread's before this returns.
     page_map.set_large(Blocks::new(blocks.start, 0));
     // SAFETY: the caller's promise. A resize that fails leaves the object as it was.
     let resized = unsafe {
-        let resize = |client: Client<'_>| large.resize(client, object, old, new);
+        let resize = |client: Client<'_>| large.resize(client, blocks, old, new);
         let copy =
             || Some(large.move_contents(blocks, large.allocate_anywhere(new, false)?, old.size().min(size)));
         take_memory(context, size.saturating_sub(old.size()), resize, |client| resize(client).or_else(copy))

@@ -171,7 +171,7 @@ fn sweep_against_a_cached_buffer() {
         world.free(owner, world.alloc(owner, BUFFER), BUFFER);
         let held = world.alloc(owner, BUFFER);
         let sweeping = world.spawn(move |world| {
-            owner.cache.large.empty();
+            owner.cache.empty_large();
             world.alloc(sweeper, BUFFER)
         });
         world.free(owner, held, BUFFER);

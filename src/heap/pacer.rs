@@ -12,7 +12,8 @@ const CALLERS_TICK: u32 = 4;
 const TICKERS: u32 = HELPER_TICKS | CALLERS_TICK;
 const CHECK: u32 = 8;
 const GREW: u32 = 16;
-const NEEDS_METADATA: u32 = 32;
+const RESIZED: u32 = 32;
+const NEEDS_METADATA: u32 = 64;
 
 /// Who runs the scavenger's ticks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,8 +26,10 @@ pub(super) enum Ticker {
 /// Why the footprint should be checked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Check {
-    Changed,
-    Grew,
+    Changed = CHECK as isize,
+    Grew = (CHECK | GREW) as isize,
+    /// The heap grew for an object that did.
+    Resized = (CHECK | GREW | RESIZED) as isize,
 }
 
 /// Every slow path reads this, and few write it.
@@ -56,7 +59,7 @@ impl Pacer {
 
     #[inline]
     pub fn ask_for(&self, check: Check) {
-        self.raise(if check == Check::Grew { CHECK | GREW } else { CHECK });
+        self.raise(check as u32);
     }
 
     /// For a caller that holds a lock, and so cannot map more room for records itself.
@@ -80,10 +83,11 @@ impl Pacer {
     }
 
     pub fn take_check(&self) -> Option<Check> {
-        match self.take(CHECK | GREW) {
+        match self.take(Check::Resized as u32) {
             0 => None,
             CHECK => Some(Check::Changed),
-            _ => Some(Check::Grew),
+            bits if bits & RESIZED == 0 => Some(Check::Grew),
+            _ => Some(Check::Resized),
         }
     }
 

@@ -3,16 +3,20 @@
 
 use super::blocks::Blocks;
 use super::chunk::Chunk;
+use super::depot;
 use super::span::SpanTable;
 use crate::mblock::{MBlocks, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
-use crate::sys::{Extent, OrAbort};
+use crate::sync::{AtomicUsize, Ordering::Relaxed};
+use crate::sys::{Extent, OrAbort, memory};
 
 pub(super) struct PageMap {
     mblocks: &'static MBlocks,
     records: AddressMap<Chunk>,
     /// Set once a large object's length could not be recorded for want of memory.
     pub is_incomplete: Flag,
+    /// Set once a large object may be longer than its layout says.
+    pub has_rounded: Flag,
 }
 
 /// What the page map knows about an object that the program holds.
@@ -27,7 +31,12 @@ pub(crate) struct Object {
 
 impl PageMap {
     pub fn new(mblocks: &'static MBlocks) -> Option<Self> {
-        Some(Self { mblocks, records: AddressMap::new(mblocks.metadata())?, is_incomplete: Flag::default() })
+        Some(Self {
+            mblocks,
+            records: AddressMap::new(mblocks.metadata())?,
+            is_incomplete: Flag::default(),
+            has_rounded: Flag::default(),
+        })
     }
 
     /// The record of an MBlock, unless `prepare` has yet to make it.
@@ -61,6 +70,22 @@ impl PageMap {
         self.records.get(addr >> MBLOCK_SHIFT).or_abort("an object lies in the heap")
     }
 
+    /// Starts to load the span records of small objects that the caller holds, if those are scattered.
+    /// Freeing them would wait for one record at a time, and with a lock held.
+    #[inline]
+    pub fn prefetch_spans(&self, objects: &[AtomicUsize]) {
+        let mblock = |slot: &AtomicUsize| slot.load(Relaxed) >> MBLOCK_SHIFT;
+        if let [first, second, third, ..] = objects
+            && mblock(first).abs_diff(mblock(second)) > 4
+            && mblock(second).abs_diff(mblock(third)) > 4
+        {
+            objects
+                .iter()
+                .map(|slot| slot.load(Relaxed))
+                .for_each(|addr| memory::prefetch(self.chunk_at(addr).span_at(addr)));
+        }
+    }
+
     /// Records a large object that the program is given, or with `len` zero that it has given it up.
     /// The caller holds no lock.
     #[inline]
@@ -70,6 +95,16 @@ impl PageMap {
         {
             Some(record) => record.set_large_len(object.start, object.len()),
             None => self.is_incomplete.set(true),
+        }
+    }
+
+    /// The blocks that a large object really has. `asked` are those that its layout needs.
+    #[inline]
+    pub fn large_object(&self, asked: Blocks) -> Blocks {
+        if self.has_rounded.get() && depot::LENGTHS.contains(&asked.len()) {
+            Blocks::new(asked.start, self.chunk_at(asked.addr()).short_len(asked.start))
+        } else {
+            asked
         }
     }
 

@@ -5,10 +5,12 @@ use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
 use super::cache::CacheRegistry;
 use crate::mblock::{Node, PageHeap, Placement, Usage};
 use crate::meta::MBLOCK_SHIFT;
+use crate::sync::Wait;
 use crate::sys::Backing;
 
 /// A node's figures for one backing, with free blocks and objects counted as cached rather than in use.
 pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing: Backing) -> Usage {
+    arenas.empty_depots(Wait::Long);
     arenas
         .on_node(node.id)
         .iter()
@@ -41,7 +43,7 @@ fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing
     };
     let mut bytes = 0;
     for cache in caches.iter() {
-        let blocks = cache.large.kept().flat_map(|kept| kept.start..kept.end);
+        let blocks = cache.large.kept().chain(cache.outbox.kept()).flat_map(|kept| kept.start..kept.end);
         bytes += BLOCK * blocks.filter(|block| is_counted(block / BLOCKS_PER_MBLOCK)).count();
         cache.for_each_object(|object| {
             // The owner may just have taken the object, and another thread may have freed its span.

@@ -153,6 +153,26 @@ pub(crate) unsafe fn stream_zeroes(extent: Extent) {
     }
 }
 
+/// Starts to load the first and last cache lines of a value, where the CPU has a way to.
+#[inline(always)]
+pub(crate) fn prefetch<T>(value: &T) {
+    for addr in
+        [0, size_of::<T>() - 1].map(|offset| core::ptr::from_ref(value).cast::<i8>().wrapping_add(offset))
+    {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch is only a hint.
+        unsafe {
+            core::arch::x86_64::_mm_prefetch(addr, core::arch::x86_64::_MM_HINT_T0);
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            core::arch::asm!("prfm pstl1keep, [{0}]", in(reg) addr, options(nostack, preserves_flags, readonly));
+        }
+        let _ = addr;
+    }
+}
+
 /// Whether `discard` zeroes memory. Some emulators report success and do nothing.
 pub(super) fn discard_works() -> Result<bool, Errno> {
     static SCRATCH: AtomicUsize = AtomicUsize::new(0);

@@ -22,10 +22,11 @@ use deferred::Deferred;
 
 use super::chunk::Chunk;
 use super::class::Class;
+use super::depot::Depot;
 use super::shared::Shared;
 use super::span::Span;
 use crate::mblock::{Node, Placement};
-use crate::meta::{Buckets, Flag, Gauge, List, U64, Word};
+use crate::meta::{Buckets, Flag, Gauge, List, Slot, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
 use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, MAX_GAUGE_STEP, SPAN_LISTS};
@@ -41,6 +42,8 @@ pub(super) struct Arena {
     pub home: usize,
     /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
     has_raised_step: Flag,
+    /// Made when another thread first recycles one of its large objects.
+    pub depot: Slot<Depot>,
     pub deferred: Deferred,
     /// Hints for choosing an arena: how many threads are bound to it, who last had it, and about when.
     pub users: Gauge,
@@ -95,6 +98,7 @@ impl Arena {
             node,
             home,
             has_raised_step: Flag::default(),
+            depot: Slot::empty(),
             deferred: Deferred::default(),
             users: Gauge::default(),
             last_user: Word::default(),
@@ -134,6 +138,7 @@ impl Arena {
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+        self.depot.get().inspect(|depot| depot.hold_locks(held));
         held.hold(&self.state);
     }
 }

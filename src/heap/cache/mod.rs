@@ -7,6 +7,7 @@
 
 mod bin;
 mod large;
+mod outbox;
 mod state;
 mod thread;
 
@@ -122,7 +123,7 @@ impl CacheRegistry {
     /// Frees the large objects that threads keep.
     pub(super) fn empty_large(&self) {
         let _sweeping = self.sweeping.lock();
-        self.in_use.iter().for_each(|cache| cache.large.empty());
+        self.in_use.iter().for_each(|cache| cache.empty_large());
     }
 
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {

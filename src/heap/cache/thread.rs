@@ -8,11 +8,13 @@ use core::alloc::Layout;
 
 use super::bin::Bins;
 use super::large::LargeCache;
+use super::outbox::Outbox;
 use super::state::{BinStates, OUTGOING};
 use crate::heap::arenas::Arenas;
 use crate::heap::binding::{Binding, Client};
 use crate::heap::blocks::Blocks;
 use crate::heap::class::Class;
+use crate::heap::depot;
 use crate::heap::large::LargeObjects;
 use crate::meta::{Flag, Link, MBLOCK, Stack, Stacked, U32, Word};
 use crate::sync::{AtomicUsize, HeldLocks, Mutex, Wait};
@@ -71,6 +73,7 @@ pub(crate) struct ThreadCache {
     arenas: &'static Arenas,
     pub(super) binding: Binding,
     pub(in crate::heap) large: LargeCache,
+    pub(in crate::heap) outbox: Outbox,
     in_use: &'static Stack<Self, InUse>,
     links: [Link<Self>; 3],
     state: Mutex<State>,
@@ -106,6 +109,7 @@ impl ThreadCache {
             arenas,
             binding: Binding::new(),
             large: LargeCache::new(arenas.shared, large),
+            outbox: Outbox::new(arenas),
             in_use,
             links: [const { Link::new() }; _],
             state: Mutex::new(State {
@@ -122,7 +126,7 @@ impl ThreadCache {
     ///
     /// The calling thread owns the cache.
     pub unsafe fn empty(&self, wait: Wait) -> bool {
-        self.large.empty();
+        self.empty_large();
         let Some(mut state) = self.state.try_lock(wait) else { return false };
         self.close(&mut state);
         // SAFETY: the owner is here, so not in the middle of a pop.
@@ -194,7 +198,7 @@ impl ThreadCache {
     unsafe fn with_bins<R>(&'static self, change: impl FnOnce(&mut BinStates) -> R) -> Option<R> {
         if !self.is_active.get() {
             // This may call the kernel, so it comes before the lock.
-            self.large.empty();
+            self.empty_large();
         }
         let state = &mut *self.state.try_lock(Wait::Short)?;
         if state.status != Status::Active {
@@ -296,6 +300,21 @@ impl ThreadCache {
         }
     }
 
+    /// Whether a large object that the thread frees should go to its arena's depot.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the cache and holds the object.
+    #[inline]
+    pub(in crate::heap) unsafe fn should_recycle(&'static self, object: Blocks) -> bool {
+        let arena = || self.arenas.of(self.arenas.shared.page_map.chunk_at(object.addr()));
+        depot::LENGTHS.contains(&object.len())
+            && !self.binding.has_to_itself(arena())
+            && self.outbox.is_worth_using()
+            // SAFETY: the caller's promise.
+            && unsafe { self.attend() }
+    }
+
     /// Says whether it has kept a large object.
     ///
     /// # Safety
@@ -317,6 +336,11 @@ impl ThreadCache {
         state.status = status;
         self.is_active.set(status == Status::Active);
         self.bins.accept_nothing();
+    }
+
+    pub(in crate::heap) fn empty_large(&self) {
+        self.large.empty();
+        self.outbox.empty();
     }
 
     fn close(&self, state: &mut State) {
@@ -362,7 +386,7 @@ impl ThreadCache {
         }
         state.is_listed &= !unlists;
         drop(state);
-        self.large.empty();
+        self.empty_large();
         true
     }
 

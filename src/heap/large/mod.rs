@@ -22,6 +22,7 @@ use super::arenas::Arenas;
 use super::binding::Client;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::MAX_SMALL;
+use super::depot::{self, Offer};
 use super::shared::Shared;
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::meta::MBLOCK;
@@ -77,7 +78,14 @@ impl LargeObjects {
     /// The caller holds no lock.
     #[inline]
     pub fn allocate(&self, client: Client<'_>, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
-        let request = request_for(layout)?;
+        let mut request = request_for(layout)?;
+        let may_be_recycled = !is_zeroed && request.align == 1 && depot::LENGTHS.contains(&request.len);
+        match client.arena().depot.get().filter(|_| may_be_recycled).and_then(|depot| depot.take(request.len))
+        {
+            Some(Offer::Object(object)) => return Some(object),
+            Some(Offer::Length(len)) => request.len = len,
+            None => {}
+        }
         let dense =
             |reach| self.arenas.take_blocks(client, request, reach).map(|taken| self.ready(taken, is_zeroed));
         let Some(history) = self.history(request, is_zeroed) else { return dense(Reach::Kernel) };

@@ -8,7 +8,7 @@ use core::alloc::Layout;
 use core::ptr;
 
 use super::forecast::Outlook;
-use super::{LargeObjects, blocks_of, contents, request_for, sparse};
+use super::{LargeObjects, contents, request_for, sparse};
 use crate::heap::arena::{Arena, Request, Taken};
 use crate::heap::binding::Client;
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
@@ -27,11 +27,11 @@ impl LargeObjects {
     pub unsafe fn resize(
         &self,
         client: Client<'_>,
-        object: usize,
+        blocks: Blocks,
         old: Layout,
         new: Layout,
     ) -> Option<Blocks> {
-        let (blocks, request) = (blocks_of(object, old), request_for(new)?);
+        let request = request_for(new)?;
         let resized = Blocks::new(blocks.start, request.len);
         if resized == blocks {
             return Some(blocks);
@@ -69,7 +69,7 @@ impl LargeObjects {
             .or_else(|| in_place(Reach::Kernel))
             // SAFETY: the caller's promise.
             .or_else(|| unsafe { self.remap(blocks, request) })
-            .or_else(|| elsewhere(Reach::Kernel))
+            .or_else(|| elsewhere(Reach::Kernel).inspect(|_| self.shared.pacer.ask_for(Check::Resized)))
     }
 
     /// For an object that is growing.
@@ -168,7 +168,7 @@ impl LargeObjects {
             return None;
         }
         if reach == Reach::Kernel {
-            shared.pacer.ask_for(Check::Grew);
+            shared.pacer.ask_for(Check::Resized);
         }
         Some(resized)
     }
@@ -204,7 +204,7 @@ impl LargeObjects {
         let new = unsafe {
             shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
         }?;
-        shared.pacer.ask_for(Check::Grew);
+        shared.pacer.ask_for(Check::Resized);
         shared.pacer.notice_if(request.placement == Placement::Sparse);
         Some(Blocks::new(new.start * BLOCKS_PER_MBLOCK, request.len))
     }

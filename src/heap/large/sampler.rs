@@ -127,7 +127,7 @@ impl Sampler {
 
     /// Takes a last look at an object that is about to be freed or resized, if it is a sample.
     #[inline]
-    pub(super) fn retire(&self, object: Blocks) {
+    pub fn retire(&self, object: Blocks) {
         if let Some((sample, history, is_zeroed)) = self.forecast.find(object) {
             self.retire_sample(object, sample, history, is_zeroed);
         }

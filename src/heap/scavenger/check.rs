@@ -14,11 +14,12 @@ impl Scavenger {
     pub(super) fn check(&self, check: Check, now_ms: u64) {
         let (shared, footprint) = (self.shared, self.shared.footprint());
         self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());
-        let has_grown = check == Check::Grew;
+        let has_grown = check != Check::Changed;
         match self.limit.excess(footprint, has_grown, now_ms) {
             Some(Excess { is_for_limit: true, .. }) => {
                 let Some(mut state) = self.wait_for_turn() else { return shared.pacer.ask_for(check) };
                 self.caches.empty_large();
+                self.arenas.empty_depots(Wait::Long);
                 // Whoever had the lock may have done the work.
                 if let Some(excess) = self.limit.excess(shared.footprint(), has_grown, now_ms) {
                     self.reclaim(&mut state, excess);
@@ -29,7 +30,11 @@ impl Scavenger {
                     && (excess.is_some() || shared.mblocks.total(|hints| hints.surplus.get()) > 0) =>
             {
                 if let Some(mut state) = self.state.try_lock(Wait::Never) {
-                    let released = self.release_with(Wait::Long, PageHeap::release_overshoot);
+                    let mut released = self.release_with(Wait::Long, PageHeap::release_overshoot);
+                    if check == Check::Resized {
+                        let overshoot = self.limit.overshoot_after_resize(shared.footprint());
+                        released += self.release_hugepages(&mut state, overshoot, Wait::Long);
+                    }
                     let left = excess
                         .map(|excess| Excess { bytes: excess.bytes.saturating_sub(released), ..excess });
                     left.filter(|left| left.bytes > 0).inspect(|&left| self.reclaim(&mut state, left));

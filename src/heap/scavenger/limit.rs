@@ -8,7 +8,7 @@ use crate::heap::shared::Footprint;
 use crate::meta::{U64, Word};
 use crate::tuning::{
     CGROUP_PERCENT, GROWTH_SLACK_FLOOR, LIMIT_REFRESH_MS, MIN_RECLAIM_STEP, NEAR_LIMIT_PERCENT,
-    OVERSHOOT_DIVISOR, PEAK_LIFE_MS, RECLAIM_STEP_DIVISOR, SEARCH_PAUSE_FACTOR, TICK_MS,
+    OVERSHOOT_DIVISOR, OVERSHOOT_FLOOR, PEAK_LIFE_MS, RECLAIM_STEP_DIVISOR, SEARCH_PAUSE_FACTOR, TICK_MS,
 };
 
 pub(super) const NO_LIMIT: usize = usize::MAX;
@@ -109,6 +109,12 @@ impl Limit {
         let highest = self.most_used.get() + self.most_used.get() / OVERSHOOT_DIVISOR + GROWTH_SLACK_FLOOR;
         (has_grown && may_search && resident > highest)
             .then(|| Excess { bytes: resident - highest, is_for_limit: false })
+    }
+
+    /// An object that doubles has capacity to spare, and a copy of it counts twice for a moment. So
+    /// growth for it may hardly exceed the highest use that a check has seen.
+    pub fn overshoot_after_resize(&self, footprint: Footprint) -> usize {
+        footprint.resident().saturating_sub(self.most_used.get() + OVERSHOOT_FLOOR)
     }
 
     /// Notes that a search for `excess`, during `search_ms`, could release none of this much slack.
