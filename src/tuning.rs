@@ -223,6 +223,10 @@ pub(crate) const ARENA_PROBES: usize = 8;
 /// the clock once in this many requests.
 pub(crate) const QUIET_MS: u64 = 30;
 pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
+/// Rather than grow the heap, a thread also moves to a busy arena that has this much free. It does so
+/// this many times, and once more for each time that it grows the heap, so not in a steady state.
+pub(crate) const WORTH_INTRUDING: usize = MIB;
+pub(crate) const MAX_INTRUSIONS: u32 = 64;
 /// The most deferred frees that one call finishes for other threads.
 pub(crate) const DEFERRED_PER_LOCK: usize = 256;
 

@@ -15,8 +15,8 @@ use crate::mblock::Node;
 use crate::meta::{Link, Slot, U32, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, QUIET_MS,
-    REQUESTS_PER_CLOCK, RETRY_MS,
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_INTRUSIONS,
+    QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
 };
 
 /// CPUs are told apart modulo this.
@@ -92,6 +92,8 @@ pub(super) struct Binding {
     collisions: U32,
     bytes_taken: Word,
     requests: U32,
+    /// Moves into arenas that other threads were using, less the times that the heap had to grow.
+    intrusions: U32,
     /// Where the next search starts.
     cursor: Word,
     /// The thread's objects that outgrow their class, and those that reuse sparse memory.
@@ -101,11 +103,18 @@ pub(super) struct Binding {
 
 impl Binding {
     pub fn new() -> Self {
-        let ([collisions, requests], [bytes_taken, cursor], [regrowths, reuses]) = Default::default();
-        Self { arena: Link::new(), collisions, bytes_taken, requests, cursor, regrowths, reuses }
+        let ([collisions, requests, intrusions], [bytes_taken, cursor], [regrowths, reuses]) =
+            Default::default();
+        Self { arena: Link::new(), collisions, bytes_taken, requests, intrusions, cursor, regrowths, reuses }
     }
 
-    pub fn leave(&self) {
+    /// For a thread that exits.
+    pub fn end(&self) {
+        self.leave();
+        self.intrusions.set(0);
+    }
+
+    fn leave(&self) {
         self.arena.get().inspect(|arena| arena.users.add(-1));
         self.arena.set(None);
         self.collisions.set(0);
@@ -211,8 +220,8 @@ impl Client<'_> {
         }
     }
 
-    /// Runs `attempt` in the thread's arena, and before the heap would grow, in quiet ones. That is how
-    /// the memory of exited and idle threads is reused.
+    /// Runs `attempt` in the thread's arena, and before the heap would grow, in quiet ones and in those
+    /// with much room. That is how the memory of exited and idle threads is reused.
     #[inline]
     pub fn serve<R>(
         self,
@@ -238,11 +247,20 @@ impl Client<'_> {
                 || arena.last_user.get() == self.binding.id()
                 || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS
         };
-        self.others().filter(is_quiet).find_map(|arena| {
-            let served = attempt(&mut arena.try_lock(Wait::Never)?)?;
+        let (intrusions, mut is_intruding) = (&self.binding.intrusions, false);
+        let served = self.others().find_map(|arena| {
+            is_intruding = !is_quiet(&arena);
+            let may_try = !is_intruding || (intrusions.get() < MAX_INTRUSIONS && arena.has_room.get());
+            let served = attempt(&mut may_try.then(|| arena.try_lock(Wait::Never))??)?;
             self.note_served(self.binding.move_to(arena));
             Some(served)
-        })
+        });
+        intrusions.set(if served.is_some() {
+            intrusions.get() + u32::from(is_intruding)
+        } else {
+            intrusions.get().saturating_sub(1)
+        });
+        served
     }
 
     #[inline]

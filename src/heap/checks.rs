@@ -8,7 +8,6 @@ use core::alloc::Layout;
 
 use super::blocks::BLOCK;
 use super::class::Class;
-use super::depot;
 use super::large::blocks_of;
 use super::marks::free_mark;
 use super::page_map::PageMap;
@@ -34,10 +33,8 @@ pub(super) fn check_lent(page_map: &PageMap, object: usize, layout: Layout) {
                 && unsafe { (object as *const usize).read_volatile() } != free_mark(object)
         }
         None => {
-            let len = blocks_of(object, layout).len();
-            let sizes =
-                len * BLOCK..=if page_map.has_rounded.get() { depot::most_for(len) } else { len } * BLOCK;
-            found.is_some_and(|(is_small, size)| !is_small && sizes.contains(&size))
+            let asked = blocks_of(object, layout).len() * BLOCK;
+            found.is_some_and(|(is_small, size)| !is_small && page_map.may_take(asked, size))
                 || page_map.is_incomplete.get()
         }
     };

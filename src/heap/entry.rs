@@ -140,7 +140,7 @@ fn take_memory<R>(
     };
     let taken =
         attempt(client).or_else(|| heap.scavenger.make_room_for(bytes).then(|| last_resort(client))?);
-    binding.leave();
+    binding.end();
     heap.scavenger.poll();
     taken
 }

@@ -136,6 +136,11 @@ impl Heap {
         self.shared.page_map.object_at(addr)
     }
 
+    /// Whether an object that needs `asked` bytes may take `taken`.
+    pub fn may_take(&self, asked: usize, taken: usize) -> bool {
+        self.shared.page_map.may_take(asked, taken)
+    }
+
     pub fn has_lost_a_length(&self) -> bool {
         self.shared.page_map.is_incomplete.get()
     }

@@ -108,6 +108,14 @@ impl PageMap {
         }
     }
 
+    /// Whether an object that needs `asked` bytes may take `taken`.
+    #[cfg(any(debug_assertions, test, fuzzing))]
+    pub fn may_take(&self, asked: usize, taken: usize) -> bool {
+        use super::blocks::BLOCK;
+        taken == asked
+            || (self.has_rounded.get() && (asked..=depot::most_for(asked / BLOCK) * BLOCK).contains(&taken))
+    }
+
     /// The object that starts at an address. One that lies in a thread's bin counts as held.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn object_at(&self, addr: usize) -> Option<Object> {

@@ -206,10 +206,17 @@ impl Model {
                 continue;
             };
             match self.heap.object_at(object.addr) {
-                Some(found) => assert_eq!((found.size, found.node), (taken(object), page_heap.context.node)),
-                None => assert!(self.heap.has_lost_a_length()),
+                Some(found) => {
+                    assert!(
+                        self.heap.may_take(taken(object), found.size) && found.node == page_heap.context.node
+                    );
+                    expected += found.size;
+                }
+                None => {
+                    assert!(self.heap.has_lost_a_length());
+                    expected += taken(object);
+                }
             }
-            expected += taken(object);
         }
         let in_use = |node| Backing::ALL.map(|backing| self.heap.usage(node, backing).in_use);
         assert_eq!(self.heap.mblocks.nodes().iter().flat_map(in_use).sum::<usize>(), expected);

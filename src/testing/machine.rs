@@ -47,6 +47,8 @@ pub(crate) struct Machine {
     pub cost_ms: u64,
     pub discards: usize,
     pub splits: usize,
+    pub measurements: usize,
+    pub fences: usize,
 }
 
 impl Machine {
@@ -79,6 +81,8 @@ impl Machine {
             cost_ms: 0,
             discards: 0,
             splits: 0,
+            measurements: 0,
+            fences: 0,
         }
     }
 

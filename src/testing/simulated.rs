@@ -1,7 +1,8 @@
 //! A kernel with pools, limits, nodes, a clock and failures that a test controls.
 //!
 //! Its memory is real, and inaccessible unless mapped. It lies on small pages, and `Machine` models
-//! the THPs above them. It panics when the allocator breaks a rule, such as releasing a live byte.
+//! the THPs above them. It panics when the allocator breaks a rule, such as releasing a live byte, or making
+//! a system call under a lock that allocations or frees use.
 #![allow(unsafe_code, reason = "manages real memory")]
 
 use core::ffi::c_void;
@@ -280,6 +281,7 @@ unsafe impl Kernel for Simulated {
 
     fn resident(&self, extent: Extent) -> Option<usize> {
         let machine = &mut *self.call();
+        machine.measurements += 1;
         machine.may_fail().ok().map(|()| machine.resident(extent))
     }
 
@@ -344,6 +346,8 @@ unsafe impl Kernel for Simulated {
     /// Outside loom, one real thread plays all of a test's threads, so there is nothing to order.
     fn fence_all_threads(&self) -> bool {
         crate::sync::light_fence();
-        self.call().may_fail().is_ok()
+        let machine = &mut *self.call();
+        machine.fences += 1;
+        machine.may_fail().is_ok()
     }
 }

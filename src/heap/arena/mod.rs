@@ -29,7 +29,7 @@ use crate::mblock::{Node, Placement};
 use crate::meta::{Buckets, Flag, Gauge, List, Slot, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
-use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, MAX_GAUGE_STEP, SPAN_LISTS};
+use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, MAX_GAUGE_STEP, SPAN_LISTS, WORTH_INTRUDING};
 
 /// Fields that any thread reads come first, on cache lines that stay unwritten.
 #[repr(C, align(128))]
@@ -45,8 +45,10 @@ pub(super) struct Arena {
     /// Made when another thread first recycles one of its large objects.
     pub depot: Slot<Depot>,
     pub deferred: Deferred,
-    /// Hints for choosing an arena: how many threads are bound to it, who last had it, and about when.
+    /// Hints for choosing an arena: how many threads are bound to it, whether much of it is free, who
+    /// last had it, and about when.
     pub users: Gauge,
+    pub has_room: Flag,
     pub last_user: Word,
     pub last_used_ms: U64,
     state: Mutex<ArenaState>,
@@ -101,6 +103,7 @@ impl Arena {
             depot: Slot::empty(),
             deferred: Deferred::default(),
             users: Gauge::default(),
+            has_room: Flag::default(),
             last_user: Word::default(),
             last_used_ms: U64::default(),
         }
@@ -196,6 +199,9 @@ impl<'a> LockedArena<'a> {
         let (gauges, state) = (&self.shared.gauges, &mut *self.state);
         let (free, released) =
             (core::mem::take(&mut state.unreported), core::mem::take(&mut state.unreported_released));
+        self.arena
+            .has_room
+            .set(state.free.iter().map(|free| free.all - free.released).sum::<usize>() >= WORTH_INTRUDING);
         gauges.dirty.add(free - released);
         gauges.released.add(released);
         if gauges.dirty.get() < gauges.settled.get() {

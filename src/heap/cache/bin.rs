@@ -55,7 +55,7 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub(super) fn accepts(&self, object: usize) -> bool {
+    pub(in crate::heap) fn accepts(&self, object: usize) -> bool {
         object < self.end.get() && object >= self.start.get()
     }
 

@@ -80,7 +80,7 @@ impl CacheRegistry {
     pub unsafe fn retire(&self, cache: &'static ThreadCache) {
         // SAFETY: the caller's promise.
         unsafe { cache.empty(Wait::Long) };
-        cache.binding.leave();
+        cache.binding.end();
         self.owners.add(-1);
         self.unowned.push(cache);
     }

@@ -2,8 +2,11 @@
 #![allow(unsafe_code, reason = "calls the allocator")]
 
 mod capacity;
+mod contention;
 mod objects;
 mod scavenging;
+mod sweeps;
+mod waiting;
 
 use core::alloc::Layout;
 

@@ -178,3 +178,75 @@ fn exhaustion_gives_null_and_any_size_can_then_use_what_was_freed() {
         }
     });
 }
+
+#[test]
+fn on_two_nodes_local_frees_stay_inline_and_foreign_ones_never_do() {
+    for uses_hints in [true, false] {
+        Simulated::run(&[0, 1], |kernel| {
+            kernel.machine().uses_hints = uses_hints;
+            let heap = new_heap(kernel, true);
+            let [own, foreign] = [(); 2].map(|()| Thread::new(heap).unwrap());
+            let round = |_| {
+                let local = take(own, 1000, 3000);
+                kernel.machine().current_node = 1;
+                let remote = take(foreign, 1000, 3000);
+                kernel.machine().current_node = 0;
+                take(own, 1000, 100);
+                free(own, 1000, [local[2999]]);
+                assert!(own.cache.bins.accepts(local[2990]));
+                remote
+            };
+            let remote: Vec<_> = (0..8).flat_map(round).collect();
+            assert!(!remote.iter().any(|&object| own.cache.bins.accepts(object)));
+        });
+    }
+}
+
+#[test]
+fn buffers_that_are_handed_on_fast_are_recycled_and_others_keep_their_exact_length() {
+    for (pause_ms, is_recycled) in [(0, true), (1, false)] {
+        with_heap(&[0], true, |kernel, heap| {
+            let [producer, consumer] = [(); 2].map(|()| Thread::new(heap).unwrap());
+            let mut random = fastrand::Rng::with_seed(1);
+            let mut hand_on = |_| {
+                kernel.machine().now_ms += pause_ms;
+                let sizes = [(); 8].map(|()| random.usize(33 << 10..MBLOCK - 4096));
+                let objects = sizes.map(|size| (take(producer, size, 1)[0], size));
+                let is_rounded = |&(object, size): &(usize, usize)| {
+                    let taken = heap.object_at(object).unwrap().size;
+                    assert!((size..size / 2 * 3).contains(&taken));
+                    taken > size.next_multiple_of(4096)
+                };
+                let rounded = objects.into_iter().filter(is_rounded).count();
+                // A recycled object can be resized like any other.
+                let resized = (resize(consumer, objects[0].0, sizes[0], sizes[1]), sizes[1]);
+                [resized]
+                    .iter()
+                    .chain(&objects[1..])
+                    .for_each(|&(object, size)| free(consumer, size, [object]));
+                rounded
+            };
+            let rounded: usize = (0..1000).map(&mut hand_on).sum();
+            assert!(if is_recycled { rounded > 4000 } else { rounded == 0 }, "{rounded}");
+            assert!(footprint(heap) < 100, "{} MiB", footprint(heap));
+            heap.shared.pacer.notice_if(true);
+            assert!(!wait(kernel, heap, 6000) && footprint(heap) < 8, "{} MiB", footprint(heap));
+        });
+    }
+}
+
+#[test]
+fn a_request_that_can_never_be_met_leaves_the_heap_as_it_was() {
+    with_thread(|kernel, heap, thread| {
+        kernel.machine().address_limit = 1024 * MBLOCK;
+        let buffers = filled(thread, 4 * MBLOCK, 100);
+        free(thread, 4 * MBLOCK, buffers.iter().copied().step_by(2));
+        let state = || (footprint(heap), heap.mblocks.mapped(), charged(kernel));
+        let before = state();
+        for size in [900 * MBLOCK, 1 << 46] {
+            assert!(thread.alloc(bytes(size)).is_null() && resize(thread, buffers[1], 4 * MBLOCK, size) == 0);
+            assert_eq!(state(), before);
+        }
+        assert!(!thread.alloc(bytes(800 * MBLOCK)).is_null());
+    });
+}

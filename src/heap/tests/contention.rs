@@ -1,0 +1,179 @@
+//! Counts what would limit the heap on a large machine. With `--nocapture` each test prints its table.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::*;
+use crate::sync::observer::{Event, observing};
+use crate::sys::Linux;
+
+#[derive(Clone, Copy)]
+struct Load {
+    name: &'static str,
+    /// Sizes lie between these powers of two.
+    shifts: (u32, u32),
+    /// How many objects a thread makes at each turn. It keeps those of four turns.
+    burst: usize,
+    /// Whether every other thread only frees, and frees its neighbour's objects.
+    is_handed_on: bool,
+}
+
+const LOADS: [Load; 4] = [
+    Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false },
+    Load { name: "own buffers", shifts: (15, 18), burst: 16, is_handed_on: false },
+    Load { name: "handed small objects", shifts: (3, 9), burst: 1000, is_handed_on: true },
+    Load { name: "handed buffers", shifts: (15, 18), burst: 32, is_handed_on: true },
+];
+
+/// Each thread's objects, with their sizes.
+type Estates = Vec<Mutex<Vec<(usize, usize)>>>;
+
+impl Load {
+    /// Returns the number of calls.
+    fn turn(self, thread: Thread, number: usize, estates: &Estates, random: &mut fastrand::Rng) -> usize {
+        let estate = &estates[if self.is_handed_on { number & !1 } else { number }];
+        let (makes, frees) = (!self.is_handed_on || number % 2 == 0, !self.is_handed_on || number % 2 == 1);
+        let mut old = Vec::new();
+        let mut objects = estate.lock().unwrap();
+        while frees && objects.len() > 3 * self.burst {
+            let index = if self.is_handed_on { objects.len() - 1 } else { random.usize(..objects.len()) };
+            old.push(objects.swap_remove(index));
+        }
+        let count = if makes && objects.len() < 5 * self.burst { self.burst } else { 0 };
+        drop(objects);
+        old.iter().for_each(|&(object, size)| free(thread, size, [object]));
+        let make = |_| {
+            let least = 1 << random.u32(self.shifts.0..self.shifts.1);
+            let size = random.usize(least + 1..=2 * least);
+            (thread.alloc(bytes(size)) as usize, size)
+        };
+        let new: Vec<_> = (0..count).map(make).collect();
+        estate.lock().unwrap().extend(new);
+        count + old.len()
+    }
+}
+
+/// For each cache line of the locks and records: who wrote it last, and who has taken it from another.
+#[derive(Default)]
+struct Lines {
+    all: HashMap<usize, (usize, BTreeSet<usize>)>,
+    handovers: usize,
+}
+
+impl Lines {
+    fn note_write(&mut self, addr: usize, writer: usize) {
+        let (last, takers) = self.all.entry(addr / 64).or_insert((writer, BTreeSet::new()));
+        if core::mem::replace(last, writer) != writer {
+            takers.insert(writer);
+            self.handovers += 1;
+        }
+    }
+}
+
+/// Threads take turns, each on a CPU of its own, on two nodes and under a limit. Returns, for the steady
+/// state, the handovers for a million calls and the most threads that took any one line.
+fn shared_writes(load: Load, count: usize) -> (usize, usize) {
+    const TURNS: usize = 48;
+    Simulated::run(&[0, 1], |kernel| {
+        kernel.machine().memory_limit = 1 << 40;
+        let heap = new_heap(kernel, true);
+        let threads: Vec<_> = (0..count).map(|_| Thread::new(heap).unwrap()).collect();
+        let (estates, mut random) =
+            ((0..count).map(|_| Mutex::default()).collect(), fastrand::Rng::with_seed(1));
+        let writer = Rc::new(Cell::new(0));
+        let mut run = |turns: usize| -> usize {
+            let turn = |step: usize| {
+                let number = step % count;
+                writer.set(number);
+                kernel.machine().current_cpu = number;
+                kernel.machine().current_node = (2 * number / count) as u32;
+                load.turn(threads[number], number, &estates, &mut random)
+            };
+            (0..turns * count).map(turn).sum()
+        };
+        run(3 * TURNS);
+        let lines = Rc::new(RefCell::new(Lines::default()));
+        let (noted, current) = (Rc::clone(&lines), Rc::clone(&writer));
+        let observer = move |event| {
+            if let Event::Wrote(addr) = event {
+                noted.borrow_mut().note_write(addr, current.get());
+            }
+        };
+        let calls = observing(observer, || run(TURNS));
+        let lines = lines.borrow();
+        (
+            lines.handovers * 1_000_000 / calls,
+            lines.all.values().map(|(_, takers)| takers.len()).max().unwrap_or(0),
+        )
+    })
+}
+
+#[test]
+fn no_cache_line_is_written_by_all_threads() {
+    println!("| Load | Threads | Lines that change hands, per million calls | Most writers of one line |");
+    for load in LOADS {
+        let [few, many] = [16, 256].map(|threads| {
+            let (handovers, writers) = shared_writes(load, threads);
+            println!("| {} | {threads} | {handovers} | {writers} |", load.name);
+            (handovers, writers)
+        });
+        assert!(many.1 <= 32 && many.0 <= 2 * few.0 + 20_000, "{}: {few:?} and {many:?}", load.name);
+    }
+}
+
+#[test]
+fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_sleep() {
+    const THREADS: usize = 8;
+    println!("| Load | Locks taken, per million calls | Found taken | Slept on |");
+    let policy =
+        Policy { may_split: true, is_confined: false, limit: Some(usize::MAX), start_helper: || true };
+    let heap =
+        Heap::new(MBlocks::new(Box::leak(Box::new(Linux::detect()))).unwrap(), Backing::Thp, policy).unwrap();
+    let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
+    for load in LOADS {
+        let (estates, is_done): (Estates, _) =
+            ((0..THREADS).map(|_| Mutex::default()).collect(), AtomicBool::new(false));
+        let work = |number: usize| {
+            let (counts, mut random) =
+                (Rc::new(<[Cell<usize>; 4]>::default()), fastrand::Rng::with_seed(number as u64));
+            let seen = Rc::clone(&counts);
+            let observer = move |event| match event {
+                Event::Locked { .. } => seen[1].update(|count| count + 1),
+                Event::FoundTaken => seen[2].update(|count| count + 1),
+                Event::Sleeps { .. } => seen[3].update(|count| count + 1),
+                _ => {}
+            };
+            observing(observer, || {
+                while counts[0].get() < 250_000 && !is_done.load(Relaxed) {
+                    match load.turn(threads[number], number, &estates, &mut random) {
+                        0 => std::thread::yield_now(),
+                        calls => counts[0].update(|count| count + calls),
+                    }
+                }
+            });
+            is_done.store(true, Relaxed);
+            counts.each_ref().map(Cell::get)
+        };
+        let counts = std::thread::scope(|scope| {
+            let workers: [_; THREADS] = core::array::from_fn(|number| scope.spawn(move || work(number)));
+            while !is_done.load(Relaxed) {
+                heap.scavenger.helper_tick();
+                std::thread::sleep(core::time::Duration::from_millis(5));
+            }
+            workers.map(|worker| worker.join().unwrap())
+        });
+        let [calls, locks, taken, sleeps] =
+            [0, 1, 2, 3].map(|kind| counts.iter().map(|one| one[kind]).sum::<usize>());
+        let [locks, taken, sleeps] = [locks, taken, sleeps].map(|count| count * 1_000_000 / calls);
+        println!("| {} | {locks} | {taken} | {sleeps} |", load.name);
+        assert!(locks > 0 && sleeps * 1000 <= locks, "{}: {sleeps} sleeps", load.name);
+        let left = estates.into_iter().flat_map(|estate| estate.into_inner().unwrap());
+        left.for_each(|(object, size)| free(threads[0], size, [object]));
+        heap.scavenger.make_room();
+        heap.audit();
+        assert_eq!(heap.mblocks.mapped(), 0, "memory was lost");
+    }
+}
