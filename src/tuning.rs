@@ -21,6 +21,8 @@ pub(crate) const METADATA_STEP: usize = MIB;
 /// each would share a lock more, and fewer would leave more hugepages partly used.
 pub(crate) const MAX_SHARDS: usize = if cfg!(loom) { 2 } else { 36 };
 pub(crate) const ARENAS_PER_SHARD: usize = 8;
+/// After this many runs from other page heaps, an arena grows its own.
+pub(crate) const MAX_BORROWED: u32 = 8;
 /// This much of a node's first THP memory lies on small pages, so that a tiny program stays tiny.
 pub(crate) const STARTER: usize = 4 * MIB;
 /// With less than this fraction resident, the starter grows for new chunks, up to the maximum. When a
@@ -223,9 +225,11 @@ pub(crate) const ARENA_PROBES: usize = 8;
 /// the clock once in this many requests.
 pub(crate) const QUIET_MS: u64 = 30;
 pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
-/// Rather than grow the heap, a thread also moves to a busy arena that has this much free. It does so
-/// this many times, and once more for each time that it grows the heap, so not in a steady state.
+/// Rather than grow the heap, a thread also moves to a busy arena that has this much free and at most
+/// this many threads. It does so this often, and once more for each time that it grows the heap, so not
+/// in a steady state.
 pub(crate) const WORTH_INTRUDING: usize = MIB;
+pub(crate) const MAX_HOSTS: usize = 2;
 pub(crate) const MAX_INTRUSIONS: u32 = 64;
 /// The most deferred frees that one call finishes for other threads.
 pub(crate) const DEFERRED_PER_LOCK: usize = 256;

@@ -75,25 +75,31 @@ impl Arenas {
     }
 
     /// Fills the front of `slots` from memory that the heap has, and returns how many objects it got.
+    /// It makes no system call, and so fails if the thread needs another arena.
     #[inline]
     pub fn take_objects(&self, client: Client<'_>, class: Class, slots: &[AtomicUsize]) -> Option<usize> {
-        client.serve(slots.len() * class.size(), |arena| arena.take_objects(class, slots))
+        client.serve(client.arena().try_lock(Wait::Long)?, slots.len() * class.size(), |arena| {
+            arena.take_objects(class, slots)
+        })
     }
 
     /// Takes one object, and grows the heap if need be. The caller holds no lock.
     pub fn take_object(&self, client: Client<'_>, class: Class) -> Option<usize> {
         let slot = [AtomicUsize::new(0)];
-        self.take_objects(client, class, &slot).map(|_| slot[0].load(Relaxed)).or_else(|| {
-            let run = self.grow(client.arena(), Request::for_span(class))?;
-            // SAFETY: the run was just taken, on this node, for this.
-            unsafe { client.lock(0).take_object_with(class, run) }
-        })
+        client
+            .serve(client.lock(), class.size(), |arena| arena.take_objects(class, &slot))
+            .map(|_| slot[0].load(Relaxed))
+            .or_else(|| {
+                let run = self.grow(client.arena(), Request::for_span(class))?;
+                // SAFETY: the run was just taken, on this node, for this.
+                unsafe { client.lock().take_object_with(class, run) }
+            })
     }
 
     /// With `Reach::Kernel`, the caller holds no lock.
     #[inline]
     pub fn take_blocks(&self, client: Client<'_>, request: Request, reach: Reach) -> Option<Taken> {
-        let listed = client.serve(request.len * BLOCK, |arena| arena.take_blocks(request));
+        let listed = client.serve(client.lock(), request.len * BLOCK, |arena| arena.take_blocks(request));
         if listed.is_some() || reach == Reach::Lists { listed } else { self.grow_for_blocks(client, request) }
     }
 
@@ -112,7 +118,7 @@ impl Arenas {
     fn grow_for_blocks(&self, client: Client<'_>, request: Request) -> Option<Taken> {
         let run = self.grow(client.arena(), request)?;
         // SAFETY: the run was just taken, on this node, for this.
-        unsafe { client.lock(0).take_blocks_with(request, run) }
+        unsafe { client.lock().take_blocks_with(request, run) }
     }
 
     /// The last resort of a request: runs `attempt` in every arena, the calling thread's node first,

@@ -11,12 +11,12 @@ use super::backoff::Backoff;
 use super::bitmap::Bitmap;
 use super::depot::Depot;
 use super::shared::Shared;
-use crate::mblock::Node;
+use crate::mblock::{Home, Node};
 use crate::meta::{Link, Slot, U32, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_INTRUSIONS,
-    QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_HOSTS,
+    MAX_INTRUSIONS, QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
 };
 
 /// CPUs are told apart modulo this.
@@ -43,8 +43,10 @@ impl NodeArenas {
         slots: &'static [Slot<Arena>],
         first_id: u16,
     ) -> Option<Self> {
-        let (first, count) =
-            (shared.mblocks.metadata().place(|| Arena::new(shared, first_id, node, 0))?, Word::default());
+        let (first, count) = (
+            shared.mblocks.metadata().place(|| Arena::new(shared, first_id, node, Home::default()))?,
+            Word::default(),
+        );
         slots.first()?.publish(first);
         count.set(1);
         Some(Self { shared, node, first, slots, count, creating: SlowMutex::new(()), cpus: Bitmap::empty() })
@@ -63,7 +65,7 @@ impl NodeArenas {
             .shared
             .mblocks
             .metadata()
-            .place(|| Arena::new(self.shared, id, self.node, position / ARENAS_PER_SHARD))?;
+            .place(|| Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD)))?;
         slot.publish(arena);
         self.count.set(position + 1);
         Some(arena)
@@ -171,19 +173,19 @@ impl Client<'_> {
             .filter(move |&arena| !ptr::eq(arena, own))
     }
 
-    /// Locks an arena of the node, to take about `bytes` from it. The caller holds no lock that others need.
+    /// Locks an arena of the node. The caller holds no lock.
     #[inline]
-    pub fn lock(self, bytes: usize) -> LockedArena<'static> {
-        self.choose(bytes).try_lock(Wait::Long).unwrap_or_else(|| self.lock_another())
+    pub fn lock(self) -> LockedArena<'static> {
+        self.choose().try_lock(Wait::Long).unwrap_or_else(|| self.lock_another())
     }
 
+    /// Binds the thread, or moves it if it keeps meeting others. The caller holds no lock.
     #[inline]
-    fn choose(self, bytes: usize) -> &'static Arena {
+    pub fn choose(self) -> &'static Arena {
         let (arena, binding) = (self.arena(), self.binding);
         if !binding.arena.is(arena) {
             return binding.move_to(arena);
         }
-        binding.bytes_taken.set(binding.bytes_taken.get().saturating_add(bytes));
         if arena.last_user.get() != binding.id() {
             binding.collisions.set(binding.collisions.get().saturating_add(1));
             if binding.collisions.get() >= COLLISIONS_TO_MOVE && binding.bytes_taken.get() >= BYTES_TO_MOVE {
@@ -220,18 +222,18 @@ impl Client<'_> {
         }
     }
 
-    /// Runs `attempt` in the thread's arena, and before the heap would grow, in quiet ones and in those
-    /// with much room. That is how the memory of exited and idle threads is reused.
+    /// Runs `attempt`, which takes about `bytes`, in the thread's arena. Before the heap would grow, it
+    /// tries quiet arenas and those with much room, which reuses the memory of exited and idle threads.
     #[inline]
     pub fn serve<R>(
         self,
+        mut own: LockedArena<'_>,
         bytes: usize,
         mut attempt: impl FnMut(&mut LockedArena<'_>) -> Option<R>,
     ) -> Option<R> {
-        let served = {
-            let mut locked = self.lock(bytes);
-            attempt(&mut locked).inspect(|_| self.note_served(locked.arena()))
-        };
+        self.binding.bytes_taken.set(self.binding.bytes_taken.get().saturating_add(bytes));
+        let served = attempt(&mut own).inspect(|_| self.note_served(own.arena()));
+        drop(own);
         if served.is_some() || self.arenas.count.get() == 1 {
             served
         } else {
@@ -250,7 +252,10 @@ impl Client<'_> {
         let (intrusions, mut is_intruding) = (&self.binding.intrusions, false);
         let served = self.others().find_map(|arena| {
             is_intruding = !is_quiet(&arena);
-            let may_try = !is_intruding || (intrusions.get() < MAX_INTRUSIONS && arena.has_room.get());
+            let may_try = !is_intruding
+                || (intrusions.get() < MAX_INTRUSIONS
+                    && arena.has_room.get()
+                    && arena.users.get() <= MAX_HOSTS);
             let served = attempt(&mut may_try.then(|| arena.try_lock(Wait::Never))??)?;
             self.note_served(self.binding.move_to(arena));
             Some(served)

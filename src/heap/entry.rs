@@ -132,15 +132,15 @@ fn take_memory<R>(
     attempt: impl FnOnce(Client<'_>) -> Option<R>,
     last_resort: impl FnOnce(Client<'_>) -> Option<R>,
 ) -> Option<R> {
-    let binding = Binding::new();
+    let mut binding = None;
     let client = match cache {
         // SAFETY: the cache is this thread's.
         Some(cache) => unsafe { cache.client() },
-        None => Client { arenas: heap.arenas.current_node(), binding: &binding },
+        None => Client { arenas: heap.arenas.current_node(), binding: binding.insert(Binding::new()) },
     };
     let taken =
         attempt(client).or_else(|| heap.scavenger.make_room_for(bytes).then(|| last_resort(client))?);
-    binding.end();
+    binding.inspect(Binding::end);
     heap.scavenger.poll();
     taken
 }

@@ -35,7 +35,7 @@ use core::{iter, ptr};
 use context::SharedContext;
 pub(crate) use descriptor::{Hugepage, Placement, State};
 use fallbacks::Fallbacks;
-pub(crate) use node::{MAX_BYTES, Node, Order};
+pub(crate) use node::{Home, MAX_BYTES, Node, Order};
 pub(crate) use page_heap::{Hints, PageHeap, Releaser, Usage};
 pub(crate) use run::{Run, round_up};
 use stalls::Stalls;

@@ -9,24 +9,39 @@ use super::fallbacks::Fallbacks;
 use super::page_heap::{Failure, PageHeap};
 use super::run::{Run, round_up};
 use super::territory::Territory;
-use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8};
+use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8, U32};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::{Backing, FallbackCause, OrAbort};
-use crate::tuning::STARTER;
+use crate::tuning::{MAX_BORROWED, STARTER};
 
 /// No request or alignment may be larger, so sums of a few of them cannot overflow.
 pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
 
 /// What a request wants of a node.
 #[derive(Clone, Copy)]
-pub(crate) struct Order {
+pub(crate) struct Order<'a> {
     /// The backing to try first.
     pub backing: Backing,
     pub placement: Placement,
     /// A length and an alignment, in MBlocks.
     pub shape: (usize, usize),
-    /// Any number. Requests with the same one share a page heap.
-    pub home: usize,
+    pub home: &'a Home,
+}
+
+/// The shard that an arena prefers.
+#[derive(Default)]
+pub(crate) struct Home {
+    shard: usize,
+    /// Runs from other shards since it last grew its own. Such runs go back to where they came from,
+    /// so without a bound all arenas could share one lock for good.
+    borrowed: U32,
+}
+
+impl Home {
+    /// Any number will do.
+    pub fn new(shard: usize) -> Self {
+        Self { shard, borrowed: U32::new(0) }
+    }
 }
 
 pub(crate) struct Node {
@@ -117,7 +132,7 @@ impl Node {
     }
 
     /// Takes MBlocks on the order's backing, or on the best one below it.
-    pub fn allocate(&self, mut order: Order, reach: Reach) -> Option<Run> {
+    pub fn allocate(&self, mut order: Order<'_>, reach: Reach) -> Option<Run> {
         let (len, align) = order.shape;
         if len == 0 || len.max(align) > MAX_BYTES / MBLOCK {
             return None;
@@ -136,24 +151,29 @@ impl Node {
     }
 
     #[inline]
-    fn take_listed(&self, Order { backing, placement, shape, home }: Order) -> Option<Run> {
-        if self.reached[backing as usize].get() == 1 && home == 0 {
+    fn take_listed(&self, Order { backing, placement, shape, home }: Order<'_>) -> Option<Run> {
+        if self.reached[backing as usize].get() == 1 && home.shard == 0 {
             return self.page_heap(backing).take_listed(placement, shape, Wait::Long);
         }
-        let home = self.shard(backing, home % self.most_shards(backing));
-        home.and_then(|home| home.take_listed(placement, shape, Wait::Long)).or_else(|| {
+        let own = self.shard(backing, home.shard % self.most_shards(backing));
+        own.and_then(|own| own.take_listed(placement, shape, Wait::Long)).or_else(|| {
             let mut others =
-                self.page_heaps(backing).filter(|&other| home.is_none_or(|home| !core::ptr::eq(home, other)));
-            // Threads that keep meeting in another shard do better to grow their own, but a reserve goes first.
-            let wait = |other: &PageHeap| {
-                if other.hints.free_in_reserve.get() > 0 { Wait::Long } else { Wait::Never }
+                self.page_heaps(backing).filter(|&other| own.is_none_or(|own| !core::ptr::eq(own, other)));
+            let borrow = |other: &PageHeap| match other.hints.free_in_reserve.get() {
+                0 if home.borrowed.get() >= MAX_BORROWED => None,
+                0 => other.take_listed(placement, shape, Wait::Never),
+                // A reserve goes before any other memory.
+                _ => other.take_listed(placement, shape, Wait::Long),
             };
-            others.find_map(|other| other.take_listed(placement, shape, wait(other)))
+            others.find_map(borrow).inspect(|_| {
+                home.borrowed.set_if_changed(home.borrowed.get().saturating_add((home.shard > 0).into()))
+            })
         })
     }
 
-    fn grow(&self, order: Order) -> Option<Run> {
+    fn grow(&self, order: Order<'_>) -> Option<Run> {
         let mut refusals = [None; Backing::COUNT];
+        order.home.borrowed.set_if_changed(0);
         for backing in order.backing.and_below() {
             match self.grow_on(Order { backing, ..order }) {
                 Ok(run) => {
@@ -170,9 +190,9 @@ impl Node {
     }
 
     /// Grows the first shard from the home onwards that is not busy.
-    fn grow_on(&self, Order { backing, placement, shape, home }: Order) -> Result<Run, FallbackCause> {
+    fn grow_on(&self, Order { backing, placement, shape, home }: Order<'_>) -> Result<Run, FallbackCause> {
         let count = self.most_shards(backing);
-        let shards = || (0..count).map(|step| (home + step) % count);
+        let shards = || (0..count).map(|step| (home.shard + step) % count);
         loop {
             // If no page heap can be made now, any that exists will do.
             let nearest = shards()

@@ -23,7 +23,12 @@ impl Rig {
     }
 
     fn take_on(&self, position: usize, len: usize) -> Run {
-        let order = Order { backing: self.backing, placement: Placement::Dense, shape: (len, 1), home: 0 };
+        let order = Order {
+            backing: self.backing,
+            placement: Placement::Dense,
+            shape: (len, 1),
+            home: &Home::default(),
+        };
         self.mblocks.nodes()[position].allocate(order, Reach::Kernel).unwrap()
     }
 

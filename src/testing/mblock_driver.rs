@@ -3,7 +3,7 @@
 
 use super::Simulated;
 use super::script::Script;
-use crate::mblock::{MBlocks, Order, PageHeap, Placement, Reach, Releaser, Run, State};
+use crate::mblock::{Home, MBlocks, Order, PageHeap, Placement, Reach, Releaser, Run, State};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
 use crate::sys::Backing;
@@ -61,8 +61,12 @@ impl Model {
         let (len, align) = (length(script), script.pick(&[1, 1, 1, 1, 1, 2, 2, 4, 64, 1024]));
         let placement = script.pick(&Placement::ALL);
         let (len, align) = if placement == Placement::Spans { (1, 1) } else { (len, align) };
-        let order =
-            Order { backing, placement, shape: (len, align), home: script.pick(&[0, 0, 0, 0, 1, 40]) };
+        let order = Order {
+            backing,
+            placement,
+            shape: (len, align),
+            home: &Home::new(script.pick(&[0, 0, 0, 0, 1, 40])),
+        };
         if let Some(run) = node.allocate(order, reach(script)) {
             assert!(run.len == len && run.start.is_multiple_of(align));
             let page_heap = self.mblocks.page_heap_of(run.start).unwrap();

@@ -32,7 +32,16 @@ fn protect(extent: Extent, protection: i32) {
     assert_eq!(unsafe { libc::mprotect(extent.addr as *mut c_void, extent.len, protection) }, 0);
 }
 
+#[cfg(loom)]
+loom::thread_local!(static NODE: core::cell::Cell<Option<u32>> = core::cell::Cell::new(None));
+
 impl Simulated {
+    /// Moves the calling thread of a model.
+    #[cfg(loom)]
+    pub fn run_on_node(node: u32) {
+        NODE.with(|own| own.set(Some(node)));
+    }
+
     /// Runs `test` on a new kernel. Nothing that is built on it may be used afterwards.
     pub fn run<R>(nodes: &[u32], test: impl FnOnce(&'static Self) -> R) -> R {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -336,6 +345,10 @@ unsafe impl Kernel for Simulated {
     }
 
     fn current_node(&self) -> u32 {
+        #[cfg(loom)]
+        if let Some(node) = NODE.with(core::cell::Cell::get) {
+            return node;
+        }
         self.machine().current_node
     }
 

@@ -37,6 +37,22 @@ guest_tests! {
         });
     }
 
+    fn doctor_warns_when_thp_faults_would_compact_memory() {
+        let zone = |counts| format!("Node 0, zone   Normal  {counts}\n");
+        for (defrag, counts, warns) in [
+            ("madvise", "90000 0 0 0 0 0 0 0 0 1 0", true),
+            ("defer", "90000 0 0 0 0 0 0 0 0 1 0", false),
+            ("madvise", "900 0 0 0 0 0 0 0 0 1 50", false),
+        ] {
+            let _defrag = set("/sys/kernel/mm/transparent_hugepage/defrag", defrag);
+            isolated().before_start(|| hide(c"/mnt")).run(|| {
+                std::fs::write("/mnt/buddyinfo", zone(counts)).unwrap();
+                crate::guest::shell("mount --bind /mnt/buddyinfo /proc/buddyinfo");
+                assert_eq!(megablock(&["doctor"]).1.contains("fragmented, so"), warns);
+            });
+        }
+    }
+
     fn doctor_reports_without_sys_and_proc() {
         isolated().before_start(|| [c"/sys", c"/proc"].into_iter().for_each(hide)).run(|| {
             assert_eq!(column(&megablock_json(&["doctor"])["heap"], "got"), ["thp", "2m", "1g"]);

@@ -3,10 +3,10 @@
 use megablock::{Backing, FallbackCause};
 
 use crate::guest::{THP_ENABLED, assortment, hide, set, strays};
-use crate::support::child::isolated;
-use crate::support::kernel::{on_thp, resident};
-use crate::support::limits::{disable_thp, fill_and_free, run_on_cpu};
-use crate::support::{KIB, MIB};
+use crate::support::child::{forked, isolated};
+use crate::support::kernel::{helper_thread, on_thp, resident};
+use crate::support::limits::{disable_thp, fill_and_free, run_on_cpu, set_policy};
+use crate::support::{KIB, MIB, objects};
 
 fn meminfo(key: &str) -> usize {
     let text = std::fs::read_to_string("/proc/meminfo").unwrap();
@@ -29,6 +29,43 @@ fn assert_no_thp_because(cause: FallbackCause) {
 }
 
 guest_tests! {
+    fn a_locked_heap_lies_on_hugepages_of_its_own_node() {
+        isolated().run(|| {
+            run_on_cpu(1);
+            // SAFETY: the call takes no pointer.
+            assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
+            let (before, held) = (resident(), objects(4000, 128 * MIB));
+            let (added, huge) = (resident() - before, on_thp());
+            assert!(huge >= 120 * MIB && added < 140 * MIB, "{} of {} MiB", huge / MIB, added / MIB);
+            assert_eq!(strays(&held[2000..], 1), 0);
+        });
+    }
+
+    fn the_helper_runs_beside_a_pinned_real_time_poller() {
+        isolated().run(|| {
+            let poller = || {
+                run_on_cpu(1);
+                set_policy(libc::SCHED_FIFO, 10);
+                drop(objects(MIB, 64 * MIB));
+                let (helper, start) = (helper_thread, std::time::Instant::now());
+                while resident() > 24 * MIB {
+                    assert!(start.elapsed().as_secs() < 60, "the memory stayed");
+                    // SAFETY: the call takes no pointer.
+                    assert!(helper().is_none_or(|id| unsafe { libc::sched_getscheduler(id) } != libc::SCHED_FIFO));
+                }
+            };
+            std::thread::spawn(poller).join().unwrap();
+        });
+    }
+
+    fn under_strict_overcommit_fork_does_not_pay_for_freed_addresses() {
+        let _strict = (set("/proc/sys/vm/overcommit_ratio", 60), set("/proc/sys/vm/overcommit_memory", 2));
+        isolated().run(|| {
+            drop(std::hint::black_box([(); 500].map(|()| Vec::<u8>::with_capacity(4 * MIB))));
+            assert!(forked(|| ()).success());
+        });
+    }
+
     fn thp_always_and_madvise_give_hugepages_to_a_heap_that_asks() {
         for mode in ["always", "madvise"] {
             let _mode = set(THP_ENABLED, mode);

@@ -18,6 +18,7 @@ macro_rules! guest_tests {
 mod cli;
 #[cfg(feature = "storage")]
 mod disks;
+mod fragmented;
 #[cfg(feature = "cli")]
 mod gpu_routes;
 mod guest;

@@ -3,6 +3,7 @@
 mod calls;
 mod capacity;
 mod fork;
+mod host;
 mod hostile;
 #[cfg(debug_assertions)]
 mod misuse;

@@ -3,12 +3,14 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Barrier, Mutex};
+use std::sync::{Barrier, Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use crate::support::child::isolated;
-use crate::support::kernel::resident;
-use crate::support::{KIB, MIB, objects};
+use crate::support::kernel::{has_helper_thread, resident};
+use crate::support::limits::set_policy;
+use crate::support::{KIB, MIB, eventually, objects, survivors};
 
 /// Replaces and resizes objects that all threads share. Each is filled with one byte, and checked.
 pub fn trade_objects(slots: &[Mutex<Vec<u8>>], seed: u64, rounds: usize) {
@@ -52,6 +54,70 @@ fn contents_survive_trading_while_caches_are_swept() {
             let results: Vec<_> = traders.into_iter().map(|trader| trader.join()).collect();
             done.store(true, Relaxed);
             assert!(results.iter().all(Result::is_ok));
+        });
+        drop(slots);
+        assert!(megablock::stats().total.in_use < MIB);
+    });
+}
+
+#[test]
+fn contents_survive_while_the_helper_splits_and_collapses_and_a_thread_is_starved() {
+    isolated().run(|| {
+        let (slots, done) =
+            ((0..20_000).map(|_| Mutex::default()).collect::<Vec<_>>(), AtomicBool::new(false));
+        let until_done = |work: &dyn Fn(u64)| (0..).take_while(|_| !done.load(Relaxed)).for_each(work);
+        let (sender, receiver) = mpsc::sync_channel::<Vec<Vec<u8>>>(2);
+        thread::scope(|scope| {
+            scope.spawn(|| until_done(&|seed| trade_objects(&slots, seed, 1000)));
+            scope.spawn(|| {
+                until_done(&|seed| {
+                    thread::scope(|inner| _ = inner.spawn(|| trade_objects(&slots, !seed, 300)))
+                })
+            });
+            scope.spawn(|| {
+                set_policy(libc::SCHED_IDLE, 0);
+                let own: Vec<_> = (0..500).map(|_| Mutex::default()).collect();
+                until_done(&|seed| trade_objects(&own, seed, 100));
+            });
+            // Each buffer holds its own capacity.
+            scope.spawn(|| {
+                let sender = sender;
+                let buffer = |len: usize| {
+                    let mut buffer = Vec::with_capacity(len);
+                    buffer.extend(len.to_ne_bytes());
+                    buffer
+                };
+                until_done(&|round| {
+                    sender
+                        .send(
+                            (0..64)
+                                .map(|step| {
+                                    buffer(33 * KIB + (round as usize * 64 + step) * 7919 % (900 * KIB))
+                                })
+                                .collect(),
+                        )
+                        .unwrap()
+                });
+            });
+            scope.spawn(|| {
+                receiver
+                    .into_iter()
+                    .flatten()
+                    .for_each(|buffer| assert_eq!(buffer, buffer.capacity().to_ne_bytes()))
+            });
+            let phases = scope.spawn(|| {
+                let returned = || megablock::stats().total.returned;
+                let (held, before) = (survivors(KIB, 192 * MIB, 64), returned());
+                eventually("the helper has split hugepages", || {
+                    has_helper_thread() && returned() > before + 64 * MIB
+                });
+                let again = objects(KIB, 128 * MIB);
+                thread::sleep(Duration::from_secs(1));
+                assert!(held.iter().chain(&again).flatten().all(|&byte| byte == 1));
+            });
+            let outcome = phases.join();
+            done.store(true, Relaxed);
+            outcome.unwrap();
         });
         drop(slots);
         assert!(megablock::stats().total.in_use < MIB);

@@ -81,9 +81,15 @@ pub fn thp_is_enabled() -> bool {
         .is_ok_and(|modes| !modes.contains("[never]"))
 }
 
+/// The kernel's id of the heap's helper thread.
+pub fn helper_thread() -> Option<i32> {
+    let is_helper =
+        |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|name| name == b"megablock\n");
+    fs::read_dir("/proc/self/task").unwrap().flatten().find(is_helper)?.file_name().to_str()?.parse().ok()
+}
+
 pub fn has_helper_thread() -> bool {
-    let name = |task: std::io::Result<fs::DirEntry>| fs::read_to_string(task.ok()?.path().join("comm")).ok();
-    fs::read_dir("/proc/self/task").unwrap().filter_map(name).any(|name| name == "megablock\n")
+    helper_thread().is_some()
 }
 
 /// The node that the page at `addr` lies on.

@@ -26,6 +26,13 @@ pub fn allow_only(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);
 }
 
+/// Like `allow_only`, for several calls.
+pub fn allow_these(calls: &[libc::c_long]) {
+    let allow = |&call| [step(UNLESS_EQUAL_SKIP, 1, call as u32), step(RETURN, 0, libc::SECCOMP_RET_ALLOW)];
+    let steps = [step(LOAD, 0, 0)].into_iter().chain(calls.iter().flat_map(allow));
+    install(&mut steps.chain([step(RETURN, 0, libc::SECCOMP_RET_KILL_PROCESS)]).collect::<Vec<_>>());
+}
+
 /// Makes `MADV_DONTNEED` succeed and do nothing in this thread and those it starts, as an emulator may.
 pub fn ignore_dontneed() {
     const THIRD_ARGUMENT: u32 = 32;
@@ -68,6 +75,15 @@ pub fn run_on_cpu(cpu: usize) {
     let set = [1u64 << cpu];
     // SAFETY: the set is live and has the stated size.
     assert_eq!(unsafe { libc::sched_setaffinity(0, size_of_val(&set), set.as_ptr().cast()) }, 0);
+}
+
+/// Sets the calling thread's scheduling policy.
+pub fn set_policy(policy: i32, sched_priority: i32) {
+    // SAFETY: the input is live.
+    assert_eq!(
+        unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const sched_priority) },
+        0
+    );
 }
 
 /// Takes objects of one size until the allocator refuses, frees them, and returns their total.

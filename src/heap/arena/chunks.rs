@@ -47,7 +47,7 @@ impl Arena {
     #[inline]
     pub fn take_mblocks(&self, request: Request, reach: Reach) -> Option<Run> {
         let (backing, shape) = (self.shared.backing, request.in_mblocks());
-        self.node.allocate(Order { backing, placement: request.placement, shape, home: self.home }, reach)
+        self.node.allocate(Order { backing, placement: request.placement, shape, home: &self.home }, reach)
     }
 }
 

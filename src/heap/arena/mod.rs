@@ -25,7 +25,7 @@ use super::class::Class;
 use super::depot::Depot;
 use super::shared::Shared;
 use super::span::Span;
-use crate::mblock::{Node, Placement};
+use crate::mblock::{Home, Node, Placement};
 use crate::meta::{Buckets, Flag, Gauge, List, Slot, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
@@ -38,8 +38,6 @@ pub(super) struct Arena {
     /// Not zero, and different for each arena of the heap.
     pub id: u16,
     pub node: &'static Node,
-    /// Its home among the node's page heaps.
-    pub home: usize,
     /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
     has_raised_step: Flag,
     /// Made when another thread first recycles one of its large objects.
@@ -51,6 +49,7 @@ pub(super) struct Arena {
     pub has_room: Flag,
     pub last_user: Word,
     pub last_used_ms: U64,
+    home: Home,
     state: Mutex<ArenaState>,
 }
 
@@ -81,7 +80,7 @@ struct ArenaState {
 }
 
 impl Arena {
-    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: usize) -> Self {
+    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Self {
         let state = ArenaState {
             unreported: 0,
             unreported_released: 0,

@@ -59,7 +59,7 @@ impl Bins {
         object < self.end.get() && object >= self.start.get()
     }
 
-    pub(super) fn accept(&self, addresses: Range<usize>) {
+    pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
         self.start.set(addresses.start);
         self.end.set(addresses.end);
     }

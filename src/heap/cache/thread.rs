@@ -217,6 +217,7 @@ impl ThreadCache {
         // SAFETY: the caller's promise.
         unsafe {
             let client = self.client();
+            client.choose();
             self.with_bins(|bins| bins.refill(&self.bins, client, class))?
         }
     }

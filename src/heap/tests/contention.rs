@@ -1,7 +1,7 @@
 //! Counts what would limit the heap on a large machine. With `--nocapture` each test prints its table.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -56,26 +56,20 @@ impl Load {
     }
 }
 
-/// For each cache line of the locks and records: who wrote it last, and who has taken it from another.
+/// For each cache line of the locks and records: who wrote it last, and how often that has changed.
 #[derive(Default)]
-struct Lines {
-    all: HashMap<usize, (usize, BTreeSet<usize>)>,
-    handovers: usize,
-}
+struct Lines(HashMap<usize, (usize, usize)>);
 
 impl Lines {
     fn note_write(&mut self, addr: usize, writer: usize) {
-        let (last, takers) = self.all.entry(addr / 64).or_insert((writer, BTreeSet::new()));
-        if core::mem::replace(last, writer) != writer {
-            takers.insert(writer);
-            self.handovers += 1;
-        }
+        let (last, handovers) = self.0.entry(addr / 64).or_insert((writer, 0));
+        *handovers += usize::from(core::mem::replace(last, writer) != writer);
     }
 }
 
 /// Threads take turns, each on a CPU of its own, on two nodes and under a limit. Returns, for the steady
-/// state, the handovers for a million calls and the most threads that took any one line.
-fn shared_writes(load: Load, count: usize) -> (usize, usize) {
+/// state and a million calls, how often any line changes hands, and how often the busiest does.
+fn shared_writes(load: Load, count: usize) -> [usize; 2] {
     const TURNS: usize = 48;
     Simulated::run(&[0, 1], |kernel| {
         kernel.machine().memory_limit = 1 << 40;
@@ -103,24 +97,28 @@ fn shared_writes(load: Load, count: usize) -> (usize, usize) {
             }
         };
         let calls = observing(observer, || run(TURNS));
-        let lines = lines.borrow();
-        (
-            lines.handovers * 1_000_000 / calls,
-            lines.all.values().map(|(_, takers)| takers.len()).max().unwrap_or(0),
-        )
+        let handovers =
+            || lines.borrow().0.values().map(|&(_, handovers)| handovers).collect::<Vec<_>>().into_iter();
+        [handovers().sum(), handovers().max().unwrap_or(0)].map(|count| count * 1_000_000 / calls)
     })
 }
 
+/// A line that all threads wrote would be as busy, for each call, however many threads there are.
+/// Below one call in 5,000, what shows is the first arena, from which the first objects still drain.
 #[test]
 fn no_cache_line_is_written_by_all_threads() {
-    println!("| Load | Threads | Lines that change hands, per million calls | Most writers of one line |");
+    println!("| Load | Threads | Lines that change hands, per million calls | The busiest line |");
     for load in LOADS {
         let [few, many] = [16, 256].map(|threads| {
-            let (handovers, writers) = shared_writes(load, threads);
-            println!("| {} | {threads} | {handovers} | {writers} |", load.name);
-            (handovers, writers)
+            let [all, busiest] = shared_writes(load, threads);
+            println!("| {} | {threads} | {all} | {busiest} |", load.name);
+            [all, busiest]
         });
-        assert!(many.1 <= 32 && many.0 <= 2 * few.0 + 20_000, "{}: {few:?} and {many:?}", load.name);
+        assert!(
+            many[0] <= 2 * few[0] && many[1] <= (few[1] / 3).max(200),
+            "{}: {few:?} and {many:?}",
+            load.name
+        );
     }
 }
 

@@ -15,6 +15,9 @@ const ADVISED_POOL_BYTES: usize = 1 << 30;
 /// The locked-memory limit below which a DMA pool of a useful size cannot be locked.
 const USEFUL_LOCKED_BYTES: usize = 64 << 20;
 
+/// With less of the free memory than this in large blocks, THP faults soon have to compact.
+const FRAGMENTED_SHARE: f64 = 0.25;
+
 #[derive(Serialize)]
 pub struct Advice {
     pub problem: String,
@@ -101,7 +104,14 @@ pub fn shortfalls(facts: &Facts, heap: &[Trial]) -> Vec<Advice> {
 
 pub fn warnings(facts: &Facts, heap: &[Trial]) -> Vec<String> {
     let gets_hugetlb = heap.iter().any(|trial| trial.got.as_deref().and_then(parse_size).is_some());
+    let compacts = matches!(facts.thp.defrag.as_deref(), Some("always" | "madvise" | "defer+madvise"))
+        && facts.thp.mode.as_deref() != Some("never");
     let cases = [
+        (
+            compacts && facts.thp.unfragmented_share.is_some_and(|share| share < FRAGMENTED_SHARE),
+            "memory is fragmented, so a THP fault may compact it and stall its thread; the heap's helper \
+             thread bounds that, and writing defer to /sys/kernel/mm/transparent_hugepage/defrag prevents it",
+        ),
         (
             gets_hugetlb,
             "after fork, a child of a hugetlb heap is killed by SIGBUS if copy-on-write finds no free page; \

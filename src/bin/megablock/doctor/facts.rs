@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::unistd::{SysconfVar, sysconf};
 use serde::Serialize;
 
 use super::cgroup::{self, CgroupLimit};
@@ -30,6 +31,10 @@ pub struct Thp {
     pub defrag: Option<String>,
     pub page_bytes: Option<usize>,
     pub use_zero_page: Option<bool>,
+    /// How often a fault or a collapse has had to compact memory, since the machine started.
+    pub compaction_stalls: Option<usize>,
+    /// The share of free memory that lies in blocks large enough for a THP.
+    pub unfragmented_share: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +70,19 @@ fn numbered(folder: impl AsRef<Path>, prefix: &str, suffix: &str) -> Vec<(u32, P
     found
 }
 
+/// Each line of `buddyinfo` names a zone in four words, and then counts its free blocks of each order.
+fn unfragmented_share(thp_bytes: usize) -> Option<f64> {
+    let (text, page) =
+        (fs::read_to_string("/proc/buddyinfo").ok()?, sysconf(SysconfVar::PAGE_SIZE).ok()?? as usize);
+    let (mut all, mut large) = (0, 0);
+    for (order, count) in text.lines().flat_map(|line| line.split_whitespace().skip(4).enumerate()) {
+        let bytes = count.parse::<usize>().ok()? * (page << order);
+        all += bytes;
+        large += if page << order >= thp_bytes { bytes } else { 0 };
+    }
+    (all > 0).then(|| large as f64 / all as f64)
+}
+
 fn thp() -> Thp {
     let page_bytes = number(format!("{THP}/hpage_pmd_size"));
     // Since Linux 6.8 each size can override the global mode.
@@ -78,6 +96,10 @@ fn thp() -> Thp {
         defrag: choice(format!("{THP}/defrag")),
         page_bytes,
         use_zero_page: number(format!("{THP}/use_zero_page")).map(|value| value != 0),
+        compaction_stalls: fs::read_to_string("/proc/vmstat")
+            .ok()
+            .and_then(|text| text.lines().find_map(|line| line.strip_prefix("compact_stall ")?.parse().ok())),
+        unfragmented_share: page_bytes.and_then(unfragmented_share),
     }
 }
 

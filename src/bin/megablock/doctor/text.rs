@@ -23,6 +23,9 @@ impl Display for Facts {
         item(f, "mode", or(self.thp.mode.as_ref(), "unknown"))?;
         item(f, "defrag", or(self.thp.defrag.as_ref(), "unknown"))?;
         item(f, "size", or(self.thp.page_bytes.map(Size), "unknown"))?;
+        let share = self.thp.unfragmented_share.map(|share| format!("{:.0}% of free memory", 100.0 * share));
+        item(f, "unfragmented", or(share, "unknown"))?;
+        item(f, "compaction stalls", or(self.thp.compaction_stalls, "unknown"))?;
         writeln!(f, "\nhugetlb pools{}", if self.hugetlb.is_empty() { ": none found" } else { "" })?;
         for pool in &self.hugetlb {
             let label = format!("node {}, {}", pool.node, Size(pool.page_bytes));

@@ -4,6 +4,10 @@
 //! holders, or that changes hands without ordering. `tests/weaken-orderings` checks the models.
 #![allow(unsafe_code, reason = "calls the allocator")]
 
+mod splits;
+mod sweeps;
+mod waiting;
+
 use core::alloc::Layout;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -12,6 +16,7 @@ use loom::cell::UnsafeCell;
 use loom::thread::JoinHandle;
 
 use super::{Caller, Heap};
+use crate::mblock::Releaser;
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
 use crate::testing::{Simulated, Thread, new_heap, spawn};
@@ -24,6 +29,7 @@ const LARGE: Layout = Layout::new::<[u8; 2 * MBLOCK]>();
 
 #[derive(Clone)]
 struct World {
+    kernel: &'static Simulated,
     heap: &'static Heap,
     /// For each address, whether it is lent. loom does not see this lock, so it orders nothing.
     is_lent: Arc<Mutex<BTreeMap<usize, UnsafeCell<bool>>>>,
@@ -58,6 +64,22 @@ impl World {
         }
     }
 
+    fn resize(&self, thread: Thread, object: usize, layout: Layout, size: usize) -> usize {
+        self.set_lent(object, false);
+        // SAFETY: the object was ours, and the result is.
+        unsafe {
+            let resized = thread.realloc(object as *mut u8, layout, size).cast::<usize>();
+            assert_eq!(resized.replace(resized.addr()), object, "contents changed");
+            self.set_lent(resized.addr(), true);
+            resized.addr()
+        }
+    }
+
+    /// A thread whose every call goes to an arena.
+    fn uncached_thread(&self) -> Thread {
+        Thread { is_exiting: true, ..self.thread() }
+    }
+
     fn spawn<R: Send + 'static>(&self, run: impl FnOnce(&Self) -> R + Send + 'static) -> JoinHandle<R> {
         let world = self.clone();
         spawn(move || run(&world))
@@ -66,24 +88,28 @@ impl World {
 
 /// Explores `scenario`, which frees all that it takes, and checks that no memory is lost.
 fn explore(scenario: fn(&World)) {
+    explore_on(&[0], scenario);
+}
+
+fn explore_on(nodes: &'static [u32], scenario: fn(&World)) {
     let mut model = loom::model::Builder::new();
     (model.max_branches, model.preemption_bound) = (100_000, Some(3));
     let run = move |kernel: &'static Simulated| {
         let heap = new_heap(kernel, true);
-        scenario(&World { heap, is_lent: Arc::default() });
+        scenario(&World { kernel, heap, is_lent: Arc::default() });
         heap.audit();
         heap.scavenger.make_room();
         assert_eq!(kernel.machine().mapped(Backing::Thp), 0, "memory was lost");
     };
-    model.check(move || spawn(move || Simulated::run(&[0], run)).join().unwrap());
+    model.check(move || spawn(move || Simulated::run(nodes, run)).join().unwrap());
 }
 
 #[test]
 fn remote_free_against_the_owner() {
     explore(|world| {
         let [owner, remote] = [(); 2].map(|()| world.thread());
-        let objects = [(); 3].map(|()| world.alloc(owner, SMALL));
-        // The third free overflows the bin, and sends the first object home.
+        let objects = [(); 5].map(|()| world.alloc(owner, SMALL));
+        // The last free overflows the bin, and sends a batch of two home.
         let freeing = world.spawn(move |world| objects.map(|object| world.free(remote, object, SMALL)));
         let again = [(); 2].map(|()| world.alloc(owner, SMALL));
         freeing.join().unwrap();
@@ -128,114 +154,35 @@ fn release_against_allocation() {
     });
 }
 
-/// Runs `fast_path` on a bin that holds one object, while another thread sweeps it and allocates.
-fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option<usize>) {
-    let [owner, sweeper] = [(); 2].map(|()| world.thread());
-    let [cached, held, pin] = [(); 3].map(|()| world.alloc(owner, SMALL));
-    world.free(owner, cached, SMALL);
-    let sweeping = world.spawn(move |world| {
-        world.heap.caches.close_all(0);
-        world.heap.caches.empty_closed();
-        [(); 2].map(|()| world.alloc(sweeper, SMALL))
-    });
-    let kept = fast_path(world, owner, held);
-    let swept = sweeping.join().unwrap();
-    swept.into_iter().chain(kept).chain([pin]).for_each(|object| world.free(owner, object, SMALL));
-}
-
 #[test]
-fn sweep_against_pop() {
-    explore(|world| {
-        against_a_sweep(world, |world, owner, held| {
-            let popped = world.alloc(owner, SMALL);
-            world.free(owner, held, SMALL);
-            Some(popped)
-        });
-    });
-}
-
-#[test]
-fn sweep_against_push() {
-    explore(|world| {
-        against_a_sweep(world, |world, owner, held| {
-            world.free(owner, held, SMALL);
-            None
-        });
-    });
-}
-
-#[test]
-fn sweep_against_a_cached_buffer() {
-    explore(|world| {
-        let [owner, sweeper] = [(); 2].map(|()| world.thread());
-        world.free(owner, world.alloc(owner, BUFFER), BUFFER);
-        let held = world.alloc(owner, BUFFER);
-        let sweeping = world.spawn(move |world| {
-            owner.cache.empty_large();
-            world.alloc(sweeper, BUFFER)
-        });
-        world.free(owner, held, BUFFER);
-        let again = world.alloc(owner, BUFFER);
-        let swept = sweeping.join().unwrap();
-        [again, swept].into_iter().for_each(|object| world.free(owner, object, BUFFER));
-    });
-}
-
-/// Frees the neighbour of one object, and runs `meanwhile` while the scavenger releases its pages.
-/// What that returns is held until the scavenger is done.
-fn against_a_split(
-    world: &World,
-    layout: Layout,
-    meanwhile: fn(&World, Thread, Layout, usize) -> Vec<usize>,
-) {
-    let thread = Thread { is_exiting: true, ..world.thread() };
-    let [survivor, neighbour] = [(); 2].map(|()| world.alloc(thread, layout));
-    world.free(thread, neighbour, layout);
-    let scavenging = world.spawn(|world| world.heap.scavenger.release_free_pages());
-    let held = meanwhile(world, thread, layout, survivor);
-    scavenging.join().unwrap();
-    world.heap.audit();
-    held.into_iter().for_each(|object| world.free(thread, object, layout));
-}
-
-/// The new object must keep its contents, though its page was idle when the scavenger looked.
-fn allocate_beside(world: &World, thread: Thread, layout: Layout, survivor: usize) -> Vec<usize> {
-    vec![survivor, world.alloc(thread, layout)]
-}
-
-#[test]
-fn split_of_a_span_against_allocation() {
-    explore(|world| against_a_split(world, PAGE, allocate_beside));
-}
-
-#[test]
-fn split_of_a_chunk_against_allocation() {
-    explore(|world| against_a_split(world, BUFFER, allocate_beside));
-}
-
-#[test]
-fn split_of_a_hugepage_against_allocation() {
-    explore(|world| against_a_split(world, HALF, allocate_beside));
-}
-
-#[test]
-fn split_against_the_last_free() {
-    explore(|world| {
-        against_a_split(world, PAGE, |world, thread, layout, last| {
-            world.free(thread, last, layout);
-            Vec::new()
-        })
-    });
-}
-
-#[test]
-fn split_against_an_allocation_and_the_last_frees() {
-    fn allocate_and_free_all(world: &World, thread: Thread, layout: Layout, survivor: usize) -> Vec<usize> {
-        let held = allocate_beside(world, thread, layout, survivor);
-        held.into_iter().for_each(|object| world.free(thread, object, layout));
-        Vec::new()
+fn realloc_against_the_allocation_of_what_follows() {
+    fn model(world: &World, old: Layout, new: Layout) {
+        let [growing, other] = [(); 2].map(|()| world.uncached_thread());
+        let object = world.alloc(growing, old);
+        let taking = world.spawn(move |world| world.alloc(other, old));
+        let resized = world.resize(growing, object, old, new.size());
+        let taken = taking.join().unwrap();
+        assert!(taken + old.size() <= resized || resized + new.size() <= taken, "they overlap");
+        world.free(growing, resized, new);
+        world.free(other, taken, old);
     }
-    explore(|world| against_a_split(world, PAGE, allocate_and_free_all));
-    explore(|world| against_a_split(world, BUFFER, allocate_and_free_all));
-    explore(|world| against_a_split(world, HALF, allocate_and_free_all));
+    explore(|world| model(world, BUFFER, Layout::new::<[u8; MBLOCK + 4096]>()));
+    explore(|world| model(world, HALF, LARGE));
+}
+
+#[test]
+fn a_foreign_free_against_the_owner_on_two_nodes() {
+    explore_on(&[0, 1], |world| {
+        let [owner, foreign] = [(); 2].map(|()| world.thread());
+        let objects = [(); 5].map(|()| world.alloc(owner, SMALL));
+        let freeing = world.spawn(move |world| {
+            Simulated::run_on_node(1);
+            objects.into_iter().for_each(|object| world.free(foreign, object, SMALL));
+            world.alloc(foreign, SMALL)
+        });
+        let again = world.alloc(owner, SMALL);
+        let theirs = freeing.join().unwrap();
+        assert_eq!([again, theirs].map(|object| world.heap.object_at(object).unwrap().node), [0, 1]);
+        [again, theirs].into_iter().for_each(|object| world.free(owner, object, SMALL));
+    });
 }

@@ -1,0 +1,119 @@
+//! Sweeps of other threads' caches, and the ticks that run them.
+
+use super::*;
+use crate::heap::cache::Request;
+
+/// Runs `fast_path` on a bin that holds one object, while another thread sweeps it and allocates.
+fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option<usize>) {
+    let (owner, sweeper) = (world.thread(), world.uncached_thread());
+    let [cached, held, pin] = [(); 3].map(|()| world.alloc(owner, SMALL));
+    world.free(owner, cached, SMALL);
+    // The sweep finds its request unanswered, while the owner's call is already under way.
+    world.heap.caches.sweep(Some(Request::Review));
+    owner.cache.bins.accept(0..usize::MAX);
+    let sweeping = world.spawn(move |world| {
+        world.heap.caches.sweep(None);
+        [(); 3].map(|()| world.alloc(sweeper, SMALL))
+    });
+    let kept = fast_path(world, owner, held);
+    let swept = sweeping.join().unwrap();
+    swept.into_iter().chain(kept).chain([pin]).for_each(|object| world.free(owner, object, SMALL));
+}
+
+#[test]
+fn sweep_against_pop() {
+    explore(|world| {
+        against_a_sweep(world, |world, owner, held| {
+            let popped = world.alloc(owner, SMALL);
+            world.free(owner, held, SMALL);
+            Some(popped)
+        });
+    });
+}
+
+#[test]
+fn sweep_against_push() {
+    explore(|world| {
+        against_a_sweep(world, |world, owner, held| {
+            world.free(owner, held, SMALL);
+            None
+        });
+    });
+}
+
+#[test]
+fn sweep_against_a_cached_buffer() {
+    explore(|world| {
+        let [owner, sweeper] = [(); 2].map(|()| world.thread());
+        world.free(owner, world.alloc(owner, BUFFER), BUFFER);
+        let held = world.alloc(owner, BUFFER);
+        let sweeping = world.spawn(move |world| {
+            owner.cache.empty_large();
+            world.alloc(sweeper, BUFFER)
+        });
+        world.free(owner, held, BUFFER);
+        let again = world.alloc(owner, BUFFER);
+        let swept = sweeping.join().unwrap();
+        [again, swept].into_iter().for_each(|object| world.free(owner, object, BUFFER));
+    });
+}
+
+#[test]
+fn a_request_and_a_closing_against_the_answer() {
+    explore(|world| {
+        let owner = world.thread();
+        let [cached, held] = [(); 2].map(|()| world.alloc(owner, SMALL));
+        world.free(owner, cached, SMALL);
+        let sweeping = world
+            .spawn(|world| [Some(Request::Compact), None].map(|request| world.heap.caches.sweep(request)));
+        world.free(owner, held, SMALL);
+        world.free(owner, world.alloc(owner, SMALL), SMALL);
+        sweeping.join().unwrap();
+    });
+}
+
+#[test]
+fn a_trim_against_an_exit_and_the_caches_next_owner() {
+    explore(|world| {
+        let leaving = world.thread();
+        let [cached, held] = [(); 2].map(|()| world.alloc(leaving, SMALL));
+        world.free(leaving, cached, SMALL);
+        let trimming = world.spawn(|world| world.heap.caches.empty_all());
+        leaving.exit();
+        let heir = world.thread();
+        [held, world.alloc(heir, SMALL)].into_iter().for_each(|object| world.free(heir, object, SMALL));
+        trimming.join().unwrap();
+    });
+}
+
+#[test]
+fn an_exit_against_a_start() {
+    /// Stands for the fields of a cache that only its owner uses.
+    fn use_as_owner(world: &World, thread: Thread) {
+        [true, false]
+            .into_iter()
+            .for_each(|is_lent| world.set_lent(core::ptr::from_ref(thread.cache).addr(), is_lent));
+    }
+    explore(|world| {
+        let leaving = world.thread();
+        let exiting = world.spawn(move |world| {
+            use_as_owner(world, leaving);
+            leaving.exit();
+        });
+        use_as_owner(world, world.thread());
+        exiting.join().unwrap();
+    });
+}
+
+#[test]
+fn the_last_tick_against_a_notice() {
+    explore(|world| {
+        let (pacer, scavenger) = (&world.heap.shared.pacer, &world.heap.scavenger);
+        pacer.notice_if(true);
+        assert!(pacer.try_start() && pacer.take_notice());
+        let helper = world.spawn(move |_| scavenger.helper_tick());
+        pacer.notice_if(true);
+        let has_started_another = pacer.try_start();
+        assert_ne!(helper.join().unwrap(), has_started_another, "there must be exactly one helper");
+    });
+}

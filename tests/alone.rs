@@ -1,0 +1,57 @@
+//! Cases for a tiny program with one thread, which the test harness is not. Each runs in a new process.
+
+mod support;
+
+use std::hint::black_box;
+use std::process::Command;
+
+use support::kernel::has_helper_thread;
+use support::limits::limit_locked_memory;
+use support::{KIB, MIB, eventually, objects, survivors};
+
+#[global_allocator]
+static ALLOC: megablock::Megablock = megablock::Megablock::new();
+
+const CASE: &str = "MEGABLOCK_TEST_CASE";
+const CASES: [(&str, fn()); 2] = [
+    ("an_ordinary_user_can_lock_a_tiny_program", an_ordinary_user_can_lock_a_tiny_program),
+    (
+        "after_a_trim_there_is_one_thread_and_little_memory",
+        after_a_trim_there_is_one_thread_and_little_memory,
+    ),
+];
+
+fn an_ordinary_user_can_lock_a_tiny_program() {
+    let before = objects(100, 20 * KIB);
+    limit_locked_memory(8 * MIB);
+    // SAFETY: the call takes no pointer.
+    let result = unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) };
+    assert_eq!(result, 0, "{} KiB are mapped", support::kernel::status("VmSize:") / KIB);
+    black_box((before, objects(300, 100 * KIB), objects(64 * KIB, 256 * KIB)));
+}
+
+fn after_a_trim_there_is_one_thread_and_little_memory() {
+    for round in 0..20 {
+        let held = survivors(KIB, 32 * MIB, 200);
+        // The trim meets a helper that has only just been made, and one that is asleep.
+        if round % 2 == 1 {
+            eventually("the helper runs", has_helper_thread);
+        }
+        megablock::trim();
+        // SAFETY: the call takes no pointer. With this flag it only checks that there is one thread.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_THREAD) }, 0, "{}", std::io::Error::last_os_error());
+        assert!(support::kernel::resident() < 12 * MIB && held.iter().flatten().all(|&byte| byte == 1));
+    }
+}
+
+fn main() {
+    if let Ok(wanted) = std::env::var(CASE) {
+        return CASES.iter().find(|(name, _)| *name == wanted).unwrap().1();
+    }
+    for (name, _) in CASES {
+        let status =
+            Command::new(std::env::current_exe().unwrap()).env_clear().env(CASE, name).status().unwrap();
+        assert!(status.success(), "{name}: {status}");
+        println!("test {name} ... ok");
+    }
+}

@@ -1,0 +1,196 @@
+//! The heap as a guest in someone's process: scheduling, the dynamic loader, sandboxes and cancellation.
+
+use std::ffi::{CString, c_int, c_void};
+use std::hint::black_box;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::support::child::{forked, isolated};
+use crate::support::kernel::{has_helper_thread, helper_thread, mappings, resident};
+use crate::support::limits::{allow_these, run_on_cpu, set_limit, set_policy};
+use crate::support::{GIB, KIB, MIB, barely_used, eventually, objects, survivors};
+
+fn cpus_of(thread: i32) -> String {
+    let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap();
+    status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap().into()
+}
+
+#[test]
+fn the_helper_is_scheduled_like_the_process_and_not_like_the_thread_that_starts_it() {
+    isolated().run(|| {
+        let pinned = || {
+            // SAFETY: the call has no preconditions.
+            run_on_cpu(unsafe { libc::sched_getcpu() } as usize);
+            set_policy(libc::SCHED_BATCH, 0);
+            drop(objects(MIB, 64 * MIB));
+        };
+        thread::spawn(pinned).join().unwrap();
+        eventually("the helper runs", has_helper_thread);
+        let (helper, main) = (helper_thread().unwrap(), std::process::id() as i32);
+        // SAFETY: the call takes no pointer.
+        let [policy, expected] = [helper, main].map(|id| unsafe { libc::sched_getscheduler(id) });
+        assert_eq!((policy, cpus_of(helper)), (expected, cpus_of(main)));
+    });
+}
+
+#[test]
+fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_library() {
+    static IS_INSIDE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn callback(_: *mut libc::dl_phdr_info, _: usize, held: *mut c_void) -> c_int {
+        IS_INSIDE.store(true, Relaxed);
+        // This gives `dlopen` time to take its other locks, and to wait for this one.
+        thread::sleep(Duration::from_millis(300));
+        // SAFETY: the caller passes its vector.
+        unsafe { &mut *held.cast::<Vec<Box<[u8]>>>() }.clear();
+        1
+    }
+    isolated().run(|| {
+        let (mut held, plugin) = (objects(64 * MIB, 64 * MIB), plugin_path());
+        let loader = thread::spawn(move || {
+            while !IS_INSIDE.load(Relaxed) {
+                thread::yield_now();
+            }
+            // SAFETY: the path is a C string, and the library's constructors are ours.
+            assert!(!unsafe { libc::dlopen(plugin.as_ptr(), libc::RTLD_NOW) }.is_null());
+        });
+        // SAFETY: the callback gets what it expects. The alarm ends the test if it deadlocks.
+        unsafe {
+            libc::alarm(60);
+            libc::dl_iterate_phdr(Some(callback), (&raw mut held).cast());
+        }
+        loader.join().unwrap();
+        assert!(resident() < 24 * MIB, "{} MiB", resident() / MIB);
+        drop(objects(200, 64 * MIB));
+        eventually("a helper starts after all", || {
+            drop(objects(64 * KIB, 64 * KIB));
+            has_helper_thread()
+        });
+    });
+}
+
+fn plugin_path() -> CString {
+    let path = std::env::current_exe().unwrap().with_file_name("libheap_plugin.so");
+    CString::new(path.into_os_string().into_encoded_bytes()).unwrap()
+}
+
+#[test]
+fn a_library_can_be_unloaded_while_its_helper_runs_and_threads_have_its_caches() {
+    isolated().run(|| {
+        let use_and_unload = || {
+            // SAFETY: the names are C strings, and the function has this type.
+            unsafe {
+                let library = libc::dlopen(plugin_path().as_ptr(), libc::RTLD_NOW);
+                assert!(!library.is_null());
+                let churn: extern "C" fn(usize) =
+                    std::mem::transmute(libc::dlsym(library, c"churn".as_ptr()));
+                churn(64 * MIB);
+                assert_eq!(libc::dlclose(library), 0);
+            }
+        };
+        for _ in 0..2 {
+            thread::spawn(use_and_unload).join().unwrap();
+            assert!(resident() > 60 * MIB);
+            eventually("the library's memory is back", || resident() < 24 * MIB);
+        }
+    });
+}
+
+/// The calls in the manual's table for a sandbox.
+fn documented_calls() -> Vec<libc::c_long> {
+    let line =
+        include_str!("../../docs/heap.md").lines().find(|line| line.starts_with("| with the helper off"));
+    let number = |name| match name {
+        "mmap" => libc::SYS_mmap,
+        "munmap" => libc::SYS_munmap,
+        "mremap" => libc::SYS_mremap,
+        "madvise" => libc::SYS_madvise,
+        "mprotect" => libc::SYS_mprotect,
+        "membarrier" => libc::SYS_membarrier,
+        "futex" => libc::SYS_futex,
+        "clock_gettime" => libc::SYS_clock_gettime,
+        "getcpu" => libc::SYS_getcpu,
+        "mbind" => libc::SYS_mbind,
+        "get_mempolicy" => libc::SYS_get_mempolicy,
+        _ => panic!("{name} is no memory call"),
+    };
+    line.unwrap().split('`').skip(1).step_by(2).map(number).collect()
+}
+
+#[test]
+fn with_the_helper_off_the_heap_makes_only_the_documented_calls() {
+    for (pages, limit) in [("thp", ""), ("thp", "40M"), ("2m", ""), ("small", "")] {
+        let case = isolated().env("MEGABLOCK_BACKGROUND", "0").env("MEGABLOCK_PAGES", pages);
+        case.env("MEGABLOCK_LIMIT", limit).run(|| {
+            let confined = || {
+                allow_these(&[documented_calls(), vec![libc::SYS_exit_group]].concat());
+                let start = Instant::now();
+                // That is long enough for ticks, splits and anything that is read once a second.
+                while start.elapsed() < Duration::from_millis(2500) {
+                    let mut held = (survivors(KIB, 48 * MIB, 50), barely_used(MIB), vec![0u8; 30 * MIB]);
+                    (20..26).for_each(|shift| held.1.resize(1 << shift, 1));
+                    assert!(black_box(&mut held.2).try_reserve(1 << 46).is_err());
+                }
+                megablock::trim_splitting_hugepages();
+            };
+            let status = forked(confined);
+            assert!(status.success(), "{status}");
+        });
+    }
+}
+
+#[test]
+fn allocation_is_no_cancellation_point() {
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    }
+    isolated().run(|| {
+        let cancelled = || {
+            // SAFETY: no cancellation point follows, unless the heap is one.
+            unsafe { libc::pthread_cancel(libc::pthread_self()) };
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(1200) {
+                drop((objects(1000, 32 * MIB), vec![0u8; 9 * MIB], objects(300 * KIB, 32 * MIB)));
+                megablock::trim_splitting_hugepages();
+            }
+            // SAFETY: the output may be null.
+            unsafe { pthread_setcancelstate(DISABLE, std::ptr::null_mut()) };
+        };
+        thread::spawn(cancelled).join().unwrap();
+    });
+}
+
+#[test]
+fn requests_that_can_never_be_met_release_and_unmap_nothing() {
+    let case = isolated().env("MEGABLOCK_BACKGROUND", "0").env("MALLOC_ARENA_MAX", "1");
+    case.before_start(|| set_limit(libc::RLIMIT_AS, GIB)).run(|| {
+        let mut buffers = objects(4 * MIB, 200 * MIB);
+        buffers.iter_mut().step_by(2).for_each(|buffer| *buffer = Box::default());
+        let mut grown = vec![1u8; 20 * MIB];
+        let (mapped, before) = (mappings().len(), resident());
+        for size in [2 * GIB, 1 << 46] {
+            assert!(
+                black_box(&mut Vec::<u8>::new()).try_reserve(size).is_err()
+                    && grown.try_reserve(size).is_err()
+            );
+        }
+        assert!(resident() + MIB > before && mappings().len() <= mapped + 1);
+    });
+}
+
+#[test]
+fn more_reserved_addresses_than_the_machine_has_memory_do_not_make_fork_fail() {
+    isolated().run(|| {
+        let figure = |key| -> usize {
+            let text = std::fs::read_to_string("/proc/meminfo").unwrap();
+            text.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
+        let count = (figure("MemTotal:") + figure("SwapTotal:")) * KIB / (256 * MIB) * 3 / 2;
+        let reserve =
+            |_| Some(Vec::<u8>::new()).and_then(|mut one| one.try_reserve(256 * MIB).ok().map(|()| one));
+        // Under strict overcommit the kernel stops this early.
+        drop(black_box((0..count).map_while(reserve).collect::<Vec<_>>()));
+        assert!(forked(|| ()).success());
+    });
+}
