@@ -39,6 +39,8 @@ pub(crate) const RESIDENT_STEP_DIVISOR: usize = 64;
 /// small pages for the second figure, and the scavenger collapses it.
 pub(crate) const SLOW_FAULT_US: u64 = 1000;
 pub(crate) const STALL_PAUSE_MS: u64 = 2000;
+/// A thread leaves collapses to the scavenger once others have run for this long, and a quarter as long as it.
+pub(crate) const BUSY_THREADS_US: u64 = 5000;
 /// Spans get hugepages of their own only where those are no larger than this.
 pub(crate) const MAX_GRANULE_APART: usize = 2 * MIB;
 /// Hugepages that were split are collapsed as they go back into dense use, up to this much of one
@@ -225,12 +227,10 @@ pub(crate) const ARENA_PROBES: usize = 8;
 /// the clock once in this many requests.
 pub(crate) const QUIET_MS: u64 = 30;
 pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
-/// Rather than grow the heap, a thread also moves to a busy arena that has this much free and at most
-/// this many threads. It does so this often, and once more for each time that it grows the heap, so not
-/// in a steady state.
+/// Rather than grow the heap, a thread also takes from a busy arena that has this much free. It takes
+/// at most the second figure in its life, which helps short-lived threads and ends in a steady state.
 pub(crate) const WORTH_INTRUDING: usize = MIB;
-pub(crate) const MAX_HOSTS: usize = 2;
-pub(crate) const MAX_INTRUSIONS: u32 = 64;
+pub(crate) const MAX_INTRUSION: usize = 4 * MIB;
 /// The most deferred frees that one call finishes for other threads.
 pub(crate) const DEFERRED_PER_LOCK: usize = 256;
 

@@ -15,8 +15,8 @@ use crate::mblock::{Home, Node};
 use crate::meta::{Link, Slot, U32, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_HOSTS,
-    MAX_INTRUSIONS, QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_INTRUSION,
+    QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
 };
 
 /// CPUs are told apart modulo this.
@@ -94,8 +94,8 @@ pub(super) struct Binding {
     collisions: U32,
     bytes_taken: Word,
     requests: U32,
-    /// Moves into arenas that other threads were using, less the times that the heap had to grow.
-    intrusions: U32,
+    /// The bytes that it has taken from arenas that other threads were using.
+    intruded: Word,
     /// Where the next search starts.
     cursor: Word,
     /// The thread's objects that outgrow their class, and those that reuse sparse memory.
@@ -105,15 +105,15 @@ pub(super) struct Binding {
 
 impl Binding {
     pub fn new() -> Self {
-        let ([collisions, requests, intrusions], [bytes_taken, cursor], [regrowths, reuses]) =
+        let ([collisions, requests], [bytes_taken, intruded, cursor], [regrowths, reuses]) =
             Default::default();
-        Self { arena: Link::new(), collisions, bytes_taken, requests, intrusions, cursor, regrowths, reuses }
+        Self { arena: Link::new(), collisions, bytes_taken, requests, intruded, cursor, regrowths, reuses }
     }
 
     /// For a thread that exits.
     pub fn end(&self) {
         self.leave();
-        self.intrusions.set(0);
+        self.intruded.set(0);
     }
 
     fn leave(&self) {
@@ -237,35 +237,34 @@ impl Client<'_> {
         if served.is_some() || self.arenas.count.get() == 1 {
             served
         } else {
-            self.serve_quietly(&mut attempt)
+            self.serve_quietly(bytes, &mut attempt)
         }
     }
 
     #[inline(never)]
-    fn serve_quietly<R>(self, attempt: &mut dyn FnMut(&mut LockedArena<'_>) -> Option<R>) -> Option<R> {
+    fn serve_quietly<R>(
+        self,
+        bytes: usize,
+        attempt: &mut dyn FnMut(&mut LockedArena<'_>) -> Option<R>,
+    ) -> Option<R> {
         let now_ms = self.arenas.shared.kernel.now_ms();
         let is_quiet = |arena: &&Arena| {
             arena.users.get() == 0
                 || arena.last_user.get() == self.binding.id()
                 || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS
         };
-        let (intrusions, mut is_intruding) = (&self.binding.intrusions, false);
-        let served = self.others().find_map(|arena| {
-            is_intruding = !is_quiet(&arena);
-            let may_try = !is_intruding
-                || (intrusions.get() < MAX_INTRUSIONS
-                    && arena.has_room.get()
-                    && arena.users.get() <= MAX_HOSTS);
+        let intruded = &self.binding.intruded;
+        self.others().find_map(|arena| {
+            let is_quiet = is_quiet(&arena);
+            let may_try = is_quiet || (intruded.get() < MAX_INTRUSION && arena.has_room.get());
             let served = attempt(&mut may_try.then(|| arena.try_lock(Wait::Never))??)?;
-            self.note_served(self.binding.move_to(arena));
+            if is_quiet {
+                self.note_served(self.binding.move_to(arena));
+            } else {
+                intruded.set(intruded.get() + bytes);
+            }
             Some(served)
-        });
-        intrusions.set(if served.is_some() {
-            intrusions.get() + u32::from(is_intruding)
-        } else {
-            intrusions.get().saturating_sub(1)
-        });
-        served
+        })
     }
 
     #[inline]

@@ -115,6 +115,12 @@ impl Shared {
         }
     }
 
+    /// After growth: calls for the scavenger if threads may have left collapses to it.
+    pub fn notice_collapses_left(&self) {
+        let is_left = self.mblocks.stalls().has_busy_threads.get();
+        self.pacer.notice_if(is_left && self.mblocks.total(|hints| hints.split.get()) > 0);
+    }
+
     pub fn change_cache_capacity(&self, bytes: isize) {
         self.gauges.cache_capacity.add(bytes);
         self.pacer.notice_if(bytes > 0 && self.gauges.cache_capacity.get() > WORTH_SWEEPING);

@@ -7,22 +7,27 @@
 
 use crate::meta::{Flag, U64};
 use crate::sys::Kernel;
-use crate::tuning::{SLOW_FAULT_US, STALL_PAUSE_MS};
+use crate::tuning::{BUSY_THREADS_US, SLOW_FAULT_US, STALL_PAUSE_MS};
 
 #[derive(Default)]
 pub(crate) struct Stalls {
     /// Whether there is a thread to which collapses can be left.
     pub is_watching: Flag,
-    /// Whether the program has had two threads at once.
-    pub is_threaded: Flag,
+    /// Set once other threads of the program have been found to keep CPUs busy.
+    pub has_busy_threads: Flag,
     /// One more than the kernel's count after the last slow fault, or zero.
     count: U64,
     avoid_until_ms: U64,
 }
 
 impl Stalls {
+    /// Whether one of the program's threads may collapse a hugepage itself.
     pub fn may_collapse(&self, kernel: &dyn Kernel) -> bool {
-        !(self.is_watching.get() && (self.is_threaded.get() || self.is_avoiding(kernel)))
+        if self.is_watching.get() && !self.has_busy_threads.get() {
+            let (own_us, others_us) = kernel.cpu_time_us();
+            (others_us > BUSY_THREADS_US + own_us / 4).then(|| self.has_busy_threads.set(true));
+        }
+        !(self.is_watching.get() && (self.has_busy_threads.get() || self.is_avoiding(kernel)))
     }
 
     /// Whether the program's threads should not fault THPs in.

@@ -165,6 +165,9 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The node that the calling thread should get memory from.
     fn current_node(&self) -> u32;
 
+    /// How long the calling thread has run, and how long all others of the process have.
+    fn cpu_time_us(&self) -> (u64, u64);
+
     /// A cheap, coarse and monotonic clock.
     fn now_ms(&self) -> u64;
 

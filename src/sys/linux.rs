@@ -279,6 +279,10 @@ unsafe impl Kernel for Linux {
         self.topology.current_node()
     }
 
+    fn cpu_time_us(&self) -> (u64, u64) {
+        thread::cpu_time_us()
+    }
+
     fn now_ms(&self) -> u64 {
         thread::now_ms()
     }

@@ -37,6 +37,7 @@ pub(crate) struct Machine {
     pub refuses_discard: bool,
     pub current_node: u32,
     pub current_cpu: usize,
+    pub others_cpu_us: u64,
     pub is_background_thread: bool,
     /// How long a THP fault takes, whether it has to compact memory, and how many have had to.
     pub fault_us: u64,
@@ -47,6 +48,7 @@ pub(crate) struct Machine {
     pub cost_ms: u64,
     pub discards: usize,
     pub splits: usize,
+    pub collapses: usize,
     pub measurements: usize,
     pub fences: usize,
 }
@@ -73,6 +75,7 @@ impl Machine {
             refuses_discard: false,
             current_node,
             current_cpu: 0,
+            others_cpu_us: 0,
             is_background_thread: false,
             fault_us: 0,
             is_fragmented: false,
@@ -81,6 +84,7 @@ impl Machine {
             cost_ms: 0,
             discards: 0,
             splits: 0,
+            collapses: 0,
             measurements: 0,
             fences: 0,
         }
@@ -151,7 +155,7 @@ impl Machine {
     }
 
     pub(super) fn collapse(&mut self, extent: Extent) {
-        self.now_ms += self.cost_ms;
+        (self.now_ms, self.collapses) = (self.now_ms + self.cost_ms, self.collapses + 1);
         self.huge.extend(self.hugepages(extent).filter(|hugepage| self.advised.contains(hugepage)));
     }
 

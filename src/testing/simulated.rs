@@ -74,7 +74,7 @@ impl Simulated {
     /// Changes one thing about the machine, as the script says.
     pub(super) fn disturb(&self, script: &mut Script<'_>) {
         let machine = &mut *self.machine();
-        match script.below(12) {
+        match script.below(13) {
             0 => machine.failures = script.below(1 << 16) as u64,
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
@@ -87,6 +87,7 @@ impl Simulated {
                     script.pick(&[(0, false), (5000, false), (5000, true)])
             }
             8 => machine.is_background_thread = script.below(3) == 0,
+            9 => machine.others_cpu_us = script.pick(&[0, 0, 1_000_000]),
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
@@ -350,6 +351,10 @@ unsafe impl Kernel for Simulated {
             return node;
         }
         self.machine().current_node
+    }
+
+    fn cpu_time_us(&self) -> (u64, u64) {
+        (0, self.call().others_cpu_us)
     }
 
     fn now_ms(&self) -> u64 {

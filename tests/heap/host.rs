@@ -47,6 +47,7 @@ fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_
     }
     isolated().run(|| {
         let (mut held, plugin) = (objects(64 * MIB, 64 * MIB), plugin_path());
+        eventually("no helper runs", || !has_helper_thread());
         let loader = thread::spawn(move || {
             while !IS_INSIDE.load(Relaxed) {
                 thread::yield_now();

@@ -64,12 +64,7 @@ impl CacheRegistry {
                 .place(|| ThreadCache::new(self.arenas, self.large, self.in_use))
                 .inspect(|cache| self.all.push(cache))
         };
-        let cache = reused.or_else(create)?;
-        self.owners.add(1);
-        if self.owners.get() > 1 {
-            self.arenas.shared.mblocks.stalls().is_threaded.set_if_changed(true);
-        }
-        Some(cache)
+        reused.or_else(create).inspect(|_| self.owners.add(1))
     }
 
     /// Empties a cache, or leaves that to a sweep, and keeps it for another thread.

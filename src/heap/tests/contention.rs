@@ -88,7 +88,7 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
             };
             (0..turns * count).map(turn).sum()
         };
-        run(3 * TURNS);
+        run(if load.burst < 100 { 20 } else { 3 } * TURNS);
         let lines = Rc::new(RefCell::new(Lines::default()));
         let (noted, current) = (Rc::clone(&lines), Rc::clone(&writer));
         let observer = move |event| {

@@ -190,6 +190,17 @@ fn faults_that_compact_memory_are_left_to_the_scavenger_and_merely_slow_ones_are
 }
 
 #[test]
+fn beside_busy_threads_only_the_scavenger_collapses() {
+    with_thread(|kernel, heap, thread| {
+        kernel.machine().others_cpu_us = 1_000_000;
+        [4 * KIB, MBLOCK].into_iter().for_each(|size| _ = filled(thread, size, 10 * MBLOCK / size));
+        assert!(kernel.machine().collapses == 0 && heap.shared.pacer.has_work());
+        wait(kernel, heap, 4000);
+        assert!(charged(kernel).1 >= 18, "{:?}", charged(kernel));
+    });
+}
+
+#[test]
 fn a_background_thread_stays_out_of_the_kernel_unless_the_heap_must_grow() {
     with_thread(|kernel, _, thread| {
         kernel.machine().is_background_thread = true;
