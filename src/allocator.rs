@@ -58,7 +58,8 @@ impl Megablock {
     ///
     /// The thread lives only while there is something to release or to collapse. Without it, that
     /// happens during calls that miss their thread's cache, so a program that goes idle should call
-    /// [`trim_splitting_hugepages`].
+    /// [`trim_splitting_hugepages`]. The heap then makes only memory calls, as a sandbox wants, and so
+    /// cannot measure untouched capacity.
     #[must_use]
     pub const fn background(self, background: bool) -> Self {
         Self(Settings { background, ..self.0 })

@@ -25,13 +25,13 @@
 // The layers. Each uses only those above it.
 //
 //   tuning      the tunables of `mblock` and `heap`, with their reasons
-//   sys, sync   system calls and kernel facts; the loom switch and a futex lock
+//   sys, sync   system calls and kernel facts; the loom switch and futex locks
 //   meta        the allocator's own records and lists
 //   mblock      address space, the state of each hugepage, free lists for each node, release
 //   heap        size classes, spans, thread caches, large objects, scavenging
 //   settings    the builder's values and the environment
 //   stats       the figures, and how they print
-//   process     the one heap of the process: threads, fork, the helper thread
+//   process     the one heap of the process: loading, threads, fork, the helper thread
 //   allocator   the public functions
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
 //   storage     direct file I/O; whether a path has a direct route to a GPU

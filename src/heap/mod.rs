@@ -17,7 +17,7 @@
 //! | `page_map` | from an address to its chunk, its object's size and its node |
 //! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
 //! | `depot` | passes large objects from the threads that free them to those that want them |
-//! | `arena`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
+//! | `arena`, `backoff`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
 //! | `collapse` | moves a dense hugepage back onto a THP |
 //! | `large` | large objects, and the forecast of how much of each will be touched |
 //! | `cache` | thread caches, and their registry |

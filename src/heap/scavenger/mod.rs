@@ -226,7 +226,7 @@ impl Scavenger {
 
     fn sweep_caches(&self, state: &mut State, noticed: bool, is_holding_much: bool) {
         let (shared, gauges) = (self.shared, &self.shared.gauges);
-        if noticed {
+        if noticed || gauges.is_compacting.get() {
             let (dirty, used, bypassed) =
                 (gauges.dirty.get(), shared.footprint().used, gauges.bypassed.get());
             let compacts =

@@ -135,8 +135,16 @@ impl Contender {
         self.needs_pool.then_some(5).or(of_service).map(Duration::from_millis)
     }
 
-    pub fn run(&self, binaries: &Path, workload: &Workload) -> Result<Sample, Box<dyn Error>> {
-        let (name, spawned) = (workload.name, self.command(binaries, workload).spawn());
+    pub fn run(
+        &self,
+        binaries: &Path,
+        workload: &Workload,
+        threads: Option<usize>,
+    ) -> Result<Sample, Box<dyn Error>> {
+        let (name, spawned) = (
+            workload.name,
+            self.command(binaries, workload).args(threads.map(|count| count.to_string())).spawn(),
+        );
         let mut child = spawned.map_err(|error| format!("cannot start {}: {error}", self.name))?;
         let (process, mut watched) = (child.id().to_string(), Vec::new());
         let mut lacks_thread = self.wants_background_thread(workload);

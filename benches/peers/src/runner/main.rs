@@ -9,12 +9,12 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use contenders::{Contender, Sample};
-use megablock_peers::workloads::{self, Workload};
+use megablock_peers::workloads::{self, Measure, Workload};
 
 /// Compares megablock with other allocators. Run it on an otherwise idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Workloads to run, or groups of them: timed, footprints, latencies, services, faults [default: all]
+    /// Workloads to run, or groups of them: timed, footprints, latencies, services, faults, idle, scaling [default: all]
     workloads: Vec<String>,
     /// Allocators to run, separated by commas. megablock-2m and megablock-1g run only when named,
     /// since they need a hugetlb pool
@@ -37,6 +37,8 @@ struct Options {
 /// One workload's best figures, for each contender.
 struct Row {
     workload: &'static Workload,
+    /// Only for workloads that scale.
+    threads: Option<usize>,
     best: Vec<Sample>,
 }
 
@@ -67,6 +69,13 @@ fn expand_groups(names: &[String]) -> Vec<String> {
     names.iter().flat_map(expand).collect()
 }
 
+/// 1, 2, 4 and so on, and the number of cores.
+fn thread_counts(workload: &Workload) -> Vec<Option<usize>> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let counts = (0..).map(|shift| 1 << shift).take_while(|&count| count < cores).chain([cores]);
+    if workload.measure == Measure::Scaling { counts.map(Some).collect() } else { vec![None] }
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
     let other = options.other.as_deref().map(Contender::other).transpose()?;
@@ -78,9 +87,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
     }
     let mut rows = Vec::new();
-    for workload in workloads {
+    for (workload, threads) in
+        workloads.into_iter().flat_map(|one| thread_counts(one).into_iter().map(move |count| (one, count)))
+    {
         eprintln!("running {}", workload.name);
-        let run = |contender: &&Contender| contender.run(&binaries, workload);
+        let run = |contender: &&Contender| contender.run(&binaries, workload, threads);
         let mut best = contenders.iter().map(run).collect::<Result<Vec<_>, _>>()?;
         let mut is_consistent = best.iter().all(|sample| sample.checksum == best[0].checksum);
         for round in 1..if workload.measure.is_repeated() { options.runs as usize } else { 1 } {
@@ -94,7 +105,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if workload.measure.has_checksum() && !is_consistent {
             return Err(format!("{} gave different results on different allocators", workload.name).into());
         }
-        rows.push(Row { workload, best });
+        rows.push(Row { workload, threads, best });
     }
     tables::print(&contenders, &rows);
     options.chart.map_or(Ok(()), |file| Ok(std::fs::write(file, chart::draw(&contenders, &rows)?)?))

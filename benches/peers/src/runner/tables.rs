@@ -36,7 +36,8 @@ fn table(
     line("---", contenders, |_| "--:".into());
     for row in rows {
         let figure = |index: usize| figure(&row.best[index]);
-        line(row.workload.name, contenders, |index| {
+        let threads = row.threads.map_or(String::new(), |count| format!(" on {count}"));
+        line(&format!("{}{threads}", row.workload.name), contenders, |index| {
             format!("{:.*}", usize::from(figure(index) < 100.0), figure(index))
         });
     }
@@ -118,5 +119,15 @@ pub fn print(contenders: &[&Contender], rows: &[Row]) {
     );
     table("p99.9, ns", contenders, &latencies, |sample| sample.checksum as f64, &[]);
     print_services(contenders, &services);
+    table(
+        "Idle, µs of CPU a second",
+        contenders,
+        &measuring(rows, Measure::Idle),
+        |sample| sample.checksum as f64,
+        &[],
+    );
+    let scaling = measuring(rows, Measure::Scaling);
+    table("Scaling, ms", contenders, &scaling, |sample| sample.nanos as f64 / 1e6, baselines);
+    table("Scaling, peak MiB", contenders, &scaling, |sample| sample.peak as f64 / MIB, baselines);
     table("Minor faults in a round", contenders, &faults, |sample| sample.checksum as f64, &[]);
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::size;
 
 /// Replaces buffers at random, and writes to each of their pages. One in eight starts zeroed.
-fn replace_buffers(live: usize, times: usize, shifts: Range<u32>) -> u64 {
+pub(super) fn replace_buffers(live: usize, times: usize, shifts: Range<u32>) -> u64 {
     let (mut buffers, mut random) = (vec![Vec::new(); live], Rng::with_seed(5));
     let replace = |round: usize| {
         let len = size(&mut random, shifts.clone());

@@ -4,9 +4,11 @@
 mod buffers;
 mod faults;
 mod footprint;
+mod idle;
 mod latency;
 mod objects;
 mod programs;
+mod scaling;
 mod services;
 mod shuffled;
 mod threads;
@@ -25,6 +27,10 @@ pub enum Measure {
     Service,
     /// Minor page faults in a round, which the workload returns in place of a checksum.
     Faults,
+    /// Time and peak memory with 1, 2, 4 and more threads, up to one for each core.
+    Scaling,
+    /// Microseconds of CPU time in an idle second, which the workload returns in place of a checksum.
+    Idle,
 }
 
 impl Measure {
@@ -36,16 +42,18 @@ impl Measure {
             Self::Latency => "latencies",
             Self::Service => "services",
             Self::Faults => "faults",
+            Self::Scaling => "scaling",
+            Self::Idle => "idle",
         }
     }
 
     pub fn has_checksum(self) -> bool {
-        !matches!(self, Self::Latency | Self::Faults)
+        !matches!(self, Self::Latency | Self::Faults | Self::Idle)
     }
 
     /// Only times vary enough to need several runs.
     pub fn is_repeated(self) -> bool {
-        matches!(self, Self::Time | Self::Latency)
+        matches!(self, Self::Time | Self::Latency | Self::Scaling)
     }
 }
 
@@ -65,6 +73,10 @@ const fn footprint(name: &'static str, run: fn() -> u64) -> Workload {
 
 const fn service(name: &'static str, run: fn() -> u64) -> Workload {
     Workload { name, measure: Measure::Service, run }
+}
+
+const fn scaled(name: &'static str, run: fn() -> u64) -> Workload {
+    Workload { name, measure: Measure::Scaling, run }
 }
 
 pub const ALL: &[Workload] = &[
@@ -95,6 +107,13 @@ pub const ALL: &[Workload] = &[
     service("idle-connections", services::idle_connections),
     service("presized-maps", services::presized_maps),
     Workload { name: "rounds", measure: Measure::Faults, run: faults::rounds },
+    Workload { name: "sleepers", measure: Measure::Idle, run: idle::sleepers },
+    scaled("own-objects", scaling::own_objects),
+    scaled("own-buffers", scaling::own_buffers),
+    scaled("ring-objects", scaling::handed_objects),
+    scaled("ring-buffers", scaling::handed_buffers),
+    scaled("heirs", scaling::inherit),
+    scaled("regexes", scaling::regex),
 ];
 
 /// A size from `1 << shifts.start` to `1 << shifts.end`, each doubling as likely as any other.

@@ -43,6 +43,10 @@ pub fn syntax_trees() -> u64 {
 
 /// Four threads compile regular expressions, keep the recent ones, and search with them.
 pub fn regex_threads() -> u64 {
+    regex_on(4)
+}
+
+pub(super) fn regex_on(threads: usize) -> u64 {
     let worker = |seed| {
         let (mut random, mut recent) = (Rng::with_seed(seed), vec![None; 40]);
         let search = |round: usize| {
@@ -55,6 +59,6 @@ pub fn regex_threads() -> u64 {
         };
         (0..200).map(search).sum::<u64>()
     };
-    let workers: Vec<_> = (0..4).map(|seed| thread::spawn(move || worker(seed))).collect();
+    let workers: Vec<_> = (0..threads as u64).map(|seed| thread::spawn(move || worker(seed))).collect();
     workers.into_iter().map(|worker| worker.join().unwrap()).sum()
 }
