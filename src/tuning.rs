@@ -39,8 +39,9 @@ pub(crate) const RESIDENT_STEP_DIVISOR: usize = 64;
 /// small pages for the second figure, and the scavenger collapses it.
 pub(crate) const SLOW_FAULT_US: u64 = 1000;
 pub(crate) const STALL_PAUSE_MS: u64 = 2000;
-/// A thread leaves collapses to the scavenger once others have run for this long, and a quarter as long as it.
-pub(crate) const BUSY_THREADS_US: u64 = 5000;
+/// Threads leave collapses to the scavenger for as long, once others have run for this long and for a
+/// quarter of the time.
+pub(crate) const BUSY_THREADS_US: u64 = 2000;
 /// Spans get hugepages of their own only where those are no larger than this.
 pub(crate) const MAX_GRANULE_APART: usize = 2 * MIB;
 /// Hugepages that were split are collapsed as they go back into dense use, up to this much of one

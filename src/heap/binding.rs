@@ -273,7 +273,9 @@ impl Client<'_> {
         self.binding.requests.set(requests.wrapping_add(1));
         arena.last_user.set(self.binding.id());
         if requests.is_multiple_of(REQUESTS_PER_CLOCK) {
-            arena.last_used_ms.set(self.arenas.shared.kernel.now_ms());
+            let now_ms = self.arenas.shared.kernel.now_ms();
+            arena.last_used_ms.set(now_ms);
+            self.arenas.shared.note_time(now_ms);
         }
     }
 }

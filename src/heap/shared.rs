@@ -4,7 +4,7 @@
 use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
 use crate::mblock::{MBlocks, Run};
-use crate::meta::{Flag, Gauge, MBLOCK, Word};
+use crate::meta::{Flag, Gauge, MBLOCK, U64, Word};
 use crate::sys::{Backing, Kernel};
 use crate::tuning::{WORTH_RELEASING, WORTH_SWEEPING};
 
@@ -31,6 +31,8 @@ pub(super) struct Gauges {
     /// How much more each arena and page heap may have free before the limit needs a check.
     pub tolerance: Word,
     pub has_limit: Flag,
+    /// With a limit: when a check is due even if nothing has changed, since the limit may have.
+    pub check_due_ms: U64,
     /// Whether frees should bypass the thread caches for a while.
     pub is_compacting: Flag,
 }
@@ -115,9 +117,17 @@ impl Shared {
         }
     }
 
+    /// A busy thread has read the clock.
+    #[inline]
+    pub fn note_time(&self, now_ms: u64) {
+        if now_ms >= self.gauges.check_due_ms.get() {
+            self.note_change();
+        }
+    }
+
     /// After growth: calls for the scavenger if threads may have left collapses to it.
     pub fn notice_collapses_left(&self) {
-        let is_left = self.mblocks.stalls().has_busy_threads.get();
+        let is_left = self.mblocks.stalls().has_busy_threads(self.kernel);
         self.pacer.notice_if(is_left && self.mblocks.total(|hints| hints.split.get()) > 0);
     }
 

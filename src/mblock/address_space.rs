@@ -93,6 +93,9 @@ impl AddressSpace {
         let before =
             if let Starter::InUse(starter) = self.starter { starter } else { Run::new(run.start, 0) };
         if starting && before.end() == run.start {
+            if before.len > 0 && before.len < STARTER / MBLOCK {
+                self.context.shared.stalls.look_at_threads(kernel);
+            }
             self.starter = Starter::InUse(Run::between(before.start, run.end()));
         } else if self.context.backing == Backing::Thp {
             self.end_starter(placement);

@@ -13,8 +13,10 @@ use crate::tuning::{BUSY_THREADS_US, SLOW_FAULT_US, STALL_PAUSE_MS};
 pub(crate) struct Stalls {
     /// Whether there is a thread to which collapses can be left.
     pub is_watching: Flag,
-    /// Set once other threads of the program have been found to keep CPUs busy.
-    pub has_busy_threads: Flag,
+    /// How long threads other than the asking one had run at the last look, and when that was.
+    others_us: U64,
+    looked_ms: U64,
+    busy_until_ms: U64,
     /// One more than the kernel's count after the last slow fault, or zero.
     count: U64,
     avoid_until_ms: U64,
@@ -23,11 +25,32 @@ pub(crate) struct Stalls {
 impl Stalls {
     /// Whether one of the program's threads may collapse a hugepage itself.
     pub fn may_collapse(&self, kernel: &dyn Kernel) -> bool {
-        if self.is_watching.get() && !self.has_busy_threads.get() {
-            let (own_us, others_us) = kernel.cpu_time_us();
-            (others_us > BUSY_THREADS_US + own_us / 4).then(|| self.has_busy_threads.set(true));
+        if !self.is_watching.get() {
+            return true;
         }
-        !(self.is_watching.get() && (self.has_busy_threads.get() || self.is_avoiding(kernel)))
+        if !self.has_busy_threads(kernel) {
+            // Another thread's view of "others" differs as much, and two threads that grow the heap count too.
+            let before = (self.others_us.get(), self.looked_ms.get());
+            self.look_at_threads(kernel);
+            let elapsed_us =
+                if before.1 == 0 { 0 } else { (self.looked_ms.get().saturating_sub(before.1)) * 1000 };
+            if self.others_us.get().abs_diff(before.0) > BUSY_THREADS_US + elapsed_us / 4 {
+                self.busy_until_ms.set(self.looked_ms.get() + STALL_PAUSE_MS);
+            }
+        }
+        !(self.has_busy_threads(kernel) || self.is_avoiding(kernel) || kernel.is_background_thread())
+    }
+
+    /// `may_collapse` judges other threads by how long they have run since this.
+    pub(super) fn look_at_threads(&self, kernel: &dyn Kernel) {
+        if self.is_watching.get() {
+            self.others_us.set(kernel.others_cpu_us());
+            self.looked_ms.set(kernel.now_ms());
+        }
+    }
+
+    pub fn has_busy_threads(&self, kernel: &dyn Kernel) -> bool {
+        kernel.now_ms() < self.busy_until_ms.get()
     }
 
     /// Whether the program's threads should not fault THPs in.

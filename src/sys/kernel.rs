@@ -165,8 +165,8 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The node that the calling thread should get memory from.
     fn current_node(&self) -> u32;
 
-    /// How long the calling thread has run, and how long all others of the process have.
-    fn cpu_time_us(&self) -> (u64, u64);
+    /// How long the threads of the process other than the calling one have run.
+    fn others_cpu_us(&self) -> u64;
 
     /// A cheap, coarse and monotonic clock.
     fn now_ms(&self) -> u64;

@@ -279,8 +279,8 @@ unsafe impl Kernel for Linux {
         self.topology.current_node()
     }
 
-    fn cpu_time_us(&self) -> (u64, u64) {
-        thread::cpu_time_us()
+    fn others_cpu_us(&self) -> u64 {
+        thread::others_cpu_us()
     }
 
     fn now_ms(&self) -> u64 {

@@ -58,11 +58,11 @@ pub(super) fn now_us() -> u64 {
     read_clock_us(libc::CLOCK_MONOTONIC)
 }
 
-/// How long the calling thread has run, and how long all others of the process have.
-pub(super) fn cpu_time_us() -> (u64, u64) {
+/// How long the threads of the process other than the calling one have run.
+pub(super) fn others_cpu_us() -> u64 {
     let [all, own] =
         preserving(|| [libc::CLOCK_PROCESS_CPUTIME_ID, libc::CLOCK_THREAD_CPUTIME_ID].map(read_clock_us)).0;
-    (own, all.saturating_sub(own))
+    all.saturating_sub(own)
 }
 
 pub(super) fn current_cpu() -> Option<usize> {

@@ -37,7 +37,8 @@ pub(crate) struct Machine {
     pub refuses_discard: bool,
     pub current_node: u32,
     pub current_cpu: usize,
-    pub others_cpu_us: u64,
+    pub has_busy_threads: bool,
+    pub(super) others_cpu_us: u64,
     pub is_background_thread: bool,
     /// How long a THP fault takes, whether it has to compact memory, and how many have had to.
     pub fault_us: u64,
@@ -75,6 +76,7 @@ impl Machine {
             refuses_discard: false,
             current_node,
             current_cpu: 0,
+            has_busy_threads: false,
             others_cpu_us: 0,
             is_background_thread: false,
             fault_us: 0,

@@ -87,7 +87,7 @@ impl Simulated {
                     script.pick(&[(0, false), (5000, false), (5000, true)])
             }
             8 => machine.is_background_thread = script.below(3) == 0,
-            9 => machine.others_cpu_us = script.pick(&[0, 0, 1_000_000]),
+            9 => machine.has_busy_threads = script.below(3) == 0,
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
@@ -353,8 +353,10 @@ unsafe impl Kernel for Simulated {
         self.machine().current_node
     }
 
-    fn cpu_time_us(&self) -> (u64, u64) {
-        (0, self.call().others_cpu_us)
+    fn others_cpu_us(&self) -> u64 {
+        let machine = &mut *self.call();
+        machine.others_cpu_us += if machine.has_busy_threads { 1_000_000 } else { 0 };
+        machine.others_cpu_us
     }
 
     fn now_ms(&self) -> u64 {

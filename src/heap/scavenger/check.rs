@@ -8,7 +8,7 @@ use crate::heap::shared::Footprint;
 use crate::mblock::PageHeap;
 use crate::meta::MBLOCK;
 use crate::sync::{SlowGuard, Wait};
-use crate::tuning::{ARENAS_PER_SHARD, RELEASE_STALL_MS};
+use crate::tuning::{ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS};
 
 impl Scavenger {
     pub(super) fn check(&self, check: Check, now_ms: u64) {
@@ -43,6 +43,7 @@ impl Scavenger {
             _ => {}
         }
         if self.limit().is_some() || shared.gauges.has_limit.get() {
+            shared.gauges.check_due_ms.set_if_changed(now_ms + LIMIT_REFRESH_MS);
             self.share_out_room(shared.footprint());
         }
     }

@@ -149,6 +149,20 @@ fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
 }
 
 #[test]
+fn a_steady_load_notices_a_lower_limit() {
+    with_thread(|kernel, heap, thread| {
+        for limit in [1000 * MBLOCK, 500 * MBLOCK] {
+            kernel.machine().memory_limit = limit;
+            kernel.machine().now_ms += 1000;
+            (0..20).for_each(|step| {
+                free(thread, 40 * KIB + step * 4096, take(thread, 40 * KIB + step * 4096, 1))
+            });
+            assert_eq!(heap.scavenger.limit(), Some(limit / 100 * 90));
+        }
+    });
+}
+
+#[test]
 fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
     with_thread(|kernel, _, thread| {
         kernel.machine().memory_limit = 700 * MBLOCK;

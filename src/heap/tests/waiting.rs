@@ -192,7 +192,7 @@ fn faults_that_compact_memory_are_left_to_the_scavenger_and_merely_slow_ones_are
 #[test]
 fn beside_busy_threads_only_the_scavenger_collapses() {
     with_thread(|kernel, heap, thread| {
-        kernel.machine().others_cpu_us = 1_000_000;
+        kernel.machine().has_busy_threads = true;
         [4 * KIB, MBLOCK].into_iter().for_each(|size| _ = filled(thread, size, 10 * MBLOCK / size));
         assert!(kernel.machine().collapses == 0 && heap.shared.pacer.has_work());
         wait(kernel, heap, 4000);
