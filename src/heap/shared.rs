@@ -3,7 +3,7 @@
 
 use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
-use crate::mblock::{MBlocks, Run};
+use crate::mblock::{MBlocks, PageHeap, Run};
 use crate::meta::{Flag, Gauge, MBLOCK, U64, Word};
 use crate::sys::{Backing, Kernel};
 use crate::tuning::{WORTH_RELEASING, WORTH_SWEEPING};
@@ -115,6 +115,11 @@ impl Shared {
         if self.gauges.has_limit.get() {
             self.pacer.ask_for(Check::Changed);
         }
+    }
+
+    /// Whether a measurement is unlikely to wait in the kernel, or to make another thread wait there.
+    pub fn may_measure(&self) -> bool {
+        !self.kernel.is_background_thread() && !self.mblocks.page_heaps().any(PageHeap::is_remapping)
     }
 
     /// A busy thread has read the clock.

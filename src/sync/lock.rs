@@ -153,6 +153,11 @@ impl<T, const IS_BRIEF: bool> Lock<T, IS_BRIEF> {
         self.raw.lock(wait).then(|| self.guard())
     }
 
+    /// A hint.
+    pub fn is_taken(&self) -> bool {
+        self.raw.state.load(Relaxed) != FREE
+    }
+
     #[inline]
     fn guard(&self) -> LockGuard<'_, T, IS_BRIEF> {
         observe(Event::Locked { is_brief: IS_BRIEF });

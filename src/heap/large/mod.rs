@@ -4,7 +4,7 @@
 //! MBlock layer, and its ends lie in chunks. It is *dense* and lies on hugepages, or *sparse* and lies
 //! on small pages, as the `forecast` for its size says. The `sampler` keeps that up to date.
 //!
-//! A background thread follows the forecast and measures nothing, so that it is seldom in the kernel.
+//! A thread that may not measure, such as a background thread, only follows the forecast.
 #![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
 
 mod contents;
@@ -134,7 +134,7 @@ impl LargeObjects {
         if thp.fits_starter(mblocks) || thp.hints.free_in_reserve.get() >= mblocks {
             return take(request).map(|taken| self.ready(taken, is_zeroed));
         }
-        if shared.kernel.is_background_thread() {
+        if !shared.may_measure() {
             let is_dense = history.outlook() == Outlook::Dense && bytes <= shared.gauges.headroom.get();
             let taken = take(if is_dense { request } else { sparse(request) })?;
             return Some(if is_dense {
@@ -179,7 +179,7 @@ impl LargeObjects {
     /// Whether the budget allows a system call. If so, it is charged with that.
     fn may_call(&self) -> bool {
         let (forecast, now_ms) = (self.sampler.forecast, self.shared.kernel.now_ms());
-        let may_call = forecast.has_budget(now_ms) && !self.shared.kernel.is_background_thread();
+        let may_call = forecast.has_budget(now_ms) && self.shared.may_measure();
         may_call.then(|| forecast.spend(1, now_ms)).is_some()
     }
 
@@ -223,7 +223,7 @@ impl LargeObjects {
         self.sampler.forecast.note_stale(stale / BLOCK, now_ms);
         // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
         let is_due = history.has_expired(now_ms) || stale * 100 >= bytes * SPARSE_PERCENT;
-        if (is_due && !self.shared.kernel.is_background_thread()) || (is_zeroed && self.may_call()) {
+        if (is_due && self.shared.may_measure()) || (is_zeroed && self.may_call()) {
             self.sampler.forecast.spend(SAMPLES, now_ms);
             self.sampler.refresh(history, is_zeroed);
             self.sampler.add(history, object, false);

@@ -135,7 +135,7 @@ impl Sampler {
 
     #[cold]
     fn retire_sample(&self, object: Blocks, sample: &Sample, history: &History, is_zeroed: bool) {
-        if self.shared.kernel.is_background_thread() {
+        if !self.shared.may_measure() {
             return sample.retire();
         }
         if sample.is_unsettled() {

@@ -158,6 +158,11 @@ impl PageHeap {
         }
     }
 
+    /// Whether a thread may be changing the mappings, and so hold the kernel's lock on them. A hint.
+    pub fn is_remapping(&self) -> bool {
+        self.space.is_taken()
+    }
+
     /// Sleeps for a moment, or until both locks have been free.
     pub(super) fn wait_a_moment(&self) {
         drop(self.space.try_lock(Wait::Ms(RETRY_MS)));
