@@ -242,5 +242,7 @@ pub(crate) const SPAN_BYTES: usize = 32 * KIB;
 pub(crate) const MIN_SPAN_OBJECTS: usize = 4;
 /// Spans are sorted by fullness into this many lists. More would mean more moves between them.
 pub(crate) const SPAN_LISTS: usize = 4;
+/// Scattered frees load this many span records at once.
+pub(crate) const PREFETCHED_SPANS: usize = 32;
 /// From this size an object has whole 2 MiB pages to itself, so that it can grow by `mremap`.
 pub(crate) const REMAPPABLE: usize = 16 * MIB;

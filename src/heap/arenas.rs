@@ -157,7 +157,7 @@ impl Arenas {
     fn lock_for_free(&self, arena: &'static Arena) -> Option<LockedArena<'static>> {
         arena.try_lock(Wait::Never).or_else(|| {
             arena.last_user.set_if_changed(0);
-            arena.try_lock(Wait::Short)
+            arena.try_lock(Wait::Long)
         })
     }
 
@@ -176,7 +176,6 @@ impl Arenas {
     ///
     /// The caller holds each of the objects, and nothing uses them again.
     pub unsafe fn give_objects(&self, mut objects: &[AtomicUsize]) {
-        self.shared.page_map.prefetch_spans(objects);
         while let Some(first) = objects.first() {
             let arena = self.of(self.shared.page_map.chunk_at(first.load(Relaxed)));
             // SAFETY: the caller's promise.

@@ -7,8 +7,7 @@ use super::depot;
 use super::span::SpanTable;
 use crate::mblock::{MBlocks, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
-use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::{Extent, OrAbort, memory};
+use crate::sys::{Extent, OrAbort};
 
 pub(super) struct PageMap {
     mblocks: &'static MBlocks,
@@ -68,22 +67,6 @@ impl PageMap {
     #[inline(always)]
     pub fn chunk_at(&self, addr: usize) -> &'static Chunk {
         self.records.get(addr >> MBLOCK_SHIFT).or_abort("an object lies in the heap")
-    }
-
-    /// Starts to load the span records of small objects that the caller holds, if those are scattered.
-    /// Freeing them would wait for one record at a time, and with a lock held.
-    #[inline]
-    pub fn prefetch_spans(&self, objects: &[AtomicUsize]) {
-        let mblock = |slot: &AtomicUsize| slot.load(Relaxed) >> MBLOCK_SHIFT;
-        if let [first, second, third, ..] = objects
-            && mblock(first).abs_diff(mblock(second)) > 4
-            && mblock(second).abs_diff(mblock(third)) > 4
-        {
-            objects
-                .iter()
-                .map(|slot| slot.load(Relaxed))
-                .for_each(|addr| memory::prefetch(self.chunk_at(addr).span_at(addr)));
-        }
     }
 
     /// Records a large object that the program is given, or with `len` zero that it has given it up.

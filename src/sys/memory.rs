@@ -155,7 +155,7 @@ pub(crate) unsafe fn stream_zeroes(extent: Extent) {
 
 /// Starts to load the first and last cache lines of a value, where the CPU has a way to.
 #[inline(always)]
-pub(crate) fn prefetch<T>(value: &T) {
+pub(crate) fn prefetch<T>(value: &T) -> &T {
     for addr in
         [0, size_of::<T>() - 1].map(|offset| core::ptr::from_ref(value).cast::<i8>().wrapping_add(offset))
     {
@@ -171,6 +171,7 @@ pub(crate) fn prefetch<T>(value: &T) {
         }
         let _ = addr;
     }
+    value
 }
 
 /// Whether `discard` zeroes memory. Some emulators report success and do nothing.

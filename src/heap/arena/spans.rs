@@ -11,8 +11,8 @@ use crate::heap::span::Span;
 use crate::mblock::{Placement, Run};
 use crate::meta::List;
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::{OrAbort, invariant};
-use crate::tuning::SPAN_LISTS;
+use crate::sys::{OrAbort, invariant, memory};
+use crate::tuning::{PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
 
 /// Copies the addresses from `from` onwards to the front.
 pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
@@ -37,6 +37,14 @@ fn is_sequence(slots: &[AtomicUsize], first: usize, size: usize) -> bool {
     eights.iter().for_each(|eight| eight.iter().for_each(&mut check));
     rest.iter().for_each(check);
     errors == 0
+}
+
+/// Whether the first few objects lie far apart, so that the others are unlikely to be neighbours.
+#[inline]
+fn is_scattered(slots: &[AtomicUsize]) -> bool {
+    let is_far =
+        |pair: &[AtomicUsize]| pair[0].load(Relaxed).abs_diff(pair[1].load(Relaxed)) > 2 * SPAN_BYTES;
+    slots.first_chunk::<4>().is_some_and(|first| first.windows(2).filter(|pair| is_far(pair)).count() >= 2)
 }
 
 impl Request {
@@ -157,6 +165,10 @@ impl LockedArena<'_> {
     ///
     /// The caller holds each of the small objects, and nothing uses them again.
     pub unsafe fn give_own_objects<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
+        if is_scattered(objects) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.give_scattered(objects) };
+        }
         let (mut rest, mut keep) = (objects.iter(), objects.iter());
         let mut next = rest.next().map(|slot| slot.load(Relaxed));
         while let Some(object) = next {
@@ -192,14 +204,59 @@ impl LockedArena<'_> {
                 }
                 span.give(index, bits, count);
             }
-            self.count_free(chunk, (count * class.size()) as isize);
-            chunk.note_change();
-            if free + count > span.relist_above() {
-                // SAFETY: the span's bitmap says which objects are free, and the caller gave these up.
-                unsafe { self.relist_span(chunk, span, class, free) };
+            // SAFETY: the span's bitmap says which objects are free, and the caller gave these up.
+            unsafe { self.note_given(chunk, span, class, free, count) };
+        }
+        objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
+    }
+
+    /// `give_own_objects` for objects that are no neighbours. It finds the spans of a group first, so
+    /// that their records load side by side.
+    ///
+    /// # Safety
+    ///
+    /// As for `give_own_objects`.
+    #[inline(never)]
+    unsafe fn give_scattered<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
+        let (page_map, id, mut keep) = (&self.shared.page_map, self.arena.id, objects.iter());
+        let mut found = [None; PREFETCHED_SPANS];
+        for group in objects.chunks(PREFETCHED_SPANS) {
+            for (object, found) in group.iter().map(|slot| slot.load(Relaxed)).zip(&mut found) {
+                let chunk = page_map.chunk_at(object);
+                *found = (chunk.arena.get() == id).then(|| (chunk, memory::prefetch(chunk.span_at(object))));
+            }
+            for (object, found) in group.iter().map(|slot| slot.load(Relaxed)).zip(&found) {
+                let Some((chunk, span)) = *found else {
+                    keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
+                    continue;
+                };
+                let (class, free, index) = (span.class(), span.free_count(), span.index_of(object));
+                span.give(index, 1 << (index % 64), 1);
+                // SAFETY: the caller gave the object up.
+                unsafe { self.note_given(chunk, span, class, free, 1) };
             }
         }
         objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
+    }
+
+    /// # Safety
+    ///
+    /// As for `relist_span`. The span has just got `count` objects back.
+    #[inline(always)]
+    unsafe fn note_given(
+        &mut self,
+        chunk: &'static Chunk,
+        span: &'static Span,
+        class: Class,
+        was_free: usize,
+        count: usize,
+    ) {
+        self.count_free(chunk, (count * class.size()) as isize);
+        chunk.note_change();
+        if was_free + count > span.relist_above() {
+            // SAFETY: the caller's promise.
+            unsafe { self.relist_span(chunk, span, class, was_free) };
+        }
     }
 
     /// Moves a span that had `was_free` free objects to the back of the list that now suits it, or
