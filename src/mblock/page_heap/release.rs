@@ -79,8 +79,8 @@ impl PageHeap {
         // SAFETY: the caller's promise.
         let is_empty =
             !self.context.is_hugetlb() && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
-        // SAFETY: the caller's promise.
         let let_go = |space: &mut AddressSpace| {
+            // SAFETY: the caller's promise.
             is_empty.then(|| space.retain(run)).is_some() || unsafe { space.unmap(run) }
         };
         let is_gone = self.with_space(wait, let_go) == Some(true);

@@ -76,9 +76,8 @@ fn rounds() {
     for cpu in (0..std::thread::available_parallelism().map_or(1, usize::from)).rev() {
         on_cpu(cpu);
         // SAFETY: the size is not zero.
-        std::thread::scope(|scope| {
-            _ = scope.spawn(|| std::hint::black_box(unsafe { ALLOC.alloc(first) }).addr())
-        });
+        let allocate = || std::hint::black_box(unsafe { ALLOC.alloc(first) }).addr();
+        std::thread::scope(|scope| _ = scope.spawn(allocate));
     }
     // SAFETY: as above.
     counted_rounds(&mut std::array::from_fn(|_| (unsafe { ALLOC.alloc(first) }, first)));
