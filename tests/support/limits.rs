@@ -80,10 +80,8 @@ pub fn run_on_cpu(cpu: usize) {
 /// Sets the calling thread's scheduling policy.
 pub fn set_policy(policy: i32, sched_priority: i32) {
     // SAFETY: the input is live.
-    assert_eq!(
-        unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const sched_priority) },
-        0
-    );
+    let result = unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &raw const sched_priority) };
+    assert_eq!(result, 0);
 }
 
 /// Takes objects of one size until the allocator refuses, frees them, and returns their total.
