@@ -166,7 +166,9 @@ fn realloc_against_the_allocation_of_what_follows() {
         world.free(growing, resized, new);
         world.free(other, taken, old);
     }
-    explore(|world| model(world, BUFFER, Layout::new::<[u8; MBLOCK + 4096]>()));
+    // Within a chunk, out of a chunk, and by whole MBlocks. A longer jump would always be a copy.
+    explore(|world| model(world, BUFFER, Layout::new::<[u8; 128 << 10]>()));
+    explore(|world| model(world, Layout::new::<[u8; MBLOCK / 2]>(), Layout::new::<[u8; MBLOCK + 4096]>()));
     explore(|world| model(world, HALF, LARGE));
 }
 

@@ -6,7 +6,8 @@ use crate::heap::cache::Request;
 /// Runs `fast_path` on a bin that holds one object, while another thread sweeps it and allocates.
 fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option<usize>) {
     let (owner, sweeper) = (world.thread(), world.uncached_thread());
-    let [cached, held, pin] = [(); 3].map(|()| world.alloc(owner, SMALL));
+    // In this order the slot that `held` is pushed to has had another object, so a stale read shows.
+    let [cached, pin, held] = [(); 3].map(|()| world.alloc(owner, SMALL));
     world.free(owner, cached, SMALL);
     // The sweep finds its request unanswered, while the owner's call is already under way.
     world.heap.caches.sweep(Some(Request::Review));
@@ -44,17 +45,18 @@ fn sweep_against_push() {
 #[test]
 fn sweep_against_a_cached_buffer() {
     explore(|world| {
-        let [owner, sweeper] = [(); 2].map(|()| world.thread());
-        world.free(owner, world.alloc(owner, BUFFER), BUFFER);
+        let (owner, sweeper) = (world.thread(), world.uncached_thread());
+        (0..3).for_each(|_| world.free(owner, world.alloc(owner, BUFFER), BUFFER));
+        assert_eq!(owner.cache.large.kept().count(), 1);
         let held = world.alloc(owner, BUFFER);
         let sweeping = world.spawn(move |world| {
             owner.cache.empty_large();
-            world.alloc(sweeper, BUFFER)
+            [(); 2].map(|()| world.alloc(sweeper, BUFFER))
         });
         world.free(owner, held, BUFFER);
         let again = world.alloc(owner, BUFFER);
         let swept = sweeping.join().unwrap();
-        [again, swept].into_iter().for_each(|object| world.free(owner, object, BUFFER));
+        swept.into_iter().chain([again]).for_each(|object| world.free(owner, object, BUFFER));
     });
 }
 
@@ -69,6 +71,10 @@ fn a_request_and_a_closing_against_the_answer() {
         world.free(owner, held, SMALL);
         world.free(owner, world.alloc(owner, SMALL), SMALL);
         sweeping.join().unwrap();
+        // However the race went, sweeps must know of a cache that has been used since.
+        world.free(owner, world.alloc(owner, SMALL), SMALL);
+        _ = [Some(Request::Review), None].map(|request| world.heap.caches.sweep(request));
+        owner.cache.for_each_object(|object| panic!("{object:#x} is still cached"));
     });
 }
 
