@@ -104,6 +104,7 @@ impl LargeObjects {
 
     /// When sparse objects come and go too fast for their stale pages to be freed, they start at few
     /// addresses, so that they touch the same pages again. The gaps cost only address space.
+    #[inline(always)]
     fn aligned_if_hurried(&self, request: Request) -> Request {
         if self.sampler.forecast.is_hurried(self.shared.kernel.now_ms()) {
             Request { align: request.align.max((1 << request.len.ilog2()).min(BLOCKS_PER_MBLOCK)), ..request }
