@@ -186,7 +186,7 @@ pub(crate) const OVERFLOWS_TO_EMPTY: u8 = 8;
 pub(crate) const LARGE_CACHE_SLOTS: usize = if cfg!(loom) { 2 } else { 8 };
 pub(crate) const REQUESTS_TO_KEEP: usize = if cfg!(any(loom, fuzzing)) { 1 } else { 4 };
 pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
-/// A thread that frees this many of other arenas' large objects in this time recycles them. At lower
+/// A thread that frees this many sparse or other arenas' large objects in this time recycles them. At lower
 /// rates the arenas' locks cost it under 2%, and exact lengths waste nothing.
 pub(crate) const FREES_TO_RECYCLE: u32 = if cfg!(any(loom, fuzzing)) { 1 } else { 1024 };
 pub(crate) const RECYCLE_WITHIN_MS: u64 = 16;

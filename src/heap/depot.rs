@@ -1,4 +1,4 @@
-//! Large objects that other threads have freed, kept for the threads of the arena that they came from.
+//! Large objects that were freed at a high rate, kept for the threads of the arena that they came from.
 //!
 //! Taking and freeing blocks writes to the chunks' records. When one thread does each, those cache
 //! lines travel back and forth for every buffer. A depot leaves the records alone: it gets batches of

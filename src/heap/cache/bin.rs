@@ -37,7 +37,7 @@ pub(crate) struct Bins {
     /// A free stays inline only for these addresses. They belong to the thread's node, and a sweep
     /// empties the range to get the thread's attention.
     start: Word,
-    end: Word,
+    len: Word,
     /// A bin for each class, and a last one for objects on their way back to their spans.
     pub(super) all: [Bin; Class::COUNT + 1],
 }
@@ -46,27 +46,27 @@ impl Bins {
     /// Closed bins never touch a slot, so any number of threads may share them.
     #[cfg(not(loom))]
     pub const fn closed() -> Self {
-        Self { start: Word::new(0), end: Word::new(0), all: [const { Bin::closed() }; _] }
+        Self { start: Word::new(0), len: Word::new(0), all: [const { Bin::closed() }; _] }
     }
 
     #[cfg(loom)]
     pub fn closed() -> Self {
-        Self { start: Word::new(0), end: Word::new(0), all: core::array::from_fn(|_| Bin::closed()) }
+        Self { start: Word::new(0), len: Word::new(0), all: core::array::from_fn(|_| Bin::closed()) }
     }
 
     #[inline(always)]
     pub(in crate::heap) fn accepts(&self, object: usize) -> bool {
-        object < self.end.get() && object >= self.start.get()
+        object.wrapping_sub(self.start.get()) < self.len.get()
     }
 
     pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
         self.start.set(addresses.start);
-        self.end.set(addresses.end);
+        self.len.set(addresses.len());
     }
 
     /// Any thread may call this.
     pub(super) fn accept_nothing(&self) {
-        self.end.set(0);
+        self.len.set(0);
     }
 
     /// # Safety

@@ -53,6 +53,12 @@ impl LargeCache {
         self.slots.iter().zip(self.words()).find(|&(_, word)| len_in(word) == len)
     }
 
+    /// Whether it would keep an object of this length.
+    #[inline]
+    pub fn awaits(&self, len: usize) -> bool {
+        self.words().any(|word| word == ARMED + len)
+    }
+
     /// Unless the caller owns the cache, they may be changing.
     pub fn kept(&self) -> impl Iterator<Item = Blocks> {
         self.words().filter_map(kept_in)

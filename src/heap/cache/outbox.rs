@@ -1,4 +1,4 @@
-//! Large objects that a thread has freed, on their way to the depots of other threads' arenas.
+//! Large objects that a thread has freed, on their way to the depots of their arenas.
 //!
 //! Only the owner fills a slot. A sweep empties one with a swap.
 #![allow(unsafe_code, reason = "keeps and frees objects that callers give up")]
@@ -34,7 +34,7 @@ impl Outbox {
         Self { arenas, frees, counting_since_ms, is_fast, is_counted, len, bytes, slots }
     }
 
-    /// Notes a free of another arena's object, and says whether such frees come fast enough to recycle.
+    /// Notes a free of an object that could be recycled, and says whether such frees come fast enough to recycle.
     #[inline]
     pub(super) fn is_worth_using(&self) -> bool {
         self.frees.set(self.frees.get() + 1);

@@ -13,9 +13,11 @@ use super::state::{BinStates, OUTGOING};
 use crate::heap::arenas::Arenas;
 use crate::heap::binding::{Binding, Client};
 use crate::heap::blocks::Blocks;
+use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
 use crate::heap::depot;
 use crate::heap::large::LargeObjects;
+use crate::mblock::Placement;
 use crate::meta::{Flag, Link, MBLOCK, Stack, Stacked, U32, Word};
 use crate::sync::{AtomicUsize, HeldLocks, Mutex, Wait};
 use crate::tuning::FREES_TO_BYPASS;
@@ -301,16 +303,21 @@ impl ThreadCache {
         }
     }
 
-    /// Whether a large object that the thread frees should go to its arena's depot.
+    /// Whether a large object that the thread frees should go to its arena's depot. That pays if another
+    /// thread allocates there. It also pays if the object is sparse: rounding then costs only addresses,
+    /// and the next holder touches the same pages.
     ///
     /// # Safety
     ///
     /// The calling thread owns the cache and holds the object.
     #[inline]
     pub(in crate::heap) unsafe fn should_recycle(&'static self, object: Blocks) -> bool {
-        let arena = || self.arenas.of(self.arenas.shared.page_map.chunk_at(object.addr()));
+        let pays = |chunk: &Chunk| {
+            !self.binding.has_to_itself(self.arenas.of(chunk))
+                || (chunk.placement() == Placement::Sparse && !self.large.awaits(object.len()))
+        };
         depot::LENGTHS.contains(&object.len())
-            && !self.binding.has_to_itself(arena())
+            && pays(self.arenas.shared.page_map.chunk_at(object.addr()))
             && self.outbox.is_worth_using()
             // SAFETY: the caller's promise.
             && unsafe { self.attend() }

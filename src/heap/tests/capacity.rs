@@ -21,6 +21,30 @@ fn reserved_buffers_cost_little_and_filled_ones_beside_them_get_hugepages() {
 }
 
 #[test]
+fn a_threads_own_buffers_are_recycled_only_if_they_are_sparse_and_turn_over_fast() {
+    type Make = fn(Thread, usize, usize) -> Vec<usize>;
+    for (make, pause_ms, is_recycled) in
+        [(reserved as Make, 0, true), (reserved, 1, false), (filled, 0, false)]
+    {
+        with_thread(|kernel, heap, thread| {
+            let (mut random, mut held) = (fastrand::Rng::with_seed(1), [(0, 0); 200]);
+            let mut replace = |round: usize| {
+                kernel.machine().now_ms += pause_ms;
+                let size = random.usize(64 << 10..256 << 10);
+                let object = make(thread, size, 1)[0];
+                let (old, old_size) = core::mem::replace(&mut held[round % 200], (object, size));
+                free(thread, old_size, (old != 0).then_some(old));
+                heap.object_at(object).unwrap().size > size.next_multiple_of(4096)
+            };
+            let rounded = (0..8000).filter(|&round| replace(round)).count();
+            assert!(if is_recycled { rounded > 3000 } else { rounded == 0 }, "{rounded}");
+            held.into_iter().for_each(|(object, size)| free(thread, size, [object]));
+            assert!(!wait(kernel, heap, 6000) && footprint(heap) < 8, "{} MiB", footprint(heap));
+        });
+    }
+}
+
+#[test]
 fn no_sample_leaves_a_reserve_that_has_room() {
     with_thread(|kernel, heap, thread| {
         heap.mblocks.reserve(32 * MBLOCK, Backing::Thp);
