@@ -19,13 +19,20 @@ struct Load {
     burst: usize,
     /// Whether every other thread only frees, and frees its neighbour's objects.
     is_handed_on: bool,
+    /// The time between a thread's turns. Buffers that are freed slowly go to their chunks, not to a depot.
+    pause_ms: u64,
 }
 
-const LOADS: [Load; 4] = [
-    Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false },
-    Load { name: "own buffers", shifts: (15, 18), burst: 16, is_handed_on: false },
-    Load { name: "handed small objects", shifts: (3, 9), burst: 1000, is_handed_on: true },
-    Load { name: "handed buffers", shifts: (15, 18), burst: 32, is_handed_on: true },
+const OBJECTS: Load =
+    Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false, pause_ms: 0 };
+const BUFFERS: Load = Load { name: "own buffers", shifts: (15, 18), burst: 16, pause_ms: 1, ..OBJECTS };
+const LOADS: [Load; 6] = [
+    OBJECTS,
+    BUFFERS,
+    Load { name: "own buffers, recycled", pause_ms: 0, ..BUFFERS },
+    Load { name: "handed small objects", is_handed_on: true, ..OBJECTS },
+    Load { name: "handed buffers", burst: 32, is_handed_on: true, ..BUFFERS },
+    Load { name: "handed buffers, recycled", burst: 32, is_handed_on: true, pause_ms: 0, ..BUFFERS },
 ];
 
 /// Each thread's objects, with their sizes.
@@ -82,6 +89,7 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
             let turn = |step: usize| {
                 let number = step % count;
                 writer.set(number);
+                kernel.machine().now_ms += if number == 0 { load.pause_ms } else { 0 };
                 kernel.machine().current_cpu = number;
                 kernel.machine().current_node = (2 * number / count) as u32;
                 load.turn(threads[number], number, &estates, &mut random)
@@ -105,6 +113,7 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
 
 /// A line that all threads wrote would be as busy, for each call, however many threads there are.
 /// Below one call in 5,000, what shows is the first arena, from which the first objects still drain.
+/// A total below one in 1,000 is two dozen writes in the smallest run, which is too few for a ratio.
 #[test]
 fn no_cache_line_is_written_by_all_threads() {
     println!("| Load | Threads | Lines that change hands, per million calls | The busiest line |");
@@ -115,7 +124,7 @@ fn no_cache_line_is_written_by_all_threads() {
             [all, busiest]
         });
         assert!(
-            many[0] <= 2 * few[0] && many[1] <= (few[1] / 3).max(200),
+            many[0] <= (2 * few[0]).max(1000) && many[1] <= (few[1] / 3).max(200),
             "{}: {few:?} and {many:?}",
             load.name
         );
@@ -126,12 +135,13 @@ fn no_cache_line_is_written_by_all_threads() {
 fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_sleep() {
     const THREADS: usize = 8;
     println!("| Load | Locks taken, per million calls | Found taken | Slept on |");
-    let policy =
-        Policy { may_split: true, is_confined: false, limit: Some(usize::MAX), start_helper: || true };
-    let heap =
-        Heap::new(MBlocks::new(Box::leak(Box::new(Linux::detect()))).unwrap(), Backing::Thp, policy).unwrap();
-    let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
-    for load in LOADS {
+    // Nothing pauses here. A heap that may not split has no sparse buffers, so it recycles none of a thread's own.
+    let fast = LOADS.into_iter().filter(|load| load.pause_ms == 0);
+    for (load, may_split) in fast.map(|load| (load, true)).chain([(BUFFERS, false)]) {
+        let policy = Policy { may_split, is_confined: false, limit: Some(usize::MAX), start_helper: || true };
+        let mblocks = MBlocks::new(Box::leak(Box::new(Linux::detect()))).unwrap();
+        let heap = Heap::new(mblocks, Backing::Thp, policy).unwrap();
+        let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
         let (estates, is_done): (Estates, _) =
             ((0..THREADS).map(|_| Mutex::default()).collect(), AtomicBool::new(false));
         let work = |number: usize| {
