@@ -42,7 +42,8 @@ impl Load {
     /// Returns the number of calls.
     fn turn(self, thread: Thread, number: usize, estates: &Estates, random: &mut fastrand::Rng) -> usize {
         let estate = &estates[if self.is_handed_on { number & !1 } else { number }];
-        let (makes, frees) = (!self.is_handed_on || number % 2 == 0, !self.is_handed_on || number % 2 == 1);
+        let is_maker = number.is_multiple_of(2);
+        let (makes, frees) = (!self.is_handed_on || is_maker, !self.is_handed_on || !is_maker);
         let mut old = Vec::new();
         let mut objects = estate.lock().unwrap();
         while frees && objects.len() > 3 * self.burst {

@@ -82,7 +82,10 @@ fn stall(backing: Backing, seed: u64, victim: fn(&Objects, Thread, &mut fastrand
                 kernel.machine().now_ms += TICK_MS / 8;
                 without_sleeping(|| {
                     (0..3).for_each(|_| shared.work(other, random));
-                    Thread::new(heap).inspect(|&passing| shared.work(passing, random)).map(Thread::exit);
+                    if let Some(passing) = Thread::new(heap) {
+                        shared.work(passing, random);
+                        passing.exit();
+                    }
                 });
             }
         };
