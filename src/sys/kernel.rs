@@ -149,6 +149,9 @@ pub(crate) unsafe trait Kernel: Sync {
     /// Whether addresses that have no pages count against a limit of the whole machine.
     fn is_overcommit_strict(&self) -> bool;
 
+    /// Whether such addresses count against any limit now, the machine's or the process's.
+    fn limits_addresses(&self) -> bool;
+
     /// How many mappings the process may have.
     fn max_mappings(&self) -> usize;
 

@@ -249,6 +249,10 @@ unsafe impl Kernel for Linux {
         self.is_overcommit_strict
     }
 
+    fn limits_addresses(&self) -> bool {
+        self.is_overcommit_strict || process::has_address_limit()
+    }
+
     fn memory_limit(&self) -> Option<usize> {
         self.fixed.as_ref().map_or_else(cgroup::memory_limit, |fixed| Some(fixed.memory_limit))
     }

@@ -1,4 +1,4 @@
-//! The process's environment, and its hooks for exit and fork.
+//! The process's environment and limits, and its hooks for exit and fork.
 #![allow(unsafe_code, reason = "calls into the C library")]
 
 use core::ffi::CStr;
@@ -29,6 +29,16 @@ pub(super) fn id() -> libc::pid_t {
 pub(super) fn is_filtered() -> bool {
     // SAFETY: this request only reads a flag.
     preserving(|| unsafe { libc::prctl(libc::PR_GET_SECCOMP) }).0 == libc::SECCOMP_MODE_FILTER as i32
+}
+
+/// Whether `ulimit -v` or `ulimit -d` is in force. Both count addresses that have no pages.
+pub(super) fn has_address_limit() -> bool {
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: the call only writes to `limit`, which is live.
+        preserving(|| unsafe { libc::getrlimit(resource, &raw mut limit) });
+        limit.rlim_cur != libc::RLIM_INFINITY
+    })
 }
 
 pub(crate) fn at_exit(run: extern "C" fn()) {

@@ -9,6 +9,8 @@ use crate::meta::MBLOCK;
 use crate::sys::{Backing, Errno, Extent, FallbackCause, memory, residency};
 
 const GIB: usize = 1 << 30;
+/// What a process with no limit of its own can map.
+pub(super) const MOST_ADDRESSES: usize = 8 * GIB;
 pub(super) const NO_MEMORY: Errno = Errno(libc::ENOMEM);
 
 pub(crate) struct Machine {
@@ -65,7 +67,7 @@ impl Machine {
             live: BTreeMap::new(),
             pools: [4 * GIB, GIB],
             hugetlb_limit: usize::MAX,
-            address_limit: 8 * GIB,
+            address_limit: MOST_ADDRESSES,
             memory_limit: usize::MAX,
             max_mappings: 65_530,
             thp: Ok(()),

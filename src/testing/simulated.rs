@@ -9,7 +9,7 @@ use core::ffi::c_void;
 use core::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
-use super::machine::{Machine, NO_MEMORY};
+use super::machine::{MOST_ADDRESSES, Machine, NO_MEMORY};
 use super::script::Script;
 use crate::meta::MBLOCK;
 use crate::sync::observer::{Event, observe};
@@ -79,7 +79,7 @@ impl Simulated {
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
             3 => machine.hugetlb_limit = script.pick(&[usize::MAX, 0, 16 * MBLOCK, GIB]),
-            4 => machine.address_limit = script.pick(&[8 * GIB, 8 * GIB, 64 * MBLOCK, GIB]),
+            4 => machine.address_limit = script.pick(&[MOST_ADDRESSES, MOST_ADDRESSES, 64 * MBLOCK, GIB]),
             5 => machine.memory_limit = script.pick(&[usize::MAX, usize::MAX, 16 * MBLOCK, 200 * MBLOCK]),
             6 => machine.refuses_discard = script.below(4) == 0,
             7 => {
@@ -193,6 +193,10 @@ unsafe impl Kernel for Simulated {
 
     fn is_overcommit_strict(&self) -> bool {
         false
+    }
+
+    fn limits_addresses(&self) -> bool {
+        self.call().address_limit < MOST_ADDRESSES
     }
 
     fn window(&self, index: usize, count: usize) -> usize {

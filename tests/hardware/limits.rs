@@ -5,7 +5,7 @@ use megablock::{Backing, FallbackCause};
 use crate::guest::{THP_ENABLED, assortment, hide, set, strays};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{helper_thread, on_thp, resident};
-use crate::support::limits::{disable_thp, fill_and_free, run_on_cpu, set_policy};
+use crate::support::limits::{disable_thp, fill_and_free, leave_stale_pages, run_on_cpu, set_policy};
 use crate::support::{KIB, MIB, objects};
 
 fn meminfo(key: &str) -> usize {
@@ -109,8 +109,10 @@ guest_tests! {
         isolated().run(|| {
             let room = meminfo("CommitLimit:") - meminfo("Committed_AS:");
             for size in [4 * KIB, 10 * MIB, 100 * KIB, room / 100 * 90] {
+                leave_stale_pages(100 * KIB);
                 let got = fill_and_free(size);
-                assert!((room / 100 * 85..room + 4 * MIB).contains(&got), "{} of {} MiB", got / MIB, room / MIB);
+                let is_most = (room / 100 * 85..room + 4 * MIB).contains(&got);
+                assert!(is_most, "{} of {} MiB in objects of {size} bytes", got / MIB, room / MIB);
             }
         });
     }

@@ -2,7 +2,7 @@
 
 use crate::support::child::isolated;
 use crate::support::kernel::{has_helper_thread, resident};
-use crate::support::limits::{fill_and_free, refuse, set_limit};
+use crate::support::limits::{fill_and_free, leave_stale_pages, refuse, set_limit};
 use crate::support::{GIB, KIB, MIB, eventually, objects};
 
 #[test]
@@ -18,6 +18,18 @@ fn under_ulimit_v_most_of_the_limit_is_usable_again_and_again() {
         assert!(growing.try_reserve_exact(800 * MIB).is_err());
         assert!(growing.iter().all(|&byte| byte == 1));
     });
+}
+
+#[test]
+fn buffers_that_reuse_stale_pages_leave_no_gaps_under_ulimit_v_or_d() {
+    for resource in [libc::RLIMIT_AS, libc::RLIMIT_DATA] {
+        isolated().env("MALLOC_ARENA_MAX", "1").run(|| {
+            set_limit(resource, GIB);
+            leave_stale_pages(520 * KIB);
+            let got = fill_and_free(520 * KIB);
+            assert!((GIB / 100 * 85..GIB).contains(&got), "{} MiB", got / MIB);
+        });
+    }
 }
 
 #[test]

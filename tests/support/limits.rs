@@ -96,6 +96,14 @@ pub fn fill_and_free(size: usize) -> usize {
     }
 }
 
+/// Leaves the heap with free memory that has pages, in a size that it has learnt is hardly touched.
+pub fn leave_stale_pages(size: usize) {
+    let mut buffers: Vec<Vec<u8>> = (0..(64 << 20) / size).map(|_| Vec::with_capacity(size)).collect();
+    let count = buffers.len();
+    buffers[count / 8..][..count / 2].iter_mut().for_each(|buffer| buffer.resize(size, 1));
+    std::hint::black_box(buffers);
+}
+
 /// Becomes like an ordinary user with this locked-memory limit. Root would ignore the limit.
 pub fn limit_locked_memory(bytes: usize) {
     const CAP_IPC_LOCK: u32 = 14;

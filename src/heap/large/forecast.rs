@@ -196,12 +196,14 @@ impl Forecast {
         now_ms < self.hurried_until_ms.get()
     }
 
-    /// Notes that stale pages were freed, and may have to be faulted in again.
-    pub fn note_stale(&self, pages: usize, now_ms: u64) {
+    /// Notes that stale pages were freed, and may have to be faulted in again. Says whether they come too fast.
+    pub fn note_stale(&self, pages: usize, now_ms: u64) -> bool {
         self.spend(pages, now_ms);
-        if pages > 0 && self.spent_until.get() > now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST / 2 {
-            self.hurried_until_ms.set(now_ms + HURRY_MS);
-        }
+        pages > 0 && self.spent_until.get() > now_ms * INSPECTIONS_PER_MS + INSPECTION_BURST / 2
+    }
+
+    pub fn hurry(&self, now_ms: u64) {
+        self.hurried_until_ms.set(now_ms + HURRY_MS);
     }
 
     /// Charges the budget with system calls, or with page faults, which cost about as much.

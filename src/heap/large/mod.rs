@@ -221,7 +221,10 @@ impl LargeObjects {
             return self.ready(taken, is_zeroed);
         };
         let now_ms = self.shared.kernel.now_ms();
-        self.sampler.forecast.note_stale(stale / BLOCK, now_ms);
+        // Hurried objects leave gaps, which could take half of a limit on addresses.
+        if self.sampler.forecast.note_stale(stale / BLOCK, now_ms) && !self.shared.kernel.limits_addresses() {
+            self.sampler.forecast.hurry(now_ms);
+        }
         // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
         let is_due = history.has_expired(now_ms) || stale * 100 >= bytes * SPARSE_PERCENT;
         if (is_due && self.shared.may_measure()) || (is_zeroed && self.may_call()) {

@@ -144,3 +144,21 @@ fn a_buffer_that_waits_untouched_still_gets_hugepages_when_it_is_filled() {
         assert_eq!(charged(kernel), (64, 62));
     });
 }
+
+#[test]
+fn buffers_leave_no_gaps_where_address_space_is_limited() {
+    // Each of these sizes would take up to twice as much if it were aligned.
+    for size in [68 << 10, 100 << 10, 520 << 10] {
+        with_thread(|kernel, _, thread| {
+            kernel.machine().address_limit = 200 * MBLOCK;
+            // Stale pages come faster than they can be freed, since the clock stands still.
+            for _ in 0..3 {
+                let buffers = reserved(thread, size, 60 * MBLOCK / size);
+                buffers[buffers.len() / 8..][..buffers.len() / 2].iter().for_each(|&one| touch(one, size));
+                free(thread, size, buffers);
+            }
+            let got = (0..).take_while(|_| !thread.alloc(bytes(size)).is_null()).count() * size;
+            assert!(got >= 180 * MBLOCK, "{} MiB in buffers of {size} bytes", got / MBLOCK);
+        });
+    }
+}
