@@ -106,8 +106,7 @@ impl Arenas {
     /// Takes MBlocks, and makes the records that they will need under the arena's lock.
     fn grow(&self, arena: &Arena, request: Request) -> Option<Run> {
         let (run, page_map) = (arena.take_mblocks(request, Reach::Kernel)?, &self.shared.page_map);
-        self.shared.pacer.ask_for(Check::Grew);
-        self.shared.notice_collapses_left();
+        self.shared.note_growth(Check::Grew);
         // If there is no memory for them, the arena fails, and frees the run.
         if page_map.prepare(run).is_some() && request.placement == Placement::Spans {
             page_map.record(run.start).and_then(|chunk| page_map.span_table(chunk, Reach::Kernel));

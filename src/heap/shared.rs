@@ -130,9 +130,11 @@ impl Shared {
         }
     }
 
-    /// After growth: calls for the scavenger if threads may have left collapses to it.
-    pub fn notice_collapses_left(&self) {
-        let is_left = self.mblocks.stalls().has_busy_threads(self.kernel);
+    /// After growth: asks for a check, and calls for the scavenger if threads may have left collapses to it.
+    pub fn note_growth(&self, check: Check) {
+        self.pacer.ask_for(check);
+        let stalls = self.mblocks.stalls();
+        let is_left = stalls.has_busy_threads(self.kernel) || stalls.is_avoiding(self.kernel);
         self.pacer.notice_if(is_left && self.mblocks.total(|hints| hints.split.get()) > 0);
     }
 

@@ -168,7 +168,7 @@ impl LargeObjects {
             return None;
         }
         if reach == Reach::Kernel {
-            shared.pacer.ask_for(Check::Resized);
+            shared.note_growth(Check::Resized);
         }
         Some(resized)
     }
@@ -204,7 +204,7 @@ impl LargeObjects {
         let new = unsafe {
             shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
         }?;
-        shared.pacer.ask_for(Check::Resized);
+        shared.note_growth(Check::Resized);
         shared.pacer.notice_if(request.placement == Placement::Sparse);
         Some(Blocks::new(new.start * BLOCKS_PER_MBLOCK, request.len))
     }
