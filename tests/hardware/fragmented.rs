@@ -3,83 +3,132 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use crate::guest::{pool_file, set};
-use crate::support::child::{is_isolated, isolated};
+use crate::guest::{pool_file, set, shell};
+use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, read_number};
 use crate::support::limits::run_on_cpu;
 use crate::support::{KIB, MIB, eventually};
 
 const HEAP: usize = 64 * MIB;
 const LEFT_FREE: usize = 400 * MIB;
+const TRACING: &str = "/sys/kernel/tracing";
 
 fn figure(path: &str, key: &str) -> usize {
     let text = fs::read_to_string(path).unwrap();
     text.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
+fn stalls() -> usize {
+    figure("/proc/vmstat", "compact_stall")
+}
+
 fn free_on_node_0() -> usize {
     figure("/sys/devices/system/node/node0/meminfo", "MemFree:") * KIB
 }
 
-/// Takes nearly all free memory of node 0, and frees 64 KiB in every 128.
-struct Fragments(*mut libc::c_void, usize);
+/// Memory that the test holds outside the heap.
+struct Mapping(*mut libc::c_void, usize);
 
-impl Fragments {
-    fn new() -> Self {
-        let (len, flags) = (free_on_node_0() - 32 * MIB, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: the mapping is new, and nothing else uses it.
-        unsafe {
-            let start =
-                libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
-            assert_eq!(libc::madvise(start, len, libc::MADV_NOHUGEPAGE), 0);
-            assert_eq!(libc::madvise(start, len, libc::MADV_POPULATE_WRITE), 0);
-            for offset in (0..len - 64 * KIB).step_by(128 * KIB) {
-                libc::madvise(start.byte_add(offset), 64 * KIB, libc::MADV_DONTNEED);
-            }
-            Self(start, len)
-        }
+impl Mapping {
+    fn new(len: usize) -> Self {
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping at no fixed address.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0) };
+        assert_ne!(start, libc::MAP_FAILED);
+        Self(start, len)
+    }
+
+    fn advise(&self, offset: usize, len: usize, advice: i32) {
+        assert!(offset + len <= self.1);
+        // SAFETY: the range lies in the mapping, whose contents nothing reads.
+        assert_eq!(unsafe { libc::madvise(self.0.byte_add(offset), len, advice) }, 0);
     }
 }
 
-impl Drop for Fragments {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: as above.
+        // SAFETY: nothing else uses the mapping.
         unsafe { libc::munmap(self.0, self.1) };
     }
 }
 
-/// Grows the heap, and prints the kernel's count of stalls and the time of the slowest percent of calls.
-fn grow_and_report(is_bounded: bool) {
-    let stalls = || figure("/proc/vmstat", "compact_stall");
-    let (before, mut times, mut held) =
-        (stalls(), Vec::with_capacity(HEAP / KIB), Vec::with_capacity(HEAP / KIB));
-    for _ in 0..HEAP / (16 * KIB) {
-        let start = Instant::now();
-        held.push(vec![1u8; 16 * KIB]);
-        times.push(start.elapsed());
+/// Takes nearly all free memory of node 0, and frees 64 KiB in every 128.
+fn cut_into_pieces() -> Mapping {
+    let len = free_on_node_0() - 32 * MIB;
+    let pieces = Mapping::new(len);
+    pieces.advise(0, len, libc::MADV_NOHUGEPAGE);
+    pieces.advise(0, len, libc::MADV_POPULATE_WRITE);
+    for offset in (0..len - 64 * KIB).step_by(128 * KIB) {
+        pieces.advise(offset, 64 * KIB, libc::MADV_DONTNEED);
     }
-    let stalls = stalls() - before;
+    pieces
+}
+
+/// The kernel's watermarks keep dozens of hugepages from being cut up. This takes THPs until one has to compact.
+fn take_whole_hugepages() -> Mapping {
+    let (whole, before) = (Mapping::new(LEFT_FREE + 2 * MIB), stalls());
+    whole.advise(0, whole.1, libc::MADV_HUGEPAGE);
+    let mut offsets = (whole.0.align_offset(2 * MIB)..LEFT_FREE).step_by(2 * MIB);
+    while stalls() == before {
+        whole.advise(offsets.next().expect("no fault compacted"), 4 * KIB, libc::MADV_POPULATE_WRITE);
+    }
+    whole
+}
+
+/// How often this thread enters direct compaction during `work`. `/proc/vmstat` would count the helper's collapses too.
+fn compactions_in(work: impl FnOnce()) -> usize {
+    let event = "events/compaction/mm_compaction_try_to_compact_pages";
+    let write = |file: &str, text: &str| fs::write(format!("{TRACING}/{file}"), text).unwrap();
+    // SAFETY: the call has no preconditions.
+    write(&format!("{event}/filter"), &format!("common_pid == {}", unsafe { libc::gettid() }));
+    write("trace", "");
+    write(&format!("{event}/enable"), "1");
+    work();
+    write(&format!("{event}/enable"), "0");
+    fs::read_to_string(format!("{TRACING}/trace")).unwrap().matches("try_to_compact_pages").count()
+}
+
+/// Grows the heap, and prints how often that compacted and the time of the slowest percent of calls.
+fn grow_and_report(is_bounded: bool) {
+    let (mut times, mut held) = (Vec::with_capacity(HEAP / KIB), Vec::with_capacity(HEAP / KIB));
+    let fragments = (cut_into_pieces(), take_whole_hugepages());
+    let stalls = compactions_in(|| {
+        for _ in 0..HEAP / (16 * KIB) {
+            let start = Instant::now();
+            held.push(vec![1u8; 16 * KIB]);
+            times.push(start.elapsed());
+        }
+    });
     times.sort();
     let slowest: Duration = times.iter().rev().take(times.len() / 100).sum();
     eprintln!("{stalls} stalls; the slowest 1% of calls took {slowest:.0?}");
+    drop(fragments);
     if is_bounded {
-        eventually("the helper has collapsed the heap", || on_thp() >= HEAP / 2);
+        // Compaction may fail for the helper too, so the pool gives the kernel some hugepages back.
+        let pool = pool_file(0, 2 * MIB, "nr_hugepages");
+        fs::write(&pool, (read_number(&pool) - HEAP / MIB).to_string()).unwrap();
+        eventually("the helper has collapsed the heap", || on_thp() >= HEAP / 4 * 3);
     }
 }
 
 guest_tests! {
     fn few_faults_compact_memory_and_the_helper_gets_the_hugepages_instead() {
+        shell(&format!("mountpoint -q {TRACING} || mount -t tracefs tracefs {TRACING}"));
         let pool = pool_file(0, 2 * MIB, "nr_hugepages");
-        // A hugetlb pool takes the bulk of the node much faster than faults would.
         let _settings = (
             set("/sys/kernel/mm/transparent_hugepage/defrag", "madvise"),
             set("/proc/sys/vm/compaction_proactiveness", 0),
+            // The kernel does not compact a zone that is near its watermarks.
+            set("/proc/sys/vm/watermark_boost_factor", 0),
+            set("/proc/sys/vm/min_free_kbytes", 8192),
+            // Each CPU's list could otherwise hide hundreds of MiB from `MemFree`.
+            set("/proc/sys/vm/percpu_pagelist_high_fraction", 10_000),
+            // A hugetlb pool takes the bulk of the node much faster than faults would.
             set(&pool, read_number(&pool) + free_on_node_0().saturating_sub(LEFT_FREE) / (2 * MIB)),
         );
         run_on_cpu(0);
         let mut stalls = Vec::new();
         for split in ["0", "1"] {
-            let _fragments = (!is_isolated()).then(Fragments::new);
             isolated().env("MEGABLOCK_SPLIT", split).run_and_check(|| grow_and_report(split == "1"), |report| {
                 print!("MEGABLOCK_SPLIT={split}: {report}");
                 stalls.push(report.split(' ').next().unwrap().parse::<usize>().unwrap());
