@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use crate::guest::{pool_file, set, shell};
+use crate::guest::{pool_file, set};
 use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, read_number};
 use crate::support::limits::run_on_cpu;
@@ -11,7 +11,7 @@ use crate::support::{KIB, MIB, eventually};
 
 const HEAP: usize = 64 * MIB;
 const LEFT_FREE: usize = 400 * MIB;
-const TRACING: &str = "/sys/kernel/tracing";
+const TRACE: &str = "/sys/kernel/tracing/trace";
 
 fn figure(path: &str, key: &str) -> usize {
     let text = fs::read_to_string(path).unwrap();
@@ -77,15 +77,13 @@ fn take_whole_hugepages() -> Mapping {
 
 /// How often this thread enters direct compaction during `work`. `/proc/vmstat` would count the helper's collapses too.
 fn compactions_in(work: impl FnOnce()) -> usize {
-    let event = "events/compaction/mm_compaction_try_to_compact_pages";
-    let write = |file: &str, text: &str| fs::write(format!("{TRACING}/{file}"), text).unwrap();
     // SAFETY: the call has no preconditions.
-    write(&format!("{event}/filter"), &format!("common_pid == {}", unsafe { libc::gettid() }));
-    write("trace", "");
-    write(&format!("{event}/enable"), "1");
+    let thread = format!("-{} ", unsafe { libc::gettid() });
+    fs::write(TRACE, "").unwrap();
     work();
-    write(&format!("{event}/enable"), "0");
-    fs::read_to_string(format!("{TRACING}/trace")).unwrap().matches("try_to_compact_pages").count()
+    // The guest boots with this tracepoint on.
+    let is_counted = |line: &&str| line.contains(&thread) && line.contains("try_to_compact_pages");
+    fs::read_to_string(TRACE).unwrap().lines().filter(is_counted).count()
 }
 
 /// Grows the heap, and prints how often that compacted and the time of the slowest percent of calls.
@@ -113,7 +111,6 @@ fn grow_and_report(is_bounded: bool) {
 
 guest_tests! {
     fn few_faults_compact_memory_and_the_helper_gets_the_hugepages_instead() {
-        shell(&format!("mountpoint -q {TRACING} || mount -t tracefs tracefs {TRACING}"));
         let pool = pool_file(0, 2 * MIB, "nr_hugepages");
         let _settings = (
             set("/sys/kernel/mm/transparent_hugepage/defrag", "madvise"),
