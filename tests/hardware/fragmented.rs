@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use crate::guest::{pool_file, set};
+use crate::guest::{figure, pool_file, set};
 use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, read_number};
 use crate::support::limits::run_on_cpu;
@@ -12,11 +12,6 @@ use crate::support::{KIB, MIB, eventually};
 const HEAP: usize = 64 * MIB;
 const LEFT_FREE: usize = 400 * MIB;
 const TRACE: &str = "/sys/kernel/tracing/trace";
-
-fn figure(path: &str, key: &str) -> usize {
-    let text = fs::read_to_string(path).unwrap();
-    text.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-}
 
 fn stalls() -> usize {
     figure("/proc/vmstat", "compact_stall")

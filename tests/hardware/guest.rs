@@ -36,6 +36,12 @@ impl Drop for Setting {
     }
 }
 
+/// The number after `key` in a file of the kernel's.
+pub fn figure(path: &str, key: &str) -> usize {
+    let text = fs::read_to_string(path).unwrap();
+    text.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 pub fn pool_file(node: u32, page: usize, name: &str) -> String {
     format!("/sys/devices/system/node/node{node}/hugepages/hugepages-{}kB/{name}", page / KIB)
 }

@@ -2,16 +2,14 @@
 
 use megablock::{Backing, FallbackCause};
 
-use crate::guest::{THP_ENABLED, assortment, hide, set, strays};
+use crate::guest::{THP_ENABLED, assortment, figure, hide, set, strays};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{helper_thread, on_thp, resident};
 use crate::support::limits::{disable_thp, fill_and_free, leave_stale_pages, run_on_cpu, set_policy};
 use crate::support::{KIB, MIB, objects};
 
 fn meminfo(key: &str) -> usize {
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap();
-    let line = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-    line.split_whitespace().next().unwrap().parse::<usize>().unwrap() * KIB
+    figure("/proc/meminfo", key) * KIB
 }
 
 fn assert_no_thp_because(cause: FallbackCause) {

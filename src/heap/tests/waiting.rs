@@ -194,27 +194,28 @@ fn faults_that_compact_memory_are_left_to_the_scavenger_and_merely_slow_ones_are
 
 #[test]
 fn growth_that_avoids_stalls_calls_for_the_scavenger_however_it_happens() {
-    let allocate = |thread, size, _: &[usize]| _ = filled(thread, size, 40 * MBLOCK / size);
-    let extend = |thread, size, held: &[usize]| {
-        touch(resize(thread, held[held.len() - 1], size, size + 40 * MBLOCK), size + 40 * MBLOCK)
-    };
-    let remap = |thread, size, held: &[usize]| {
-        touch(resize(thread, held[held.len() / 2], size, size + 40 * MBLOCK), size + 40 * MBLOCK)
-    };
-    type Grow = fn(Thread, usize, &[usize]);
-    let sizes = [4 * KIB, 200 * KIB, 2 * MBLOCK].map(|size| (size, allocate as Grow));
-    for (case, (size, grow)) in
-        sizes.into_iter().chain([allocate, extend, remap].map(|grow: Grow| (20 * MBLOCK, grow))).enumerate()
-    {
+    // The last of ten large buffers grows in place, and one in the middle grows by `mremap`.
+    let allocated = [4 * KIB, 200 * KIB, 2 * MBLOCK, 20 * MBLOCK].map(|size| (size, None));
+    let resized = [9, 5].map(|index| (20 * MBLOCK, Some(index)));
+    for case @ (size, to_resize) in allocated.into_iter().chain(resized) {
         with_thread(|kernel, heap, thread| {
             let held = filled(thread, size, 200 * MBLOCK / size);
             while wait(kernel, heap, 1000) {}
             kernel.machine().fault_us = 5000;
             kernel.machine().is_fragmented = true;
-            grow(thread, size, &held);
-            assert!(charged(kernel).1 < 210 && heap.shared.pacer.has_work(), "{case}: {:?}", charged(kernel));
+            match to_resize {
+                Some(index) => {
+                    touch(resize(thread, held[index], size, size + 40 * MBLOCK), size + 40 * MBLOCK)
+                }
+                None => _ = filled(thread, size, 40 * MBLOCK / size),
+            }
+            assert!(
+                charged(kernel).1 < 210 && heap.shared.pacer.has_work(),
+                "{case:?}: {:?}",
+                charged(kernel)
+            );
             wait(kernel, heap, 6000);
-            assert!(charged(kernel).1 >= 236, "{case}: {:?}", charged(kernel));
+            assert!(charged(kernel).1 >= 236, "{case:?}: {:?}", charged(kernel));
         });
     }
 }
