@@ -2,11 +2,12 @@
 #![allow(unsafe_code, reason = "implements GlobalAlloc")]
 
 use core::alloc::{GlobalAlloc, Layout};
+use core::time::Duration;
 
 use crate::heap::Caller;
-use crate::process::{self, ThisThread};
+use crate::process::{self, ThisThread, controls};
 use crate::settings::Settings;
-use crate::stats::{self, Stats};
+use crate::stats::{Counters, Stats};
 use crate::sys::Backing;
 
 /// The global allocator.
@@ -81,7 +82,7 @@ impl Megablock {
     #[must_use]
     #[doc(alias = "GOMEMLIMIT")]
     pub const fn limit(self, bytes: usize) -> Self {
-        Self(Settings { limit: Some(if bytes == 0 { usize::MAX } else { bytes }), ..self.0 })
+        Self(Settings { limit: Some(nonzero_limit(bytes)), ..self.0 })
     }
 
     /// Whether the heap may use small pages where memory is sparse (`MEGABLOCK_SPLIT`). The default is on.
@@ -92,6 +93,29 @@ impl Megablock {
     pub const fn split(self, split: bool) -> Self {
         Self(Settings { split, ..self.0 })
     }
+
+    /// How long memory must stay unused before it goes back to the kernel (`MEGABLOCK_RELEASE_DELAY`).
+    ///
+    /// By default that is 1.5 s, and grows up to 8 s for a program that works in slow rounds. A chosen delay
+    /// is fixed, and is rounded up to 250 ms. More than a day means never. The limit and [`trim`] do not wait.
+    #[must_use]
+    #[doc(alias = "dirty_decay_ms", alias = "purge_delay")]
+    pub const fn release_delay(self, delay: Duration) -> Self {
+        Self(Settings { release_delay: Some(delay), ..self.0 })
+    }
+
+    /// Hands every call to the system allocator (`MEGABLOCK_SYSTEM`). The default is off.
+    ///
+    /// valgrind, heaptrack and the sanitizers then see each object. There is no heap, so the other
+    /// settings have no effect and all figures are zero.
+    #[must_use]
+    pub const fn system(self, system: bool) -> Self {
+        Self(Settings { system, ..self.0 })
+    }
+}
+
+const fn nonzero_limit(bytes: usize) -> usize {
+    if bytes == 0 { usize::MAX } else { bytes }
 }
 
 impl Default for Megablock {
@@ -126,9 +150,29 @@ unsafe impl GlobalAlloc for Megablock {
     }
 }
 
-/// What the heap holds, and what the kernel really gave it.
+/// The heap's totals, within microseconds on any heap.
 ///
-/// It walks the thread caches and reads `/proc/self/smaps`, so it is not for a hot path. Other
+/// It makes no system call, allocates nothing and takes no lock, so it suits every scrape or request.
+/// Where the program writes what it allocates, `in_use` and `resident` are within 10% of the truth.
+/// That does not hold for `resident` below 50 MiB or with capacity that was never touched, nor for `in_use`
+/// where over eight other threads have caches that are large beside it. All is zero before the first allocation.
+///
+/// ```
+/// # #[global_allocator]
+/// # static ALLOC: megablock::Megablock = megablock::Megablock::new();
+/// let table = std::hint::black_box(vec![1u8; 100 << 20]);
+/// let counters = megablock::counters();
+/// assert!(counters.in_use >= table.len() && counters.resident < 110 << 20);
+/// ```
+#[must_use]
+#[doc(alias = "mallinfo", alias = "mallctl")]
+pub fn counters() -> Counters {
+    process::heap().map(|heap| Counters::read(heap, process::own_cache())).unwrap_or_default()
+}
+
+/// What the heap holds, in which sizes and on how full hugepages, and what the kernel really gave it.
+///
+/// It walks the heap and reads `/proc/self/smaps`, which takes milliseconds; [`counters`] does not. Other
 /// threads go on meanwhile.
 ///
 /// ```
@@ -138,7 +182,7 @@ unsafe impl GlobalAlloc for Megablock {
 /// ```
 #[must_use]
 pub fn stats() -> Stats {
-    stats::gather(process::heap())
+    process::stats()
 }
 
 /// Gives every free hugepage back to the kernel now, and returns how many bytes that was.
@@ -167,4 +211,44 @@ pub fn trim() -> usize {
 #[doc(alias = "malloc_trim")]
 pub fn trim_splitting_hugepages() {
     process::trim(true);
+}
+
+/// Gives the free objects that the calling thread has cached back to the heap.
+///
+/// A thread may call this before a long sleep. The heap does the same for quiet threads by itself, once
+/// their caches add up to much, but only where it may call `membarrier`.
+#[doc(alias = "thread.tcache.flush", alias = "mi_collect")]
+pub fn flush_thread_cache() {
+    controls::flush_thread_cache();
+}
+
+/// Changes the [soft limit](Megablock::limit), and releases at once what that demands. Zero or `usize::MAX`
+/// is no limit. This wins over the builder and the environment.
+///
+/// ```
+/// # #[global_allocator]
+/// # static ALLOC: megablock::Megablock = megablock::Megablock::new();
+/// drop(std::hint::black_box(vec![1u8; 100 << 20]));
+/// megablock::set_limit(64 << 20);
+/// assert!(megablock::counters().resident < 64 << 20);
+/// ```
+#[doc(alias = "SetMemoryLimit")]
+pub fn set_limit(bytes: usize) {
+    controls::set_limit(Some(nonzero_limit(bytes)));
+}
+
+/// Undoes [`set_limit`]: the limit is the builder's, the environment's or the cgroup's again.
+pub fn reset_limit() {
+    controls::set_limit(None);
+}
+
+/// Changes the [release delay](Megablock::release_delay), also for memory that is free already. This wins
+/// over the builder and the environment.
+pub fn set_release_delay(delay: Duration) {
+    controls::set_release_delay(Some(delay));
+}
+
+/// Undoes [`set_release_delay`].
+pub fn reset_release_delay() {
+    controls::set_release_delay(None);
 }

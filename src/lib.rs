@@ -9,8 +9,8 @@
 //! # drop(words);
 //! ```
 //!
-//! It needs no set-up and no privilege. [`Megablock`] has the settings, [`stats()`] says what the
-//! heap holds and what the kernel gave it, and [`trim`] gives memory back at once.
+//! It needs no set-up and no privilege. [`Megablock`] has the settings, [`counters()`] the totals, and
+//! [`stats()`] says where the memory is and what the kernel gave. [`trim`] gives memory back at once.
 //!
 //! | Feature | What it adds |
 //! |---|---|
@@ -20,6 +20,9 @@
 //! | `gpu` | the module `gpu`: files to and from GPU memory, on NVIDIA and AMD |
 //! | `rdma` | the module `rdma`: reliable connections, and flow-controlled reads from many peers |
 //! | `pmem` | the module `pmem`: durable remote writes to persistent memory or a file |
+//! | `profile` | the module `profile`: sampled heap profiles for pprof |
+//! | `metrics` | the module `metrics`: the figures of the heap and of pools, through the `metrics` crate |
+//! | `serde` | `Serialize` and `Deserialize` for [`Counters`], [`Stats`] and a pool's statistics |
 //! | `cli` | the `megablock` command |
 
 // The layers. Each uses only those above it.
@@ -32,9 +35,11 @@
 //   settings    the builder's values and the environment
 //   stats       the figures, and how they print
 //   process     the one heap of the process: loading, threads, fork, the helper thread
+//   profile     sampled heap profiles; the heap reaches it through hooks
 //   allocator   the public functions
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
+//   metrics     exports the figures of the heap and of pools
 //   storage     direct file I/O; whether a path has a direct route to a GPU
 //   dynamic     loads vendors' libraries; `failure` shapes the errors of the layers below
 //   gpu         file to GPU and back: the vendor's direct route, else staged
@@ -62,10 +67,14 @@ pub mod gpu;
 mod heap;
 mod mblock;
 mod meta;
+#[cfg(all(feature = "metrics", not(loom)))]
+pub mod metrics;
 #[cfg(all(feature = "pmem", not(loom)))]
 pub mod pmem;
 #[cfg(not(loom))]
 mod process;
+#[cfg(all(feature = "profile", not(loom)))]
+pub mod profile;
 #[cfg(all(feature = "rdma", not(loom)))]
 pub mod rdma;
 mod settings;
@@ -82,8 +91,11 @@ pub mod testing;
 mod tuning;
 
 #[cfg(not(loom))]
-pub use allocator::{Megablock, stats, trim, trim_splitting_hugepages};
-pub use stats::{Fallback, Part, Resident, Stats, Usage};
+pub use allocator::{
+    Megablock, counters, flush_thread_cache, reset_limit, reset_release_delay, set_limit, set_release_delay,
+    stats, trim, trim_splitting_hugepages,
+};
+pub use stats::{Counters, Fallback, Hugepages, Part, Resident, SizeClass, Stats, Usage};
 pub use sys::{Backing, FallbackCause};
 
 /// For the `megablock` command alone. It is no part of the API.

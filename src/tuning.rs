@@ -61,6 +61,8 @@ pub(crate) const TICK_MS: u64 = 250;
 /// more than using it, so the wait grows, up to the second figure, for a program that keeps doing that.
 pub(crate) const IDLE_TICKS: usize = 6;
 pub(crate) const MAX_IDLE_TICKS: usize = 32;
+/// A longer delay than this, one day, means never.
+pub(crate) const MAX_DELAY_TICKS: u32 = (86_400_000 / TICK_MS) as u32;
 /// Taking back less than this does not make the wait grow.
 pub(crate) const WORTH_REGRETTING: usize = 4 * MIB;
 /// The scavenger, and so the helper thread, starts when this much is free. It stops below the second.
@@ -246,3 +248,19 @@ pub(crate) const SPAN_LISTS: usize = 4;
 pub(crate) const PREFETCHED_SPANS: usize = 32;
 /// From this size an object has whole 2 MiB pages to itself, so that it can grow by `mremap`.
 pub(crate) const REMAPPABLE: usize = 16 * MIB;
+
+// Counters.
+
+/// The counters read at most this many arenas, and this many thread caches among the first so many that
+/// are listed. They estimate the rest from those, which bounds their time.
+pub(crate) const COUNTED_ARENAS: usize = 32;
+pub(crate) const COUNTED_CACHES: usize = 8;
+pub(crate) const SEARCHED_CACHES: usize = 32;
+
+// Profiles.
+
+/// Whether the heap has the code that samples allocations.
+pub(crate) const PROFILES: bool = cfg!(any(feature = "profile", fuzzing, loom));
+/// Samples are rare, so their node needs only enough arenas and shards to get around a stalled thread.
+pub(crate) const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { 16 };
+pub(crate) const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };

@@ -12,7 +12,7 @@ use support::{KIB, MIB, eventually, objects, survivors};
 #[global_allocator]
 static ALLOC: megablock::Megablock = megablock::Megablock::new();
 
-const CASE: &str = "MEGABLOCK_TEST_CASE";
+const CASE: &str = "ISOLATED_TEST_CASE";
 const CASES: [(&str, fn()); 2] = [
     ("an_ordinary_user_can_lock_a_tiny_program", an_ordinary_user_can_lock_a_tiny_program),
     (

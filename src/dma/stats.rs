@@ -7,6 +7,7 @@ use crate::sys::{Backing, FallbackCause};
 
 /// A pool's state. Sizes are in bytes, and buffers count with their capacity.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PoolStats {
     /// What the pool has now.
@@ -32,6 +33,7 @@ pub struct PoolStats {
 
 /// One region of a pool, as the kernel gave it.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct RegionStats {
     /// Its size in bytes.
@@ -46,6 +48,7 @@ pub struct RegionStats {
 
 /// A backing that a region could not have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PoolFallback {
     /// The backing.

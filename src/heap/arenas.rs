@@ -15,12 +15,14 @@ use crate::mblock::{Placement, Reach, Run};
 use crate::meta::Slot;
 use crate::sync::{AtomicUsize, HeldLocks, Wait};
 use crate::sys::OrAbort;
-use crate::tuning::{MAX_ARENAS_PER_NODE, WORTH_RELEASING};
+use crate::tuning::{MAX_ARENAS_PER_NODE, PROFILE_ARENAS, WORTH_RELEASING};
 
 pub(super) struct Arenas {
     pub shared: &'static Shared,
     nodes: &'static [NodeArenas],
     first_node: &'static NodeArenas,
+    /// Those of `nodes`, and then those of the profile node.
+    pub all: &'static [NodeArenas],
     /// Each node's slots in turn. An arena's id is its position plus one.
     slots: &'static [Slot<Arena>],
 }
@@ -28,15 +30,23 @@ pub(super) struct Arenas {
 impl Arenas {
     pub fn new(shared: &'static Shared) -> Option<&'static Self> {
         let (metadata, nodes) = (shared.mblocks.metadata(), shared.mblocks.nodes());
-        let (count, per_node) = (nodes.len(), MAX_ARENAS_PER_NODE.min(usize::from(u16::MAX) / nodes.len()));
-        let slots = metadata.place_slice(count * per_node, iter::repeat_with(Slot::empty), Reach::Kernel)?;
-        let nodes =
-            nodes.iter().zip(slots.chunks(per_node)).enumerate().map_while(|(position, (node, slots))| {
+        let (profile_node, count) = (shared.mblocks.profile_node, nodes.len());
+        let per_node = MAX_ARENAS_PER_NODE.min((usize::from(u16::MAX) - PROFILE_ARENAS) / count);
+        let len = count * per_node + profile_node.map_or(0, |_| PROFILE_ARENAS.min(per_node));
+        let slots = metadata.place_slice(len, iter::repeat_with(Slot::empty), Reach::Kernel)?;
+        let all = nodes.iter().chain(profile_node).zip(slots.chunks(per_node)).enumerate().map_while(
+            |(position, (node, slots))| {
                 NodeArenas::new(shared, node, slots, (position * per_node + 1) as u16)
-            });
-        let nodes = metadata.place_slice(count, nodes, Reach::Kernel).filter(|nodes| nodes.len() == count)?;
-        let first_node = nodes.first()?;
-        metadata.place(|| Self { shared, nodes, first_node, slots })
+            },
+        );
+        let len = len.div_ceil(per_node);
+        let all = metadata.place_slice(len, all, Reach::Kernel).filter(|all| all.len() == len)?;
+        let (nodes, first_node) = (all.get(..count)?, all.first()?);
+        metadata.place(|| Self { shared, nodes, first_node, all, slots })
+    }
+
+    pub fn on_profile_node(&self) -> Option<&'static NodeArenas> {
+        self.all.get(self.nodes.len())
     }
 
     #[inline(always)]
@@ -55,7 +65,7 @@ impl Arenas {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &'static Arena> {
-        self.nodes.iter().flat_map(NodeArenas::iter)
+        self.all.iter().flat_map(NodeArenas::iter)
     }
 
     #[inline]
@@ -128,7 +138,8 @@ impl Arenas {
         request: Request,
         attempt: impl Fn(&mut LockedArena<'_>, Option<Run>) -> Option<R>,
     ) -> Option<R> {
-        [self.current_node().first].into_iter().chain(self.iter()).find_map(|arena| {
+        let others = self.nodes.iter().flat_map(NodeArenas::iter);
+        [self.current_node().first].into_iter().chain(others).find_map(|arena| {
             let listed = attempt(&mut arena.lock(), None);
             listed.or_else(|| self.grow(arena, request).and_then(|run| attempt(&mut arena.lock(), Some(run))))
         })
@@ -287,6 +298,6 @@ impl Arenas {
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        self.nodes.iter().for_each(|node| node.hold_locks(held));
+        self.all.iter().for_each(|node| node.hold_locks(held));
     }
 }

@@ -56,6 +56,15 @@ impl NodeArenas {
         self.slots.iter().map_while(Slot::get)
     }
 
+    /// The sum of `Arena::unreported`, estimated from up to `most` arenas that are spread evenly.
+    pub fn unreported(&self, most: usize) -> [isize; 2] {
+        let count = self.count.get();
+        let read = count.min(most);
+        let arenas = (0..read).filter_map(|index| self.slots.get(index * count / read)?.get());
+        let sum = arenas.map(Arena::unreported).fold([0; 2], |sum, one| [sum[0] + one[0], sum[1] + one[1]]);
+        sum.map(|sum| sum * count as isize / read.max(1) as isize)
+    }
+
     /// Gives `None` if there are `most` already, or if another thread is making one.
     fn create(&self, most: usize) -> Option<&'static Arena> {
         let _creating = (self.count.get() < most).then(|| self.creating.try_lock(Wait::Long))??;

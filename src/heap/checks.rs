@@ -11,6 +11,7 @@ use super::class::Class;
 use super::large::blocks_of;
 use super::marks::free_mark;
 use super::page_map::PageMap;
+use super::profiled::Profiled;
 use crate::sys::report::abort;
 
 /// # Safety
@@ -24,11 +25,11 @@ pub(super) unsafe fn note_lent(object: usize, layout: Layout) {
 }
 
 /// Aborts unless the object is lent out with this layout.
-pub(super) fn check_lent(page_map: &PageMap, object: usize, layout: Layout) {
+pub(super) fn check_lent(page_map: &PageMap, profiled: &Profiled, object: usize, layout: Layout) {
     let found = page_map.object_at(object).map(|found| (found.is_small, found.size));
     let is_lent = match Class::of(layout) {
         Some(class) => {
-            found == Some((true, class.size()))
+            found == Some(profiled.size_of_small(object, class).map_or((true, class.size()), |size| (false, size)))
                 // SAFETY: the page map shows that this is an object of ours, so it is mapped.
                 && unsafe { (object as *const usize).read_volatile() } != free_mark(object)
         }

@@ -189,7 +189,7 @@ impl Chunk {
         self.entries[start % BLOCKS_PER_MBLOCK].get().into()
     }
 
-    #[cfg(any(debug_assertions, test, fuzzing))]
+    /// The length of the large object that starts at a block, or zero.
     pub fn large_len(&self, start: usize) -> usize {
         let block = start % BLOCKS_PER_MBLOCK;
         match self.entries[block].get() {

@@ -130,6 +130,10 @@ impl Class {
         })
     }
 
+    pub fn of_size(size: usize) -> Option<Self> {
+        Self::of(Layout::from_size_align(size, 1).ok()?)
+    }
+
     #[inline(always)]
     pub fn from_index(index: usize) -> Option<Self> {
         (index < Self::COUNT).then_some(Self(index as u8))

@@ -8,7 +8,7 @@
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::MAX_SMALL;
 use super::shared::Shared;
-use crate::meta::Flag;
+use crate::meta::{Flag, Word};
 use crate::sync::{HeldLocks, Mutex, Wait};
 use crate::tuning::{DEPOT_BYTES, DEPOT_DEPTH, DEPOT_REACH, RECYCLED_BATCH};
 
@@ -84,6 +84,8 @@ impl Stock {
 pub(super) struct Depot {
     /// False only if it is empty, and has been since the scavenger's last tick.
     pub is_in_use: Flag,
+    /// A copy of how much it holds.
+    pub bytes: Word,
     stock: Mutex<Stock>,
 }
 
@@ -92,7 +94,7 @@ impl Depot {
         let (inbox, heights, stacks) = ([0; _], [0; _], [[0; _]; _]);
         let stock =
             Stock { arrivals: 0, bytes: 0, reported_bytes: 0, credit: 0, demand: 0, inbox, heights, stacks };
-        Self { is_in_use: Flag::new(false), stock: Mutex::new(stock) }
+        Self { is_in_use: Flag::new(false), bytes: Word::new(0), stock: Mutex::new(stock) }
     }
 
     /// Takes what it has room for of the objects, whose lengths are in `LENGTHS`, and clears their places.
@@ -119,6 +121,7 @@ impl Depot {
                 (reported - core::mem::replace(&mut stock.reported_bytes, reported)) as isize,
             );
         }
+        self.bytes.set(stock.bytes);
         self.is_in_use.set_if_changed(true);
     }
 
@@ -132,6 +135,7 @@ impl Depot {
             stock.sort();
             (class..=class + DEPOT_REACH).find_map(|class| stock.pop(class))
         });
+        self.bytes.set(stock.bytes);
         object.map(Offer::Object).or_else(|| {
             stock.credit = stock.credit.checked_sub(1)?;
             Some(Offer::Length(len_of(class)))
@@ -154,6 +158,7 @@ impl Depot {
                 (stock.credit, stock.demand) = (0, 0);
                 self.is_in_use.set(false);
             }
+            self.bytes.set(stock.bytes);
             drop(stock);
             batch.into_iter().flatten().for_each(&free);
         }

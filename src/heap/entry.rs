@@ -5,6 +5,7 @@
 
 use core::alloc::Layout;
 use core::ptr;
+use std::alloc::{GlobalAlloc, System};
 
 use super::Heap;
 use super::binding::{Binding, Client};
@@ -14,9 +15,10 @@ use super::cache::{Bins, ThreadCache};
 use super::checks;
 use super::class::Class;
 use super::large::blocks_of;
+use super::profiled::Tag;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
-use crate::tuning::MAX_ORGANIC_GROWTH;
+use crate::tuning::{MAX_ORGANIC_GROWTH, PROFILES};
 
 /// A heap, and the calling thread's cache in it if it has one.
 pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
@@ -26,17 +28,24 @@ pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
 /// # Safety
 ///
 /// The heap is always the same. The cache is that heap's, and the calling thread alone uses it.
-/// `bins` gives that cache's bins, or bins that are never opened.
+/// `bins` gives that cache's bins, or bins that are never opened. After the first `context`, `uses_system`
+/// does not change.
 pub(crate) unsafe trait Caller: Copy {
     fn bins(self) -> &'static Bins;
 
-    /// Sets up whatever is missing. `None` means that there is no memory even for that.
+    /// Sets up whatever is missing. `None` means that there is no memory even for that, or `uses_system`.
     fn context(self) -> Option<Context>;
+
+    /// Whether all calls go to the system allocator. Then the bins are never opened, so only slow paths ask.
+    fn uses_system(self) -> bool {
+        false
+    }
 
     #[inline(always)]
     fn alloc(self, layout: Layout) -> *mut u8 {
         // SAFETY: the bins are this thread's.
-        let cached = Class::of_tiny(layout).and_then(|class| unsafe { self.bins().pop(class) });
+        let cached =
+            Class::of_tiny(layout).and_then(|class| unsafe { self.bins().pop(class, layout.size()) });
         let object = match cached {
             Some(object) => {
                 // SAFETY: no object has the address zero. This lets the caller drop its null check.
@@ -46,9 +55,9 @@ pub(crate) unsafe trait Caller: Copy {
             None => alloc_slowly(self, layout),
         };
         #[cfg(debug_assertions)]
-        // SAFETY: the object was just taken.
-        unsafe {
-            checks::note_lent(object, layout);
+        if !self.uses_system() {
+            // SAFETY: the object was just taken.
+            unsafe { checks::note_lent(object, layout) };
         }
         object as *mut u8
     }
@@ -74,7 +83,7 @@ pub(crate) unsafe trait Caller: Copy {
         let object = object as usize;
         #[cfg(debug_assertions)]
         if let Some((heap, _)) = self.context() {
-            checks::check_lent(&heap.shared.page_map, object, layout);
+            checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout);
             // SAFETY: the caller gives up the object.
             unsafe { checks::note_returned(object, layout) };
         }
@@ -93,14 +102,14 @@ pub(crate) unsafe trait Caller: Copy {
     unsafe fn realloc(self, object: *mut u8, old: Layout, size: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
         if let Some((heap, _)) = self.context() {
-            checks::check_lent(&heap.shared.page_map, object as usize, old);
+            checks::check_lent(&heap.shared.page_map, &heap.profiled, object as usize, old);
         }
         // SAFETY: the caller promises that this is a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         match (Class::of(old), Class::of(new)) {
             // SAFETY: the caller's promise.
             (None, None) => unsafe { resize_large(self, object as usize, old, size) as *mut u8 },
-            (old_class, new_class) if old_class == new_class => object,
+            (old_class, new_class) if old_class == new_class && !self.uses_system() => object,
             (_, new_class) => {
                 let is_organic = new_class.is_none() && size <= MAX_ORGANIC_GROWTH * old.size();
                 let moved = if is_organic {
@@ -150,14 +159,70 @@ fn take_memory<R>(
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
     let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, Contents::Any) };
     // SAFETY: the bins are this thread's.
-    unsafe { caller.bins().pop(class) }.unwrap_or_else(|| refill(caller, class))
+    unsafe { caller.bins().pop(class, layout.size()) }.unwrap_or_else(|| refill(caller, class, layout))
+}
+
+/// The owner of an object for which there is no heap.
+fn system(caller: impl Caller) -> System {
+    caller.uses_system().then_some(System).or_abort("the heap that gave an object out exists")
+}
+
+/// For an allocation that has found no heap.
+#[cold]
+fn alloc_without_heap(caller: impl Caller, layout: Layout, is_zeroed: bool) -> usize {
+    if !caller.uses_system() || layout.size() == 0 {
+        return 0;
+    }
+    // SAFETY: the size is not zero.
+    unsafe { if is_zeroed { System.alloc_zeroed(layout) } else { System.alloc(layout) } }.expose_provenance()
+}
+
+/// Counts a small object whose pop has failed. It gives a profiled object if a sample is due, and
+/// otherwise leaves the bin empty or takes from it.
+///
+/// # Safety
+///
+/// The calling thread owns the cache.
+#[inline(never)]
+unsafe fn alloc_counted(heap: &Heap, cache: &ThreadCache, class: Class, size: usize) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let due = heap.profiled.count(cache.bins.countdown(), size);
+        // The pop may have failed only for its count.
+        due.and_then(|due| heap.profiled.take_small(due, class)).or_else(|| cache.bins.pop_uncounted(class))
+    }
+}
+
+/// Counts a large object that the caller has just taken, and records it if a sample is due.
+///
+/// # Safety
+///
+/// The calling thread owns the cache.
+#[inline]
+unsafe fn count_large((heap, cache): Context, object: usize, size: usize) {
+    if heap.profiled.interval() != 0
+        && let Some(cache) = cache
+        // SAFETY: the caller's promise.
+        && let Some(due) = heap.profiled.count(unsafe { cache.bins.countdown() }, size)
+    {
+        heap.profiled.tag(due, object);
+    }
 }
 
 #[inline(never)]
-extern "C" fn refill(caller: impl Caller, class: Class) -> usize {
-    let Some(context @ (heap, cache)) = caller.context() else { return 0 };
+extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize {
+    let Some(context @ (heap, cache)) = caller.context() else {
+        return alloc_without_heap(caller, layout, false);
+    };
     // SAFETY: the cache is this thread's.
-    if let Some(object) = cache.and_then(|cache| unsafe { cache.refill(class) }) {
+    let take = |cache: &'static ThreadCache| unsafe {
+        let counts = PROFILES && (heap.profiled.interval() != 0 || cache.bins.countdown().is_spent());
+        counts
+            .then(|| alloc_counted(heap, cache, class, layout.size()))
+            .flatten()
+            .or_else(|| cache.refill(class))
+    };
+    if let Some(object) = cache.and_then(take) {
         heap.scavenger.poll();
         return object;
     }
@@ -183,7 +248,9 @@ enum Contents {
 #[inline(never)]
 extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
     let is_zeroed = contents == Contents::Zeroes;
-    let Some(context @ (heap, cache)) = caller.context() else { return 0 };
+    let Some(context @ (heap, cache)) = caller.context() else {
+        return alloc_without_heap(caller, layout, is_zeroed);
+    };
     if heap.shared.is_beyond_the_machine(layout.size()) {
         return 0;
     }
@@ -201,7 +268,11 @@ extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Content
             |_| large.allocate_anywhere(layout, is_zeroed),
         )
     });
-    object.inspect(|&object| heap.shared.page_map.set_large(object)).map_or(0, Blocks::addr)
+    let Some(object) = object else { return 0 };
+    heap.shared.page_map.set_large(object);
+    // SAFETY: the cache is this thread's.
+    unsafe { count_large(context, object.addr(), layout.size()) };
+    object.addr()
 }
 
 /// # Safety
@@ -225,10 +296,14 @@ unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: 
 /// As for `GlobalAlloc::dealloc`.
 #[inline(never)]
 unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layout: Layout) {
-    let (heap, cache) = caller.context().or_abort("the heap that gave an object out exists");
+    let Some((heap, cache)) = caller.context() else {
+        // SAFETY: the caller's promise.
+        return unsafe { system(caller).dealloc(object as *mut u8, layout) };
+    };
     // SAFETY: the cache is this thread's, and the caller gives up the object.
     unsafe {
         match (Class::of(layout), cache) {
+            (Some(class), _) if heap.profiled.free_small(object, class) => {}
             (Some(class), Some(cache)) if !cache.stash(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
@@ -245,6 +320,7 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked: Blocks) {
     let page_map = &heap.shared.page_map;
     let object = page_map.large_object(asked);
+    heap.profiled.untag(object.addr()).into_iter().for_each(Tag::forget);
     // SAFETY: the caller's promises.
     unsafe {
         let recycler = cache.filter(|cache| cache.should_recycle(object));
@@ -266,7 +342,10 @@ unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked:
 /// As for `GlobalAlloc::realloc`. Neither size has a class.
 #[inline(never)]
 unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layout, size: usize) -> usize {
-    let context @ (heap, _) = caller.context().or_abort("the heap that gave an object out exists");
+    let Some(context @ (heap, _)) = caller.context() else {
+        // SAFETY: the caller's promise.
+        return unsafe { system(caller).realloc(object as *mut u8, old, size) } as usize;
+    };
     let Ok(new) = Layout::from_size_align(size, old.align()) else { return 0 };
     if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
         return 0;
@@ -275,6 +354,7 @@ unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layou
     let blocks = page_map.large_object(blocks_of(object, old));
     // The page map lets go first, since the old addresses may be another thread's before this returns.
     page_map.set_large(Blocks::new(blocks.start, 0));
+    let tag = heap.profiled.untag(object);
     // SAFETY: the caller's promise. A resize that fails leaves the object as it was.
     let resized = unsafe {
         let resize = |client: Client<'_>| large.resize(client, blocks, old, new);
@@ -283,5 +363,8 @@ unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layou
         take_memory(context, size.saturating_sub(old.size()), resize, |client| resize(client).or_else(copy))
     };
     page_map.set_large(resized.unwrap_or(blocks));
-    resized.map_or(0, Blocks::addr)
+    // To a profile, this is a free and an allocation.
+    tag.into_iter().for_each(if resized.is_some() { Tag::forget } else { Tag::put_back });
+    // SAFETY: the cache is this thread's.
+    resized.map(Blocks::addr).inspect(|&object| unsafe { count_large(context, object, size) }).unwrap_or(0)
 }

@@ -15,6 +15,7 @@
 //! |---|---|
 //! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
 //! | `page_map` | from an address to its chunk, its object's size and its node |
+//! | `exclusion` | keeps frees of a profile's small objects off the fast path |
 //! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
 //! | `depot` | passes large objects from the threads that free them to those that want them |
 //! | `arena`, `backoff`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
@@ -22,6 +23,8 @@
 //! | `large` | large objects, and the forecast of how much of each will be touched |
 //! | `cache` | thread caches, and their registry |
 //! | `scavenger` | what to release, split and collapse, and when; the limit |
+//! | `profiled` | chooses a profile's samples, and recognises their frees |
+//! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
 //! | `entry` | the four calls of an allocator |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
@@ -39,15 +42,20 @@ mod checks;
 mod chunk;
 mod class;
 mod collapse;
+mod counts;
 mod depot;
 mod entry;
+mod exclusion;
 mod large;
 #[cfg(debug_assertions)]
 mod marks;
 #[cfg(all(test, loom))]
 mod models;
+mod occupancy;
 mod pacer;
 mod page_map;
+#[cfg_attr(not(feature = "profile"), allow(dead_code, reason = "only the profiler starts it"))]
+mod profiled;
 mod scavenger;
 mod shared;
 mod span;
@@ -60,8 +68,13 @@ use cache::CacheRegistry;
 pub(crate) use cache::{Bins, ThreadCache};
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
+pub(crate) use counts::Counts;
 pub(crate) use entry::{Caller, Context};
 use large::LargeObjects;
+pub(crate) use occupancy::Occupancy;
+#[cfg(any(feature = "profile", test, fuzzing))]
+pub(crate) use profiled::Hooks;
+use profiled::Profiled;
 pub(crate) use scavenger::Policy;
 use scavenger::Scavenger;
 use shared::Shared;
@@ -77,6 +90,7 @@ pub(crate) struct Heap {
     arenas: &'static Arenas,
     large: &'static LargeObjects,
     pub caches: &'static CacheRegistry,
+    pub profiled: Profiled,
     pub scavenger: Scavenger,
 }
 
@@ -89,7 +103,8 @@ impl Heap {
         mblocks.stalls().is_watching.set(policy.may_split && !policy.is_confined);
         let caches = CacheRegistry::new(arenas, large)?;
         let scavenger = Scavenger::new(arenas, large, caches, policy);
-        mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, scavenger })
+        let profiled = Profiled::new(arenas, caches);
+        mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, profiled, scavenger })
     }
 
     pub fn backing(&self) -> Backing {
@@ -98,6 +113,15 @@ impl Heap {
 
     pub fn usage(&self, node: &Node, backing: Backing) -> Usage {
         usage::usage(self.arenas, self.caches, node, backing)
+    }
+
+    /// `own` is the calling thread's cache.
+    pub fn counts(&self, own: Option<&ThreadCache>) -> Counts {
+        counts::count(self.arenas, self.caches, own)
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy::measure(self.arenas, self.caches)
     }
 
     /// Takes every lock of the heap and of the layers below it.

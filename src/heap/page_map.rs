@@ -3,9 +3,10 @@
 
 use super::blocks::Blocks;
 use super::chunk::Chunk;
+use super::class::Class;
 use super::depot;
 use super::span::SpanTable;
-use crate::mblock::{MBlocks, Reach, Run};
+use crate::mblock::{MBlocks, Placement, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
 use crate::sys::{Extent, OrAbort};
 
@@ -69,6 +70,12 @@ impl PageMap {
         self.records.get(addr >> MBLOCK_SHIFT).or_abort("an object lies in the heap")
     }
 
+    /// The class of a small object that another thread may have freed by now, with its span.
+    pub fn class_hint(&self, object: usize) -> Option<Class> {
+        let has_spans = |chunk: &&Chunk| chunk.placement() == Placement::Spans && chunk.spans.get().is_some();
+        self.chunk(object >> MBLOCK_SHIFT).filter(has_spans).map(|chunk| chunk.span_at(object).class())
+    }
+
     /// Records a large object that the program is given, or with `len` zero that it has given it up.
     /// The caller holds no lock.
     #[inline]
@@ -105,7 +112,7 @@ impl PageMap {
         use super::blocks::BLOCK;
         let record = self.records.get(addr >> MBLOCK_SHIFT)?;
         let node = self.mblocks.page_heap_of(addr >> MBLOCK_SHIFT).map_or(0, |heap| heap.context.node);
-        let is_small = record.arena.get() != 0 && record.placement() == crate::mblock::Placement::Spans;
+        let is_small = record.arena.get() != 0 && record.placement() == Placement::Spans;
         let size = if is_small {
             Some(record.span_at(addr)).filter(|span| span.has_lent(addr))?.class().size()
         } else {

@@ -1,6 +1,7 @@
 //! What every part of one heap is handed: the MBlock layer, the page map, the pacer and the gauges.
 #![allow(unsafe_code, reason = "gives MBlocks back")]
 
+use super::exclusion::Exclusion;
 use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
 use crate::mblock::{MBlocks, PageHeap, Run};
@@ -18,6 +19,9 @@ pub(super) struct Gauges {
     pub released: Gauge,
     /// What all thread caches together may hold, and what arenas may leave out of `dirty`.
     pub cache_capacity: Gauge,
+    /// The parts of that which are the threads' bins, and their large objects.
+    pub bin_capacity: Gauge,
+    pub large_capacity: Gauge,
     /// So much of `dirty` is no news to the scavenger.
     pub settled: Word,
     /// Released blocks that were used again, since the start.
@@ -60,6 +64,9 @@ pub(super) struct Shared {
     /// The machine's memory and swap.
     machine_bytes: usize,
     pub page_map: PageMap,
+    /// The mean bytes between a profile's samples, or zero while none are taken.
+    pub profile_interval: Word,
+    pub exclusion: Exclusion,
     pub pacer: Pacer,
     pub gauges: Gauges,
 }
@@ -75,6 +82,8 @@ impl Shared {
             backing,
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
             page_map,
+            profile_interval: Word::default(),
+            exclusion: Exclusion::new(),
             pacer: Pacer::default(),
             gauges,
         })
@@ -141,6 +150,16 @@ impl Shared {
     pub fn change_cache_capacity(&self, bytes: isize) {
         self.gauges.cache_capacity.add(bytes);
         self.pacer.notice_if(bytes > 0 && self.gauges.cache_capacity.get() > WORTH_SWEEPING);
+    }
+
+    pub fn change_bin_capacity(&self, bytes: isize) {
+        self.gauges.bin_capacity.add(bytes);
+        self.change_cache_capacity(bytes);
+    }
+
+    pub fn change_large_capacity(&self, bytes: isize) {
+        self.gauges.large_capacity.add(bytes);
+        self.change_cache_capacity(bytes);
     }
 
     /// # Safety

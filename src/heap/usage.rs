@@ -1,9 +1,11 @@
 //! Counts the heap's bytes when asked, so that the fast path counts nothing.
 
 use super::arenas::Arenas;
+use super::binding::NodeArenas;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
 use super::cache::CacheRegistry;
-use crate::mblock::{Node, PageHeap, Placement, Usage};
+use super::class::Class;
+use crate::mblock::{Node, PageHeap, Usage};
 use crate::meta::MBLOCK_SHIFT;
 use crate::sync::Wait;
 use crate::sys::Backing;
@@ -11,12 +13,12 @@ use crate::sys::Backing;
 /// A node's figures for one backing, with free blocks and objects counted as cached rather than in use.
 pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing: Backing) -> Usage {
     arenas.empty_depots(Wait::Long);
-    arenas
-        .on_node(node.id)
-        .iter()
-        .filter(|arena| arena.deferred.bytes.get() > 0)
-        .for_each(|arena| drop(arena.lock()));
-    let usage = node.page_heaps(backing).map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
+    // The profile node counts as part of the node whose id it has.
+    let parts = || arenas.all.iter().filter(|part| part.node.id == node.id);
+    let own_arenas = || parts().flat_map(NodeArenas::iter);
+    own_arenas().filter(|arena| arena.deferred.bytes.get() > 0).for_each(|arena| drop(arena.lock()));
+    let page_heaps = parts().flat_map(|part| part.node.page_heaps(backing));
+    let usage = page_heaps.map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
         in_use: sum.in_use + one.in_use,
         cached: sum.cached + one.cached,
         returned: sum.returned.wrapping_add(one.returned),
@@ -25,7 +27,7 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backin
         return usage;
     }
     let (mut free, mut released) = (bytes_in_caches(arenas, caches, node, backing), 0);
-    for in_arena in arenas.on_node(node.id).iter().map(|arena| arena.lock().free_bytes(backing)) {
+    for in_arena in own_arenas().map(|arena| arena.lock().free_bytes(backing)) {
         (free, released) = (free + in_arena.all, released + in_arena.released);
     }
     // Other threads go on meanwhile, so the parts may not add up.
@@ -46,13 +48,8 @@ fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing
         let blocks = cache.large.kept().chain(cache.outbox.kept()).flat_map(|kept| kept.start..kept.end);
         bytes += BLOCK * blocks.filter(|block| is_counted(block / BLOCKS_PER_MBLOCK)).count();
         cache.for_each_object(|object| {
-            // The owner may just have taken the object, and another thread may have freed its span.
-            let chunk = shared.page_map.chunk(object >> MBLOCK_SHIFT).filter(|chunk| {
-                chunk.placement() == Placement::Spans
-                    && chunk.spans.get().is_some()
-                    && is_counted(object >> MBLOCK_SHIFT)
-            });
-            bytes += chunk.map_or(0, |chunk| chunk.span_at(object).class().size());
+            let class = shared.page_map.class_hint(object).filter(|_| is_counted(object >> MBLOCK_SHIFT));
+            bytes += class.map_or(0, Class::size);
         });
     }
     bytes

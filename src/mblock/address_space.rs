@@ -16,6 +16,9 @@ use crate::tuning::{
     WORTH_UNMAPPING,
 };
 
+/// Where there are no windows, as under valgrind, the heap lies low. The profile node must not lie inside it.
+const SPARE_WINDOW: usize = 48 << 30;
+
 /// Where a new mapping must lie.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -46,8 +49,10 @@ pub(super) struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(context: Context, id: u32, has_starter: bool) -> Self {
-        let windows = context.shared.nodes * context.shared.shards * Backing::COUNT;
-        let window = context.kernel().window(usize::from(context.owner) - 1, windows) >> MBLOCK_SHIFT;
+        let window = match context.kernel().window(usize::from(context.owner) - 1, context.shared.windows) {
+            0 if context.is_of_profile_node() => SPARE_WINDOW,
+            window => window,
+        } >> MBLOCK_SHIFT;
         Self {
             context,
             retained: FreeRuns::new(id, context.granule, &context.shared.descriptors),
@@ -144,7 +149,7 @@ impl AddressSpace {
             let is_huge = !(placement == Placement::Sparse && self.is_nearly_empty(run))
                 && context.shared.stalls.may_collapse(kernel)
                 && self.advice.set(run, false).is_ok()
-                && matches!(kernel.collapse(run.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
+                && context.collapse(run);
             self.advice.set_split(hugepage, !is_huge);
         }
     }

@@ -5,7 +5,7 @@ use super::run::Run;
 use super::stalls::Stalls;
 use super::territory::Territory;
 use crate::meta::{AddressMap, Gauge, MetadataAllocator};
-use crate::sys::{Backing, Kernel, OrAbort};
+use crate::sys::{Backing, Errno, Kernel, OrAbort};
 
 pub(super) struct SharedContext {
     pub kernel: &'static dyn Kernel,
@@ -14,6 +14,11 @@ pub(super) struct SharedContext {
     pub stalls: Stalls,
     /// Counts the mappings that were ever made.
     pub maps: Gauge,
+    /// Count the THPs that were split on purpose, and the hugepages that were collapsed.
+    pub splits: Gauge,
+    pub collapses: Gauge,
+    /// How many page heaps there may be, each with a window of addresses.
+    pub windows: usize,
     /// How many nodes there are, and how many page heaps each may have of one backing.
     pub nodes: usize,
     pub shards: usize,
@@ -39,6 +44,17 @@ impl Context {
 
     pub fn is_hugetlb(&self) -> bool {
         self.backing.hugetlb_size().is_some()
+    }
+
+    pub(super) fn is_of_profile_node(&self) -> bool {
+        usize::from(self.owner) > self.shared.nodes * self.shared.shards * Backing::COUNT
+    }
+
+    /// Says whether the hugepage counts as whole. Where the call is futile, its advice leaves the work to
+    /// khugepaged.
+    pub(super) fn collapse(&self, hugepage: Run) -> bool {
+        let collapsed = self.kernel().collapse(hugepage.extent()).map(|()| self.shared.collapses.add(1));
+        matches!(collapsed, Ok(()) | Err(Errno(libc::EINVAL)))
     }
 
     pub(super) fn owns(&self, mblock: usize) -> bool {

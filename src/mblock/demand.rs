@@ -24,7 +24,7 @@ impl Demand {
             self.past[0] = self.current;
         }
         self.current = level;
-        self.past.into_iter().take(window).min().unwrap_or(0)
+        self.past.into_iter().take(window).min().unwrap_or(level)
     }
 
     /// Notes that `amount` was released, which is no sign of demand.

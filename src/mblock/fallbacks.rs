@@ -26,6 +26,11 @@ impl Fallbacks {
         }
     }
 
+    /// How often any backing was passed over.
+    pub fn count(&self) -> usize {
+        self.0.as_flattened().iter().map(|tally| tally.count.load(Relaxed)).sum()
+    }
+
     /// How often a backing was passed over for a cause, and for how many bytes in all.
     pub fn get(&self, from: Backing, cause: FallbackCause) -> (usize, usize) {
         let tally = &self.0[from as usize][cause as usize];

@@ -7,6 +7,7 @@
 //! | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
 //! | dirty run | free MBlocks that may be resident |
 //! | retained run | free hugepages that are mapped and not resident |
+//! | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
 //! | split | said of a transparent hugepage that may lie on small pages |
 //!
 //! Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `context`,
@@ -44,11 +45,12 @@ pub(crate) use crate::meta::Reach;
 use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Slot, Stack};
 use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent, Kernel, memory};
-use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, WORTH_REPLACING, WORTH_STREAMING};
+use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS, PROFILES, WORTH_REPLACING, WORTH_STREAMING};
 
 pub(crate) struct MBlocks {
     shared: &'static SharedContext,
     nodes: &'static [Node],
+    pub profile_node: Option<&'static Node>,
     /// Each node's slots in turn.
     slots: &'static [Slot<PageHeap>],
     page_heaps: &'static Stack<PageHeap>,
@@ -57,28 +59,42 @@ pub(crate) struct MBlocks {
 
 impl MBlocks {
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
+        Self::with_profile_shards(kernel, 0)
+    }
+
+    /// With a profile node, if the heap can sample allocations.
+    pub fn for_heap(kernel: &'static dyn Kernel) -> Option<&'static Self> {
+        if PROFILES { Self::with_profile_shards(kernel, PROFILE_SHARDS) } else { Self::new(kernel) }
+    }
+
+    fn with_profile_shards(kernel: &'static dyn Kernel, extra: usize) -> Option<&'static Self> {
         let metadata = MetadataAllocator::new(kernel)?;
         let (descriptors, stalls) = (AddressMap::new(metadata)?, Stalls::default());
         let count = (0..).map_while(|position| kernel.node(position)).count();
-        let shards = MAX_SHARDS.min(usize::from(u16::MAX) / Backing::COUNT / count.max(1));
+        let shards = MAX_SHARDS.min((usize::from(u16::MAX) / Backing::COUNT - extra) / count.max(1));
+        let (per_node, windows) = (shards * Backing::COUNT, (count * shards + extra) * Backing::COUNT);
         let shared = metadata.place(|| SharedContext {
             kernel,
             metadata,
             descriptors,
             stalls,
             maps: Gauge::default(),
+            splits: Gauge::default(),
+            collapses: Gauge::default(),
+            windows,
             nodes: count,
             shards,
         })?;
-        let per_node = shards * Backing::COUNT;
-        let slots = metadata.place_slice(count * per_node, iter::repeat_with(Slot::empty), Reach::Kernel)?;
+        let slots = metadata.place_slice(windows, iter::repeat_with(Slot::empty), Reach::Kernel)?;
         let (page_heaps, fallbacks) = (metadata.place(Stack::empty)?, metadata.place(Fallbacks::default)?);
-        let nodes = slots
-            .chunks(per_node)
-            .enumerate()
-            .map_while(|(position, slots)| Node::new(shared, position, slots, page_heaps, fallbacks));
-        let nodes = metadata.place_slice(count, nodes, Reach::Kernel).filter(|nodes| nodes.len() == count)?;
-        metadata.place(|| Self { shared, nodes, slots, page_heaps, fallbacks })
+        let all = slots.chunks(per_node).enumerate().map_while(|(position, slots)| {
+            let id = kernel.node(position % count)?;
+            Node::new(shared, id, position * per_node, slots, page_heaps, fallbacks)
+        });
+        let len = windows.div_ceil(per_node);
+        let all = metadata.place_slice(len, all, Reach::Kernel).filter(|all| all.len() == len)?;
+        let (nodes, profile_node) = (all.get(..count)?, all.get(count));
+        metadata.place(|| Self { shared, nodes, profile_node, slots, page_heaps, fallbacks })
     }
 
     pub fn kernel(&self) -> &'static dyn Kernel {
@@ -95,6 +111,11 @@ impl MBlocks {
 
     pub fn nodes(&self) -> &'static [Node] {
         self.nodes
+    }
+
+    /// How many THPs were split on purpose, and how many hugepages were collapsed.
+    pub fn splits_and_collapses(&self) -> (usize, usize) {
+        (self.shared.splits.get(), self.shared.collapses.get())
     }
 
     pub fn page_heaps(&self) -> impl Iterator<Item = &'static PageHeap> + Clone + use<> {
@@ -130,7 +151,8 @@ impl MBlocks {
 
     /// The bytes that are mapped, whether they have pages or not.
     pub fn mapped(&self) -> usize {
-        self.nodes.iter().map(|node| node.territory.mapped.get()).sum::<usize>() * MBLOCK
+        self.nodes.iter().chain(self.profile_node).map(|node| node.territory.mapped.get()).sum::<usize>()
+            * MBLOCK
     }
 
     /// The first mapped hugepage that starts at or after the MBlock `from` and is not retained. A hint.
@@ -234,7 +256,7 @@ impl MBlocks {
     }
 
     pub fn hold_locks(&self, held: &mut HeldLocks) {
-        self.nodes.iter().for_each(|node| node.hold_locks(held));
+        self.nodes.iter().chain(self.profile_node).for_each(|node| node.hold_locks(held));
     }
 
     /// Unmaps all memory and all records, of this layer and of the heap above it.

@@ -3,6 +3,8 @@
 //! Each backing has one page heap at first, and gets more *shards* as arenas multiply or as locks are
 //! found taken. A request has a *home* shard, and uses what others have free before the heap grows.
 
+use core::ops::Range;
+
 use super::context::{Context, SharedContext};
 use super::descriptor::Placement;
 use super::fallbacks::Fallbacks;
@@ -60,20 +62,21 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    /// `slots` starts at `position` times its own length among the slots of all nodes.
+    /// `slots` starts at `first_slot` among the slots of all nodes.
     pub(super) fn new(
         shared: &'static SharedContext,
-        position: usize,
+        id: u32,
+        first_slot: usize,
         slots: &'static [Slot<PageHeap>],
         all: &'static Stack<PageHeap>,
         fallbacks: &'static Fallbacks,
     ) -> Option<Self> {
         let node = Self {
-            id: shared.kernel.node(position)?,
+            id,
             shared,
             territory: shared.metadata.place(Territory::new)?,
             slots,
-            first_owner: position * slots.len() + 1,
+            first_owner: first_slot + 1,
             reached: Default::default(),
             all,
             creating: SlowMutex::new(()),
@@ -81,6 +84,12 @@ impl Node {
         };
         Backing::ALL.into_iter().try_for_each(|backing| node.create(backing, 0).map(drop))?;
         Some(node)
+    }
+
+    /// The MBlocks from the lowest that the node has ever had to the highest.
+    #[inline]
+    pub fn hull(&self) -> Range<usize> {
+        self.territory.hull()
     }
 
     #[inline]
@@ -147,7 +156,11 @@ impl Node {
 
     /// Each shard would take a page of its own, so 1 GiB pages have only one.
     fn most_shards(&self, backing: Backing) -> usize {
-        if self.page_heap(backing).context.granule > STARTER / MBLOCK { 1 } else { self.shared.shards }
+        if self.page_heap(backing).context.granule > STARTER / MBLOCK {
+            1
+        } else {
+            self.slots.len() / Backing::COUNT
+        }
     }
 
     #[inline]

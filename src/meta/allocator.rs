@@ -7,7 +7,7 @@ use core::ptr;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::{Link, Zeroable, written};
+use super::{Gauge, Link, Zeroable, written};
 use crate::sys::Kernel;
 use crate::tuning::{FIRST_METADATA_STEP, METADATA_STEP};
 
@@ -50,13 +50,16 @@ pub(crate) struct MetadataAllocator {
     current: Link<Mapping>,
     /// All mappings form a list, newest first.
     newest: AtomicPtr<Mapping>,
+    /// The bytes of all records, whether they were touched or not.
+    pub taken: Gauge,
 }
 
 impl MetadataAllocator {
     /// The allocator is its own first record.
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
         let first = Mapping::new(kernel, FIRST_METADATA_STEP)?;
-        let this = Self { kernel, current: Link::new(), newest: ptr::from_ref(first).cast_mut().into() };
+        let newest = ptr::from_ref(first).cast_mut().into();
+        let this = Self { kernel, current: Link::new(), newest, taken: Gauge::default() };
         this.current.set(Some(first));
         let place = first.take(Layout::new::<Self>())? as *mut Self;
         // SAFETY: the memory is ours and aligned, and is not reused.
@@ -78,6 +81,10 @@ impl MetadataAllocator {
 
     /// The address of zeroed memory that is the caller's for good. At most page-aligned.
     fn take(&self, layout: Layout, reach: Reach) -> Option<usize> {
+        self.find_room(layout, reach).inspect(|_| self.taken.add(layout.size() as isize))
+    }
+
+    fn find_room(&self, layout: Layout, reach: Reach) -> Option<usize> {
         let listed = self.current.get()?.take(layout);
         if listed.is_some() || reach == Reach::Lists {
             return listed;

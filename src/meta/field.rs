@@ -74,6 +74,14 @@ fields! {
     Word: AtomicUsize of usize;
 }
 
+impl Word {
+    /// Keeps the higher value, and returns it.
+    pub fn raise_to(&self, value: usize) -> usize {
+        let old = self.get();
+        value.max(if value > old { written(&self.0).fetch_max(value, Relaxed) } else { old })
+    }
+}
+
 /// An amount that many threads change, with no lock. It may be a little out of date.
 #[derive(Default)]
 pub(crate) struct Gauge(AtomicIsize);
@@ -81,7 +89,13 @@ pub(crate) struct Gauge(AtomicIsize);
 impl Gauge {
     #[inline]
     pub fn get(&self) -> usize {
-        self.0.load(Relaxed).max(0) as usize
+        self.signed().max(0) as usize
+    }
+
+    /// It is negative where losses have been reported before the gains.
+    #[inline]
+    pub fn signed(&self) -> isize {
+        self.0.load(Relaxed)
     }
 
     pub fn add(&self, amount: isize) {

@@ -61,7 +61,7 @@ impl<T: Stacked<Kind>, Kind> Stack<T, Kind> {
         Self::from(unsafe { written(&self.0.0).swap(ptr::null_mut(), Acquire).as_ref() })
     }
 
-    /// The members so far, newest first. Nobody may take them meanwhile.
+    /// The members so far, newest first. If they are taken meanwhile, it gives any records, without end.
     pub fn iter(&self) -> impl Iterator<Item = &'static T> + Clone + use<T, Kind> {
         Self::from(self.0.get())
     }

@@ -1,5 +1,6 @@
 //! The process's one heap, and its ties to threads, `fork` and exit.
 
+pub(crate) mod controls;
 mod fork;
 mod helper;
 mod load;
@@ -7,19 +8,20 @@ mod thread;
 
 use std::sync::OnceLock;
 
-pub(crate) use thread::ThisThread;
-use thread::own_cache;
+use controls::Changes;
+pub(crate) use thread::{ThisThread, own_cache};
 
 use crate::heap::{Heap, Policy};
 use crate::mblock::MBlocks;
-use crate::meta::Link;
+use crate::meta::{Flag, Link};
 use crate::settings::Settings;
-use crate::stats::Size;
+use crate::stats::{self, Size, Stats};
 use crate::sync::{SlowMutex, Wait};
 use crate::sys::{Linux, process, report};
 
 static HEAP: Link<Heap> = Link::new();
-static STARTING: SlowMutex<()> = SlowMutex::new(());
+static STARTING: SlowMutex<Changes> = SlowMutex::new(Changes::NONE);
+static USES_SYSTEM: Flag = Flag::new(false);
 /// These are only set with `STARTING` held, so nothing waits on them, in a forked child or elsewhere.
 static KERNEL: OnceLock<Linux> = OnceLock::new();
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -30,21 +32,35 @@ pub(crate) fn heap() -> Option<&'static Heap> {
     HEAP.get()
 }
 
-/// Makes the heap with these settings, unless another thread just has.
+/// Whether the first allocation has handed all calls to the system allocator.
+#[inline]
+pub(crate) fn uses_system() -> bool {
+    USES_SYSTEM.get()
+}
+
+/// Makes the heap with these settings, unless another thread just has, or they ask for none.
 #[cold]
 fn start(settings: &Settings) -> Option<&'static Heap> {
+    if uses_system() {
+        return None;
+    }
     load::keep_linked();
-    let _starting = STARTING.lock();
-    if let Some(heap) = HEAP.get() {
-        return Some(heap);
+    let changes = STARTING.lock();
+    if HEAP.get().is_some() || uses_system() {
+        return HEAP.get();
     }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
+    if settings.system {
+        USES_SYSTEM.set(true);
+        settings.print_stats.then(|| process::at_exit(print_stats));
+        return None;
+    }
     let kernel = || {
         let kernel =
             if settings.background { Linux::detect() } else { Linux::detect().with_memory_calls_only() };
         if settings.split { kernel } else { kernel.without_mincore() }
     };
-    let mblocks = MBlocks::new(KERNEL.get_or_init(kernel))?;
+    let mblocks = MBlocks::for_heap(KERNEL.get_or_init(kernel))?;
     let start_helper = if settings.background { helper::start } else { || false };
     let policy = Policy {
         may_split: settings.split,
@@ -53,6 +69,7 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
         start_helper,
     };
     let heap = Heap::new(mblocks, settings.pages, policy)?;
+    changes.apply(heap, settings);
     reserve(mblocks, settings);
     if settings.print_stats {
         process::at_exit(print_stats);
@@ -96,6 +113,24 @@ pub(crate) fn trim(splits: bool) -> usize {
     released
 }
 
+/// Runs `work`, whose allocations no profile counts.
+#[cfg(feature = "profile")]
+#[allow(unsafe_code, reason = "vouches that the thread's cache is its own")]
+pub(crate) fn unprofiled<R>(work: impl FnOnce() -> R) -> R {
+    // SAFETY: the cache is this thread's until it exits.
+    let _paused = own_cache().map(|cache| unsafe { cache.bins.countdown() }.pause());
+    work()
+}
+
+#[cfg(feature = "profile")]
+pub(crate) fn is_loader_busy() -> bool {
+    load::origin().is_some_and(|origin| origin.loader.is_busy())
+}
+
+pub(crate) fn stats() -> Stats {
+    heap().map_or(Stats { uses_system: uses_system(), ..Stats::default() }, stats::gather)
+}
+
 extern "C" fn print_stats() {
-    report::write_stderr(format!("{}\n", crate::stats::gather(heap())).as_bytes());
+    report::write_stderr(format!("{}\n", stats()).as_bytes());
 }

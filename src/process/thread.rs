@@ -45,6 +45,11 @@ unsafe impl Caller for ThisThread<'_> {
         let heap = super::heap().or_else(|| super::start(self.0))?;
         Some((heap, own_cache().or_else(|| start_caching(heap))))
     }
+
+    #[inline]
+    fn uses_system(self) -> bool {
+        super::uses_system()
+    }
 }
 
 #[inline]

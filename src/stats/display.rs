@@ -1,8 +1,9 @@
 //! Prints statistics for people.
 
+use core::cmp::Reverse;
 use core::fmt::{self, Display, Formatter, Write};
 
-use super::{Fallback, Stats, Usage};
+use super::{Fallback, Hugepages, SizeClass, Stats, Usage};
 use crate::sys::report::Line;
 
 /// A number of bytes that prints in a fitting unit, without allocating.
@@ -28,8 +29,42 @@ fn row(f: &mut Formatter<'_>, node: impl Display, backing: impl Display, usage: 
     writeln!(f, "  {node:<5} {backing:<13} {in_use:>11} {cached:>11} {returned:>11}")
 }
 
+/// The classes that take the most memory first, and unless the format is `{:#}`, only a few.
+fn size_classes(f: &mut Formatter<'_>, classes: &[SizeClass]) -> fmt::Result {
+    const SHOWN: usize = 8;
+    let mut classes = classes.to_vec();
+    classes.sort_by_key(|class| Reverse(class.in_use + class.free));
+    let (shown, others) =
+        classes.split_at(if f.alternate() { classes.len() } else { classes.len().min(SHOWN) });
+    let mut row = |name: &dyn Display, classes: &[SizeClass]| {
+        let sum = |figure: fn(&SizeClass) -> usize| classes.iter().map(figure).sum::<usize>();
+        let [in_use, free] = [sum(|class| class.in_use), sum(|class| class.free)].map(Size);
+        writeln!(f, "  {name:<19} {in_use:>11} {free:>11} {:>11}", sum(|class| class.objects))
+    };
+    // Two neighbouring classes could round to one figure.
+    let name =
+        |size: usize| if size.is_multiple_of(1024) { Size(size).to_string() } else { format!("{size} B") };
+    shown.iter().try_for_each(|&class| row(&name(class.size), &[class]))?;
+    if others.is_empty() { Ok(()) } else { row(&format!("{} other sizes", others.len()), others) }
+}
+
+fn hugepages(f: &mut Formatter<'_>, kinds: &[Hugepages]) -> fmt::Result {
+    f.write_str("  hugepages in use from")?;
+    (0..10).try_for_each(|tenths| write!(f, " {:>4}%", 10 * tenths))?;
+    for kind in kinds {
+        write!(f, "\n  {:<21}", format!("{}{}", kind.backing, if kind.is_split { ", split" } else { "" }))?;
+        kind.by_fullness.iter().try_for_each(|count| write!(f, " {count:>5}"))?;
+    }
+    writeln!(f)
+}
+
 impl Display for Stats {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.uses_system {
+            return f.write_str(
+                "megablock: the system allocator has every call; unset MEGABLOCK_SYSTEM to use the heap",
+            );
+        }
         let Some(preferred) = self.preferred else {
             return f
                 .write_str("megablock: the heap is unused; install `Megablock` with #[global_allocator]");
@@ -39,6 +74,13 @@ impl Display for Stats {
         self.parts.iter().try_for_each(|part| row(f, part.node, part.backing, part.usage))?;
         if self.parts.len() != 1 {
             row(f, "total", "", self.total)?;
+        }
+        if !self.size_classes.is_empty() {
+            writeln!(f, "  objects of up to         in use        free       count")?;
+            size_classes(f, &self.size_classes)?;
+        }
+        if !self.hugepages.is_empty() {
+            hugepages(f, &self.hugepages)?;
         }
         for &Fallback { from, to, cause, count, bytes } in &self.fallbacks {
             let times = if count == 1 { "time" } else { "times" };

@@ -1,16 +1,22 @@
 //! Statistics: what the heap asked for, kept apart from what the kernel gave.
 
+mod counters;
 mod display;
+mod occupancy;
 
+pub use counters::Counters;
 pub use display::Size;
+pub use occupancy::{Hugepages, SizeClass};
 
 use crate::heap::Heap;
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::smaps::{self, Mapping};
 use crate::sys::{Backing, FallbackCause};
 
-/// The heap's state, as [`stats`](crate::stats()) found it. `Display` prints it as a table.
+/// The heap's state, as [`stats`](crate::stats()) found it. `Display` prints it as tables,
+/// with only the size classes that take the most memory. `{:#}` prints them all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// The backing that the heap tries first, or `None` if it has never allocated.
@@ -25,10 +31,17 @@ pub struct Stats {
     pub kernel: Option<Resident>,
     /// The soft limit that is in force, in bytes, whether it was set or comes from a cgroup.
     pub limit: Option<usize>,
+    /// One entry for each size class that has memory, smallest first.
+    pub size_classes: Vec<SizeClass>,
+    /// One entry for each kind of hugepage that the heap has now.
+    pub hugepages: Vec<Hugepages>,
+    /// Whether [`Megablock::system`](crate::Megablock::system) is in force. There is no heap then.
+    pub uses_system: bool,
 }
 
 /// Bytes, by what they are used for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Usage {
     /// Held by the program, with each object rounded up to the size that it really takes.
@@ -41,6 +54,7 @@ pub struct Usage {
 
 /// The memory that was asked for on one node with one backing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Part {
     /// The kernel's id of the NUMA node. When that is full, the kernel uses another.
@@ -53,6 +67,7 @@ pub struct Part {
 
 /// The times that the heap stepped down from one backing to the next, for one cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Fallback {
     /// The backing that could not be had.
@@ -69,6 +84,7 @@ pub struct Fallback {
 
 /// The heap's resident bytes, by the kind of page that the kernel has them on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Resident {
     /// On small pages.
@@ -116,8 +132,7 @@ impl Stats {
 }
 
 /// This allocates, so it is never called with a lock of the heap held.
-pub(crate) fn gather(heap: Option<&Heap>) -> Stats {
-    let Some(heap) = heap else { return Stats::default() };
+pub(crate) fn gather(heap: &Heap) -> Stats {
     let nodes = heap.mblocks.nodes().iter();
     let parts =
         nodes.flat_map(|node| Backing::ALL.map(|backing| (node, backing))).filter_map(|(node, backing)| {
@@ -130,13 +145,18 @@ pub(crate) fn gather(heap: Option<&Heap>) -> Stats {
         let (count, bytes) = heap.mblocks.fallbacks.get(from, cause);
         (count > 0).then_some(Fallback { from, to: from.next_down()?, cause, count, bytes })
     });
+    // Counting the parts empties the depots, whose objects would otherwise seem to be in use.
+    let (parts, occupancy) = (parts.collect(), heap.occupancy());
     let stats = Stats {
         preferred: Some(heap.backing()),
         total: Usage::default(),
-        parts: parts.collect(),
+        parts,
         fallbacks: fallbacks.collect(),
         kernel: resident(heap),
         limit: heap.scavenger.limit(),
+        size_classes: occupancy::size_classes(&occupancy),
+        hugepages: occupancy::hugepages(&occupancy, heap),
+        uses_system: false,
     };
     Stats { total: stats.sum(|_| true), ..stats }
 }

@@ -10,6 +10,6 @@ pub(crate) mod observer;
 mod switch;
 
 pub(crate) use lock::{Guard, HeldLocks, Mutex, SlowGuard, SlowMutex, Wait};
-pub(crate) use switch::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, light_fence};
 #[cfg(feature = "dma")]
-pub(crate) use switch::{UnsafeCell, fence};
+pub(crate) use switch::UnsafeCell;
+pub(crate) use switch::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence, light_fence};

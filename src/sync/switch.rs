@@ -9,9 +9,7 @@ pub(crate) use model::*;
 #[cfg(not(loom))]
 mod real {
     pub(crate) use crate::sys::thread::{futex_wait, futex_wake_one};
-    #[cfg(feature = "dma")]
-    pub(crate) use core::sync::atomic::fence;
-    pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering};
+    pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence};
 
     /// The free half of a fence pair whose other half is `Kernel::fence_all_threads`.
     #[inline(always)]

@@ -4,11 +4,14 @@ use core::fmt;
 
 /// The kind of page that memory lies on, in the order in which fallback tries them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Backing {
     /// 1 GiB hugetlb pages, from a pool that an administrator has reserved.
+    #[cfg_attr(feature = "serde", serde(rename = "1g"))]
     Huge1G,
     /// 2 MiB hugetlb pages, from a pool that an administrator has reserved.
+    #[cfg_attr(feature = "serde", serde(rename = "2m"))]
     Huge2M,
     /// Transparent hugepages. They need no set-up, but the kernel may give small pages instead.
     Thp,
@@ -62,6 +65,7 @@ impl fmt::Display for Backing {
 
 /// Why a backing could not be had. Its `Display` form also names the fix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum FallbackCause {
     /// The hugetlb pool had too few free pages.

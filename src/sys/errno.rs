@@ -6,7 +6,7 @@
 pub(crate) struct Errno(pub i32);
 
 /// Runs `call` and returns its result beside the `errno` that it left, which is then restored.
-pub(super) fn preserving<T>(call: impl FnOnce() -> T) -> (T, Errno) {
+pub(crate) fn preserving<T>(call: impl FnOnce() -> T) -> (T, Errno) {
     // SAFETY: the function has no preconditions.
     let errno = unsafe { libc::__errno_location() };
     // SAFETY: the location is this thread's own and lives as long as the thread.

@@ -41,33 +41,34 @@ impl Loader {
     }
 }
 
+/// Calls `visit` with each library, the program first, until it returns true.
+#[cfg(any(feature = "profile", all(target_env = "gnu", not(target_feature = "crt-static"))))]
+pub(crate) fn each_library(mut visit: &mut dyn FnMut(&libc::dl_phdr_info) -> bool) {
+    unsafe extern "C" fn callback(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut libc::c_void,
+    ) -> libc::c_int {
+        // SAFETY: the loader passes a live record, and the argument that it was given.
+        unsafe { (*visit.cast::<&mut dyn FnMut(&libc::dl_phdr_info) -> bool>())(&*library).into() }
+    }
+    // SAFETY: the argument has the type that the callback expects, and outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
+}
+
 #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
 mod glibc {
-    use core::ffi::{c_char, c_int, c_void};
+    use core::ffi::{c_char, c_int};
     use core::mem::zeroed;
     use core::ptr;
 
-    use super::{AtomicU32, Relaxed};
+    use super::{AtomicU32, Relaxed, each_library};
 
     const RTLD_DL_SYMENT: c_int = 1;
     /// A `pthread_mutex_t` starts with its futex word, its count and its owner. Programs compile that in.
     const COUNT: usize = 1;
     const OWNER: usize = 2;
     const MOST_LOCKS: usize = 4;
-
-    /// Calls `visit` with each library, the program first, until it returns true.
-    fn each_library(mut visit: &mut dyn FnMut(&libc::dl_phdr_info) -> bool) {
-        unsafe extern "C" fn callback(
-            library: *mut libc::dl_phdr_info,
-            _: usize,
-            visit: *mut c_void,
-        ) -> c_int {
-            // SAFETY: the loader passes a live record, and the argument that it was given.
-            unsafe { (*visit.cast::<&mut dyn FnMut(&libc::dl_phdr_info) -> bool>())(&*library).into() }
-        }
-        // SAFETY: the argument has the type that the callback expects, and outlives the call.
-        unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
-    }
 
     /// Threads hold exit hooks into this code, the helper runs it, and objects may outlive `dlclose`.
     pub fn pin_this_library() {

@@ -4,7 +4,7 @@
 
 mod backing;
 pub(crate) mod cgroup;
-mod errno;
+pub(crate) mod errno;
 pub(crate) mod file;
 mod invariant;
 mod kernel;

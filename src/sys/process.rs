@@ -5,11 +5,32 @@ use core::ffi::CStr;
 
 use super::errno::preserving;
 
-/// Calls `read` with a variable's value. A set-user-ID program sees none, since its caller is
-/// not to be trusted with how much memory it takes.
-pub(crate) fn with_env<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+unsafe extern "C" {
+    static mut environ: *const *const libc::c_char;
+}
+
+/// A set-user-ID program reads no variables, since its caller is not to be trusted with how much
+/// memory it takes or which files it writes.
+fn trusts_environment() -> bool {
     // SAFETY: the call has no preconditions.
-    if preserving(|| unsafe { libc::getauxval(libc::AT_SECURE) }).0 != 0 {
+    preserving(|| unsafe { libc::getauxval(libc::AT_SECURE) }).0 == 0
+}
+
+/// Calls `visit` with the name of each variable.
+pub(crate) fn for_each_env_name(mut visit: impl FnMut(&[u8])) {
+    // SAFETY: the list is null, or C strings up to a null. It stays so for the reason in `with_env`.
+    unsafe {
+        let mut entry = if trusts_environment() { environ } else { core::ptr::null() };
+        while !entry.is_null() && !(*entry).is_null() {
+            CStr::from_ptr(*entry).to_bytes().split(|&byte| byte == b'=').take(1).for_each(&mut visit);
+            entry = entry.add(1);
+        }
+    }
+}
+
+/// Calls `read` with a variable's value.
+pub(crate) fn with_env<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    if !trusts_environment() {
         return None;
     }
     // SAFETY: the name is a live C string. Whoever changes the environment must, by the contract

@@ -54,7 +54,7 @@ pub(crate) fn now_ms() -> u64 {
     read_clock_us(libc::CLOCK_MONOTONIC_COARSE) / 1000
 }
 
-pub(super) fn now_us() -> u64 {
+pub(crate) fn now_us() -> u64 {
     read_clock_us(libc::CLOCK_MONOTONIC)
 }
 
@@ -65,7 +65,7 @@ pub(super) fn others_cpu_us() -> u64 {
     all.saturating_sub(own)
 }
 
-pub(super) fn current_cpu() -> Option<usize> {
+pub(crate) fn current_cpu() -> Option<usize> {
     // SAFETY: the call has no preconditions.
     checked(|| unsafe { libc::sched_getcpu() } as isize).ok()
 }

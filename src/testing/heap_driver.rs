@@ -20,7 +20,7 @@ pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static
         limit: None,
         start_helper: if has_helper { || true } else { || false },
     };
-    Heap::new(MBlocks::new(kernel).unwrap(), Backing::Thp, policy).unwrap()
+    Heap::new(MBlocks::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
 }
 
 /// A thread of a test. Only one real thread may use it at a time.
@@ -251,7 +251,7 @@ pub fn drive_heap(bytes: &[u8]) {
             limit: None,
             start_helper: || false,
         };
-        let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
+        let heap = Heap::new(MBlocks::for_heap(kernel).unwrap(), backing, policy).unwrap();
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =
             [false, false, false, true].map(|is_exiting| Thread { is_exiting, ..Thread::new(heap).unwrap() });

@@ -1,11 +1,14 @@
 //! Feeds each parser arbitrary bytes, and checks what must hold for any input.
 
-use crate::settings::{parse_limit, parse_pages, parse_size, parse_switch};
+use crate::settings::{nearest_name, parse_delay, parse_limit, parse_pages, parse_size, parse_switch};
 use crate::sys::{cgroup, smaps, thp};
 
 pub fn drive_settings(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let parse = |text: &str| (parse_size(text), parse_pages(text), parse_switch(text), parse_limit(text));
+    let parse = |text: &str| {
+        (parse_size(text), parse_pages(text), parse_switch(text), parse_limit(text), parse_delay(text))
+    };
+    assert!(nearest_name(bytes).starts_with("MEGABLOCK_"));
     let parsed = parse(&text);
     assert_eq!(parse(&format!(" {}\n", text.to_ascii_uppercase())), parsed, "case or space mattered");
     // The default limit comes from the text of `/proc/self/cgroup`.

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 
-const CASE: &str = "MEGABLOCK_TEST_CASE";
+const CASE: &str = "ISOLATED_TEST_CASE";
 const FINISHED: &str = "the body finished";
 
 /// A new run of the current test, in which only the body of the matching `Isolated` runs.

@@ -46,7 +46,7 @@ impl Arena {
     /// Takes MBlocks that are sure to hold the request.
     #[inline]
     pub fn take_mblocks(&self, request: Request, reach: Reach) -> Option<Run> {
-        let (backing, shape) = (self.shared.backing, request.in_mblocks());
+        let (backing, shape) = (self.backing, request.in_mblocks());
         self.node.allocate(Order { backing, placement: request.placement, shape, home: &self.home }, reach)
     }
 }

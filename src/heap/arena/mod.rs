@@ -38,6 +38,8 @@ pub(super) struct Arena {
     /// Not zero, and different for each arena of the heap.
     pub id: u16,
     pub node: &'static Node,
+    /// The backing to try first.
+    backing: Backing,
     /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
     has_raised_step: Flag,
     /// Made when another thread first recycles one of its large objects.
@@ -49,6 +51,9 @@ pub(super) struct Arena {
     pub has_room: Flag,
     pub last_user: Word,
     pub last_used_ms: U64,
+    /// Copies of what the heap's gauges were not told yet.
+    unreported: Word,
+    unreported_released: Word,
     home: Home,
     state: Mutex<ArenaState>,
 }
@@ -92,7 +97,13 @@ impl Arena {
             partial: [const { [List::EMPTY; SPAN_LISTS] }; Class::COUNT],
             chunks: [Buckets::EMPTY; Placement::COUNT],
         };
+        // A few samples are not worth a hugetlb page.
+        let is_for_samples = shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(profile, node));
+        let is_hugetlb = shared.backing.hugetlb_size().is_some();
         Self {
+            backing: if is_for_samples && is_hugetlb { Backing::Thp } else { shared.backing },
+            unreported: Word::default(),
+            unreported_released: Word::default(),
             state: Mutex::new(state),
             shared,
             id,
@@ -106,6 +117,12 @@ impl Arena {
             last_user: Word::default(),
             last_used_ms: U64::default(),
         }
+    }
+
+    /// The free bytes that the heap's gauges lack, and the released ones among them. It takes no lock.
+    pub fn unreported(&self) -> [isize; 2] {
+        let aside = self.deferred.bytes.get() + self.depot.get().map_or(0, |depot| depot.bytes.get());
+        [self.unreported.get().wrapping_add(aside), self.unreported_released.get()].map(usize::cast_signed)
     }
 
     /// Waits for as long as it takes, and finishes all deferred frees.
@@ -177,6 +194,7 @@ impl<'a> LockedArena<'a> {
         let free = &mut self.state.free[usize::from(chunk.backing.get()) % Backing::COUNT];
         free.released = free.released.wrapping_add_signed(bytes);
         self.state.unreported_released += bytes;
+        self.arena.unreported_released.set(self.state.unreported_released.cast_unsigned());
     }
 
     fn set_step(&mut self, step: usize) {
@@ -201,6 +219,7 @@ impl<'a> LockedArena<'a> {
         self.arena
             .has_room
             .set(state.free.iter().map(|free| free.all - free.released).sum::<usize>() >= WORTH_INTRUDING);
+        self.arena.unreported_released.set(0);
         gauges.dirty.add(free - released);
         gauges.released.add(released);
         if gauges.dirty.get() < gauges.settled.get() {
@@ -224,5 +243,6 @@ impl Drop for LockedArena<'_> {
         {
             self.report_and_adapt();
         }
+        self.arena.unreported.set(self.state.unreported.cast_unsigned());
     }
 }

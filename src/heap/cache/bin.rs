@@ -11,14 +11,19 @@
 //! its new `top` is seen in step 3. A push that was under way only adds above the `top` that was
 //! read, and the owner finds that object later. Steps 1 and 3 and the slow path hold the lock of
 //! the thread's cache.
+//!
+//! A pop compares with the *gate* first, which is usually the floor. While a profile is taken the gate
+//! stays shut, so each pop goes on to the floor and counts its bytes. Otherwise profiles cost it nothing.
 #![allow(unsafe_code, reason = "reads and writes slots through their addresses")]
 
 use core::ops::Range;
 
+use super::countdown::Countdown;
 use crate::heap::class::Class;
-use crate::meta::Word;
+use crate::meta::{Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
+use crate::tuning::{MAX_BATCH, PROFILES};
 
 const SLOT: usize = size_of::<AtomicUsize>();
 
@@ -29,6 +34,7 @@ pub(super) struct Bin {
     top: AtomicUsize,
     floor: AtomicUsize,
     ceiling: AtomicUsize,
+    gate: AtomicUsize,
 }
 
 /// All that the fast paths use.
@@ -37,45 +43,92 @@ pub(crate) struct Bins {
     /// A free stays inline only for these addresses. They belong to the thread's node, and a sweep
     /// empties the range to get the thread's attention.
     start: Word,
-    len: Word,
+    len: AtomicUsize,
+    countdown: Countdown,
+    /// What the heap's gauge was last told that the bins may hold.
+    pub(super) reported_capacity: Word,
     /// A bin for each class, and a last one for objects on their way back to their spans.
     pub(super) all: [Bin; Class::COUNT + 1],
 }
 
+// SAFETY: `countdown` lends the only field that is no atomic to the owner alone.
+unsafe impl Sync for Bins {}
+
+/// loom's constructors are not `const`.
+macro_rules! constructors {
+    ($($constness:ident)?; $all:expr) => {
+        impl Bin {
+            $($constness)? fn closed() -> Self {
+                let (floor, gate) = (AtomicUsize::new(usize::MAX), AtomicUsize::new(usize::MAX));
+                Self { top: AtomicUsize::new(0), floor, ceiling: AtomicUsize::new(0), gate }
+            }
+        }
+
+        impl Bins {
+            /// Closed bins never touch a slot or count, so any number of threads may share them.
+            pub $($constness)? fn closed() -> Self {
+                let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
+                Self { start, len, countdown, reported_capacity: Word::new(0), all: $all }
+            }
+        }
+    };
+}
+
+#[cfg(not(loom))]
+constructors!(const; [const { Bin::closed() }; _]);
+#[cfg(loom)]
+constructors!(; core::array::from_fn(|_| Bin::closed()));
+
 impl Bins {
-    /// Closed bins never touch a slot, so any number of threads may share them.
-    #[cfg(not(loom))]
-    pub const fn closed() -> Self {
-        Self { start: Word::new(0), len: Word::new(0), all: [const { Bin::closed() }; _] }
-    }
-
-    #[cfg(loom)]
-    pub fn closed() -> Self {
-        Self { start: Word::new(0), len: Word::new(0), all: core::array::from_fn(|_| Bin::closed()) }
-    }
-
     #[inline(always)]
     pub(in crate::heap) fn accepts(&self, object: usize) -> bool {
-        object.wrapping_sub(self.start.get()) < self.len.get()
+        object.wrapping_sub(self.start.get()) < self.len.load(Relaxed)
     }
 
     pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
         self.start.set(addresses.start);
-        self.len.set(addresses.len());
+        written(&self.len).store(addresses.len(), Relaxed);
     }
 
     /// Any thread may call this.
     pub(super) fn accept_nothing(&self) {
-        self.len.set(0);
+        written(&self.len).store(0, Relaxed);
+    }
+
+    /// The bytes in the open bins. Any thread may call this, and gets a hint.
+    pub(super) fn bytes_held(&self) -> usize {
+        let height = |bin: &Bin| bin.top.load(Relaxed).saturating_sub(bin.floor.load(Relaxed)) / SLOT;
+        let classes = (0..).map_while(Class::from_index);
+        // A bin that is moving to new slots may show any height.
+        let size = |height, class: Class| if height <= 2 * MAX_BATCH { height * class.size() } else { 0 };
+        self.all.iter().zip(classes).map(|(bin, class)| size(height(bin), class)).sum()
     }
 
     /// # Safety
     ///
+    /// The calling thread owns the bins.
+    #[inline(always)]
+    pub unsafe fn countdown(&self) -> &Countdown {
+        &self.countdown
+    }
+
+    /// Takes an object. While a profile is taken it counts `size` bytes, and fails if a sample is due.
+    ///
+    /// # Safety
+    ///
     /// The calling thread owns the bins, or they are never opened.
     #[inline(always)]
-    pub(in crate::heap) unsafe fn pop(&self, class: Class) -> Option<usize> {
+    pub(in crate::heap) unsafe fn pop(&self, class: Class, size: usize) -> Option<usize> {
+        // SAFETY: the caller's promise. Only a pop from an open bin counts.
+        unsafe { self.all[class.index()].pop(|| self.countdown().spend(size)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `pop`.
+    pub(in crate::heap) unsafe fn pop_uncounted(&self, class: Class) -> Option<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.all[class.index()].pop() }
+        unsafe { self.all[class.index()].pop(|| true) }
     }
 
     /// # Safety
@@ -88,35 +141,22 @@ impl Bins {
     }
 }
 
-/// loom's constructors are not `const`.
-macro_rules! constructor {
-    ($($constness:tt)?) => {
-        $($constness)? fn closed() -> Self {
-            Self { top: AtomicUsize::new(0), floor: AtomicUsize::new(usize::MAX), ceiling: AtomicUsize::new(0) }
-        }
-    };
-}
-
 impl Bin {
-    #[cfg(not(loom))]
-    constructor!(const);
-    #[cfg(loom)]
-    constructor!();
-
     /// # Safety
     ///
     /// The calling thread owns the bin, or the bin is never opened.
     #[inline(always)]
-    pub(super) unsafe fn pop(&self) -> Option<usize> {
+    unsafe fn pop(&self, count: impl FnOnce() -> bool) -> Option<usize> {
         let top = self.top.load(Relaxed);
         // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
         self.top.store(top.wrapping_sub(SLOT), Release);
         light_fence();
-        if top <= self.floor.load(Relaxed) {
+        let is_empty = || top <= self.floor.load(Relaxed);
+        if if PROFILES { top <= self.gate.load(Relaxed) && (is_empty() || !count()) } else { is_empty() } {
             self.top.store(top, Release);
             return None;
         }
-        // SAFETY: `top` was above the floor of an open bin, so this is one of its slots, which last.
+        // SAFETY: `top` was above the floor or the gate of an open bin, so this is one of its slots, which last.
         Some(unsafe { &*((top - SLOT) as *const AtomicUsize) }.load(Relaxed))
     }
 
@@ -136,21 +176,25 @@ impl Bin {
         true
     }
 
-    /// Lets the fast path use `slots`, whose first `len` hold objects.
+    /// Lets the fast path use `slots`, whose first `len` hold objects. With `counts`, the gate stays shut.
     ///
     /// # Safety
     ///
     /// The calling thread owns the bin, and those slots hold free objects that suit it.
-    pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize) {
+    pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, counts: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
         self.floor.store(start as usize, Relaxed);
         self.ceiling.store(end as usize, Relaxed);
+        if PROFILES {
+            self.gate.store(if counts { usize::MAX } else { start as usize }, Relaxed);
+        }
     }
 
     pub(super) fn close(&self) {
         self.floor.store(usize::MAX, Relaxed);
         self.ceiling.store(0, Relaxed);
+        self.gate.store(usize::MAX, Relaxed);
     }
 
     /// The position of `top` in the slots that the bin was last opened on.

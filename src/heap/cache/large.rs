@@ -59,6 +59,11 @@ impl LargeCache {
         self.words().any(|word| word == ARMED + len)
     }
 
+    /// What the heap's gauge was told that it may hold.
+    pub(super) fn capacity(&self) -> usize {
+        self.counted.load(Relaxed)
+    }
+
     /// Unless the caller owns the cache, they may be changing.
     pub fn kept(&self) -> impl Iterator<Item = Blocks> {
         self.words().filter_map(kept_in)
@@ -85,7 +90,7 @@ impl LargeCache {
     fn count_capacity(&self) {
         let armed = BLOCK * self.words().filter(|&word| word >= ARMED).map(len_in).sum::<usize>();
         self.shared
-            .change_cache_capacity(armed.saturating_sub(self.counted.fetch_max(armed, Relaxed)) as isize);
+            .change_large_capacity(armed.saturating_sub(self.counted.fetch_max(armed, Relaxed)) as isize);
     }
 
     /// Says whether it has kept the object.
@@ -112,7 +117,7 @@ impl LargeCache {
 
     /// Any thread may call this.
     pub fn empty(&self) {
-        self.shared.change_cache_capacity(-(self.counted.swap(0, Relaxed) as isize));
+        self.shared.change_large_capacity(-(self.counted.swap(0, Relaxed) as isize));
         self.slots.iter().filter(|slot| slot.load(Relaxed) != 0).for_each(|slot| self.reset_slot(slot, 0));
     }
 

@@ -6,12 +6,15 @@
 #![allow(unsafe_code, reason = "takes objects from other threads")]
 
 mod bin;
+mod countdown;
+mod estimate;
 mod large;
 mod outbox;
 mod state;
 mod thread;
 
 pub(crate) use bin::Bins;
+pub(super) use countdown::Countdown;
 pub(super) use thread::Request;
 pub(crate) use thread::ThreadCache;
 use thread::{All, InUse, Step, Unowned};
@@ -113,6 +116,11 @@ impl CacheRegistry {
         let is_fenced = is_any_used && self.arenas.shared.kernel.fence_all_threads();
         // SAFETY: as in `sweep`.
         all.for_each(|cache| _ = unsafe { cache.finish_sweep(Wait::Forever, is_fenced, false) });
+    }
+
+    /// Sends every thread's next free to the slow path.
+    pub(super) fn accept_nothing(&self) {
+        self.iter().for_each(|cache| cache.bins.accept_nothing());
     }
 
     /// Frees the large objects that threads keep.

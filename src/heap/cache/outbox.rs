@@ -54,7 +54,7 @@ impl Outbox {
     #[inline]
     pub unsafe fn push(&self, object: Blocks) {
         if !self.is_counted.load(Relaxed) && !self.is_counted.swap(true, Relaxed) {
-            self.arenas.shared.change_cache_capacity(RECYCLED_BATCH_BYTES as isize);
+            self.arenas.shared.change_large_capacity(RECYCLED_BATCH_BYTES as isize);
         }
         let (len, bytes) = (self.len.get(), self.bytes.get() + object.len() * BLOCK);
         // Release: a sweep that takes the object must see the program's writes to it.
@@ -74,6 +74,11 @@ impl Outbox {
             .map(|slot| object_in(slot.load(Relaxed)).and_then(|_| object_in(slot.swap(0, Acquire))))
     }
 
+    /// What the heap's gauge was told that it may hold.
+    pub(super) fn capacity(&self) -> usize {
+        if self.is_counted.load(Relaxed) { RECYCLED_BATCH_BYTES } else { 0 }
+    }
+
     /// Unless the caller owns the outbox, they may be changing.
     pub fn kept(&self) -> impl Iterator<Item = Blocks> {
         self.slots.iter().filter_map(|slot| object_in(slot.load(Relaxed)))
@@ -82,7 +87,7 @@ impl Outbox {
     /// Any thread may call this.
     pub(super) fn empty(&self) {
         if self.is_counted.load(Relaxed) && self.is_counted.swap(false, Relaxed) {
-            self.arenas.shared.change_cache_capacity(-(RECYCLED_BATCH_BYTES as isize));
+            self.arenas.shared.change_large_capacity(-(RECYCLED_BATCH_BYTES as isize));
         }
         // SAFETY: as in `push`.
         self.take_all().into_iter().flatten().for_each(|object| unsafe { self.arenas.give_recycled(object) });

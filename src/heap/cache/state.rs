@@ -64,9 +64,10 @@ fn batch_limits(size: usize) -> (usize, usize) {
 /// The lock of the thread's cache guards this. Each function is handed that cache's bins.
 pub(super) struct BinStates {
     arenas: &'static Arenas,
-    /// The bytes that the bins may hold, and what the heap's gauge was last told of that.
+    /// The bytes that the bins may hold.
     capacity: usize,
-    reported_capacity: usize,
+    /// Whether pops count their bytes for a profile. It changes only while all bins are closed.
+    pub counts: bool,
     /// The bins that are open and have their longest batch.
     at_longest: u128,
     all: [BinState; Class::COUNT + 1],
@@ -77,7 +78,7 @@ impl BinStates {
         Self {
             arenas,
             capacity: 0,
-            reported_capacity: 0,
+            counts: false,
             at_longest: 0,
             all: array::from_fn(|_| BinState::default()),
         }
@@ -122,7 +123,7 @@ impl BinStates {
                 unsafe { self.empty_closed_bin(bins, index) };
             }
         }
-        self.report_capacity();
+        self.report_capacity(bins);
     }
 
     /// # Safety
@@ -150,7 +151,7 @@ impl BinStates {
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
         let count = self.arenas.take_objects(client, class, slots)?;
         // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
-        unsafe { bins.all[class.index()].open(state.room(), count - 1) };
+        unsafe { bins.all[class.index()].open(state.room(), count - 1, self.counts) };
         Some(slots.get(count - 1).or_abort("no more objects were taken than there are slots").load(Relaxed))
     }
 
@@ -179,7 +180,7 @@ impl BinStates {
             let batch = if state.overflows > OVERFLOWS_TO_EMPTY { objects.len() } else { state.batch.into() };
             self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
             shift_down(objects, batch);
-            bin.open(state.room(), objects.len() - batch);
+            bin.open(state.room(), objects.len() - batch, self.counts);
             bin.push(object)
         }
     }
@@ -224,9 +225,9 @@ impl BinStates {
         (state.emptied, state.is_open) = (0, true);
         self.at_longest |= u128::from(batch == longest) << index;
         self.set_batch(index, batch);
-        self.report_capacity();
+        self.report_capacity(bins);
         // SAFETY: the caller owns the bin, and its objects are at the front of its slots.
-        unsafe { bin.open(self.all[index].room(), objects.len()) };
+        unsafe { bin.open(self.all[index].room(), objects.len(), self.counts) };
     }
 
     fn set_batch(&mut self, index: usize, batch: usize) {
@@ -234,11 +235,12 @@ impl BinStates {
         self.capacity = self.capacity + 2 * batch * object_size(index) - 2 * before * object_size(index);
     }
 
-    fn report_capacity(&mut self) {
-        let change = self.capacity as isize - self.reported_capacity as isize;
-        if self.capacity == 0 || change.unsigned_abs() > CAPACITY_STEP.max(self.reported_capacity / 4) {
-            self.arenas.shared.change_cache_capacity(change);
-            self.reported_capacity = self.capacity;
+    fn report_capacity(&self, bins: &Bins) {
+        let reported = bins.reported_capacity.get();
+        let change = self.capacity as isize - reported as isize;
+        if self.capacity == 0 || change.unsigned_abs() > CAPACITY_STEP.max(reported / 4) {
+            self.arenas.shared.change_bin_capacity(change);
+            bins.reported_capacity.set(self.capacity);
         }
     }
 }

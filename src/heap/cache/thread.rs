@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "moves objects in and out of bins")]
 
 use core::alloc::Layout;
+use core::ops::Range;
 
 use super::bin::Bins;
 use super::large::LargeCache;
@@ -20,7 +21,7 @@ use crate::heap::large::LargeObjects;
 use crate::mblock::Placement;
 use crate::meta::{Flag, Link, MBLOCK, Stack, Stacked, U32, Word};
 use crate::sync::{AtomicUsize, HeldLocks, Mutex, Wait};
-use crate::tuning::FREES_TO_BYPASS;
+use crate::tuning::{FREES_TO_BYPASS, PROFILES};
 
 /// The stacks that a cache can lie on.
 pub(super) enum All {}
@@ -179,6 +180,11 @@ impl ThreadCache {
         }
         // SAFETY: the owner is here, so not in the middle of a pop.
         unsafe { state.bins.empty_closed(&self.bins) };
+        if PROFILES && status == Status::Closed {
+            state.bins.counts = shared.profile_interval.get() != 0;
+            // SAFETY: the caller's promise.
+            unsafe { self.bins.countdown() }.follow(shared.profile_interval.get());
+        }
         let compacts = status == Status::Asked(Request::Compact)
             || (status == Status::Closed && shared.gauges.is_compacting.get());
         self.bypass.set(if compacts { FREES_TO_BYPASS } else { 0 });
@@ -255,7 +261,7 @@ impl ThreadCache {
             return OUTGOING;
         }
         if !self.arenas.is_numa() {
-            self.bins.accept(0..usize::MAX);
+            self.accept(0..usize::MAX, object);
         } else if u32::from(shared.page_map.chunk_at(object).node.get()) == self.node_id.get() {
             self.accept_own_node(object);
         } else {
@@ -269,7 +275,16 @@ impl ThreadCache {
         let mblocks = self.arenas.shared.mblocks;
         self.layout_version.set(mblocks.layout_version());
         let local = mblocks.local_range(self.arenas.on_node(self.node_id.get()).node, object / MBLOCK);
-        self.bins.accept(local.start.saturating_mul(MBLOCK)..local.end * MBLOCK);
+        self.accept(local.start.saturating_mul(MBLOCK)..local.end * MBLOCK, object);
+    }
+
+    #[inline]
+    fn accept(&self, addresses: Range<usize>, object: usize) {
+        if PROFILES {
+            self.arenas.shared.exclusion.accept_beside(addresses, object, |part| self.bins.accept(part));
+        } else {
+            self.bins.accept(addresses);
+        }
     }
 
     /// # Safety

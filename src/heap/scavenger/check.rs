@@ -2,7 +2,7 @@
 
 use super::hugepage::Worker;
 use super::limit::Excess;
-use super::{Scavenger, State};
+use super::{Scavenger, State, default_limit};
 use crate::heap::pacer::Check;
 use crate::heap::shared::Footprint;
 use crate::mblock::PageHeap;
@@ -11,6 +11,13 @@ use crate::sync::{SlowGuard, Wait};
 use crate::tuning::{ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS};
 
 impl Scavenger {
+    /// Changes the soft limit. `None` is the default. The next poll releases what that demands.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        self.limit.choose(limit.or(default_limit(self.shared)));
+        self.arenas.settle(Wait::Long);
+        self.shared.pacer.ask_for(Check::Changed);
+    }
+
     pub(super) fn check(&self, check: Check, now_ms: u64) {
         let (shared, footprint) = (self.shared, self.shared.footprint());
         self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());

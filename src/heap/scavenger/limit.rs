@@ -41,9 +41,9 @@ impl Floor {
 
 #[derive(Default)]
 pub(super) struct Limit {
-    /// The program's own choice, which wins over the cgroup's.
-    chosen: Option<usize>,
-    bytes: Word,
+    /// The program's own choice, which wins over the cgroup's, or zero.
+    chosen: Word,
+    of_cgroup: Word,
     /// When the cgroup's limit was last read, and the footprint at that time.
     read_ms: U64,
     read_at_resident: Word,
@@ -51,30 +51,39 @@ pub(super) struct Limit {
     peak: Word,
     peak_ms: U64,
     most_used: Word,
+    pub most_resident: Word,
     /// For searches after growth, and for the more thorough ones that the limit demands.
     floors: [Floor; 2],
 }
 
 impl Limit {
     pub fn new(chosen: Option<usize>) -> Self {
-        let limit = Self { chosen, ..Self::default() };
-        limit.bytes.set(chosen.unwrap_or(NO_LIMIT));
+        let limit = Self::default();
+        limit.of_cgroup.set(NO_LIMIT);
+        limit.choose(chosen);
         limit
     }
 
+    /// With `None`, the next check reads the cgroup's.
+    pub fn choose(&self, chosen: Option<usize>) {
+        self.chosen.set(chosen.unwrap_or(0));
+        self.read_at_resident.set(0);
+        self.floors.iter().for_each(|floor| floor.until_ms.set(0));
+    }
+
     pub fn bytes(&self) -> usize {
-        self.bytes.get()
+        Some(self.chosen.get()).filter(|&chosen| chosen != 0).unwrap_or(self.of_cgroup.get())
     }
 
     /// Calls `read` if the cgroup's limit is due to be read: it may change, and the process may move.
     pub fn follow_cgroup(&self, resident: usize, now_ms: u64, read: impl FnOnce() -> Option<usize>) {
         let is_due = now_ms.saturating_sub(self.read_ms.get()) >= LIMIT_REFRESH_MS
             || resident > 4 * self.read_at_resident.get();
-        if self.chosen.is_none() && is_due {
+        if self.chosen.get() == 0 && is_due {
             self.read_ms.set(now_ms);
             self.read_at_resident.set(resident);
             if let Some(bytes) = read() {
-                self.bytes.set(if bytes == NO_LIMIT { bytes } else { bytes / 100 * CGROUP_PERCENT });
+                self.of_cgroup.set(if bytes == NO_LIMIT { bytes } else { bytes / 100 * CGROUP_PERCENT });
             }
         }
     }
@@ -99,6 +108,7 @@ impl Limit {
         if footprint.used > self.most_used.get() {
             self.most_used.set(footprint.used);
         }
+        self.most_resident.raise_to(resident);
         let step = (resident / RECLAIM_STEP_DIVISOR).max(MIN_RECLAIM_STEP);
         let [may_search, may_press] =
             self.floors.each_ref().map(|floor| floor.is_exceeded(slack, step, now_ms));

@@ -10,6 +10,7 @@
 
 mod check;
 mod compaction;
+mod delay;
 mod hugepage;
 mod limit;
 mod patience;
@@ -17,7 +18,10 @@ mod plan;
 mod sweep;
 mod trim;
 
+use core::time::Duration;
+
 use compaction::{Compaction, Reading};
+use delay::Delay;
 use hugepage::{Age, Stranded, Worker};
 use limit::{Limit, NO_LIMIT};
 use patience::Patience;
@@ -32,7 +36,7 @@ use crate::mblock::{PageHeap, Releaser};
 use crate::meta::{Flag, MBLOCK, U64, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::tuning::{
-    BUSY_LOOK_TICKS, CALLER_BUDGET_MS, HELPER_BUDGET_MS, MAX_IDLE_TICKS, MAX_LOOK_TICKS, TICK_MS,
+    BUSY_LOOK_TICKS, CALLER_BUDGET_MS, HELPER_BUDGET_MS, MAX_DELAY_TICKS, MAX_LOOK_TICKS, TICK_MS,
     WORTH_FINISHING, WORTH_SWEEPING, WORTH_WATCHING,
 };
 
@@ -79,6 +83,7 @@ pub(crate) struct Scavenger {
     caches: &'static CacheRegistry,
     policy: Policy,
     limit: Limit,
+    delay: Delay,
     last_tick_ms: U64,
     /// Set while a call waits for the lock, so that a tick ends early.
     is_wanted: Flag,
@@ -86,6 +91,11 @@ pub(crate) struct Scavenger {
     /// One more than the bytes that had gone back when the holder was last seen to stall.
     stalled_at: Word,
     state: SlowMutex<State>,
+}
+
+/// A memory cgroup does not count hugetlb pages, so such a heap may well be larger than its limit.
+fn default_limit(shared: &Shared) -> Option<usize> {
+    shared.backing.hugetlb_size().map(|_| NO_LIMIT)
 }
 
 impl Scavenger {
@@ -96,7 +106,7 @@ impl Scavenger {
         policy: Policy,
     ) -> Self {
         let state = State {
-            now: MAX_IDLE_TICKS as u32 + 1,
+            now: MAX_DELAY_TICKS + 1,
             for_hugepages: Patience::NEW,
             for_pages: Patience::NEW,
             compaction: Compaction::Off,
@@ -111,15 +121,14 @@ impl Scavenger {
             is_watching: false,
             settled_slack: 0,
         };
-        // A memory cgroup does not count hugetlb pages, so such a heap may well be larger than its limit.
-        let limit = Limit::new(policy.limit.or(arenas.shared.backing.hugetlb_size().map(|_| NO_LIMIT)));
         Self {
             shared: arenas.shared,
             arenas,
             large,
             caches,
             policy,
-            limit,
+            limit: Limit::new(policy.limit.or(default_limit(arenas.shared))),
+            delay: Delay::default(),
             last_tick_ms: U64::new(0),
             is_wanted: Flag::new(false),
             is_trimming: Flag::new(false),
@@ -131,6 +140,17 @@ impl Scavenger {
     /// The soft limit that is in force.
     pub fn limit(&self) -> Option<usize> {
         Some(self.limit.bytes()).filter(|&bytes| bytes != NO_LIMIT)
+    }
+
+    /// The highest footprint so far, of which `resident` is the newest.
+    pub fn peak(&self, resident: usize) -> usize {
+        self.limit.most_resident.raise_to(resident)
+    }
+
+    /// Changes how long free memory stays. `None` adapts to the program. The next poll acts on that.
+    pub fn set_delay(&self, delay: Option<Duration>) {
+        self.delay.choose(delay);
+        self.shared.pacer.notice_if(self.shared.footprint().slack >= WORTH_FINISHING);
     }
 
     /// Acts on what slow paths have asked for. The caller holds no lock.
@@ -160,7 +180,7 @@ impl Scavenger {
             && let ticks @ 1.. = ticks_due()
         {
             self.last_tick_ms.set(now_ms);
-            let has_work = self.tick(&mut state, (ticks as usize).min(MAX_IDLE_TICKS), Ticker::Callers);
+            let has_work = self.tick(&mut state, ticks.min(MAX_DELAY_TICKS.into()) as u32, Ticker::Callers);
             // What kept the helper from starting may have passed.
             wants_helper = (has_work || !pacer.try_stop(Ticker::Callers)) && pacer.try_relieve_callers();
         }
@@ -198,7 +218,7 @@ impl Scavenger {
     }
 
     /// Ends a period of `ticks` ticks, and says whether there is more to do.
-    fn tick(&self, state: &mut State, ticks: usize, ticker: Ticker) -> bool {
+    fn tick(&self, state: &mut State, ticks: u32, ticker: Ticker) -> bool {
         let (shared, started_ms) = (self.shared, self.shared.kernel.now_ms());
         let (wait, budget_ms) = if ticker == Ticker::Helper {
             (Wait::Forever, HELPER_BUDGET_MS)
@@ -209,19 +229,28 @@ impl Scavenger {
         let is_holding_much = shared.gauges.cache_capacity.get() > WORTH_SWEEPING;
         let is_settled = state.stranded.restore(self.arenas, wait) & self.arenas.settle(wait);
         let noticed = shared.pacer.take_notice();
-        state.now = state.now.wrapping_add(ticks as u32);
+        let before = state.now;
+        state.now = before.wrapping_add(ticks);
         self.sweep_caches(state, noticed, is_holding_much);
         let opened = shared.mblocks.total(|hints| hints.opened.get());
         state.for_hugepages.update(opened, started_ms);
-        let window = state.for_hugepages.ticks;
-        let released =
-            self.release_with(wait, |page_heap, releaser| page_heap.release_idle(ticks, window, releaser));
+        let history = self.delay.history(state.for_hugepages.ticks, before, state.now);
+        let released = history.filter(|history| history.ended > 0).map_or(0, |history| {
+            self.release_with(wait, |heap, releaser| {
+                heap.release_idle(history.ended, history.window, releaser)
+            })
+        });
         state.for_hugepages.note_release(released, opened, started_ms);
         let may_go_on =
             || !self.is_wanted.get() && shared.kernel.now_ms().saturating_sub(started_ms) < budget_ms;
+        // A long delay would otherwise cost a walk at every tick until it is over.
+        let is_deferred =
+            history.is_none_or(|history| history.ended == 0) && core::mem::take(&mut state.wants_walk);
         let is_walking = self.policy.may_split && self.walk(state, noticed, wait, &may_go_on);
+        state.wants_walk = history.is_some() && (state.wants_walk || is_deferred);
         let surplus = shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
-        noticed || state.is_asking || !is_settled || is_walking || surplus >= WORTH_FINISHING
+        let has_more = is_walking || state.wants_walk || (history.is_some() && surplus >= WORTH_FINISHING);
+        noticed || state.is_asking || !is_settled || has_more
     }
 
     fn sweep_caches(&self, state: &mut State, noticed: bool, is_holding_much: bool) {
@@ -242,7 +271,7 @@ impl Scavenger {
         }
     }
 
-    /// Walks the hugepages that are partly in use, if that is due. Says whether another walk will be.
+    /// Walks the hugepages that are partly in use, if that is due. Says whether a look will be.
     fn walk(&self, state: &mut State, noticed: bool, wait: Wait, may_go_on: &dyn Fn() -> bool) -> bool {
         let (shared, now_ms) = (self.shared, self.shared.kernel.now_ms());
         if noticed {
@@ -257,7 +286,8 @@ impl Scavenger {
         }
         let refaulted = shared.gauges.refaulted.get();
         state.for_pages.update(refaulted, now_ms);
-        let age = Age { now: state.now, needed: state.for_pages.ticks.max(state.for_hugepages.ticks) as u32 };
+        let needed = self.delay.ticks(state.for_pages.ticks.max(state.for_hugepages.ticks));
+        let age = Age { now: state.now, needed };
         let worker = Worker { arenas: self.arenas, wait, stranded: &state.stranded };
         let (released, findings) = state.sweep.advance(worker, age, may_go_on);
         state.for_pages.note_release(released, refaulted, now_ms);
@@ -272,10 +302,11 @@ impl Scavenger {
             state.look_interval =
                 if is_progressing { 1 } else { (2 * state.look_interval).min(MAX_LOOK_TICKS) };
             state.next_look = state.now + state.look_interval;
-            (state.owes_look, state.is_watching) = (findings.is_ripening, watched >= WORTH_WATCHING);
+            (state.owes_look, state.is_watching) =
+                (findings.is_ripening && needed != delay::NEVER, watched >= WORTH_WATCHING);
             shared.gauges.untouched.set(findings.untouched);
         }
-        state.wants_walk || state.owes_look || state.is_watching
+        state.owes_look || state.is_watching
     }
 
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {

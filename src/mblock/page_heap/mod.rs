@@ -34,10 +34,12 @@ pub(crate) struct Usage {
 #[derive(Default)]
 pub(crate) struct Hints {
     /// Mapped and not retained.
-    open: Word,
+    pub open: Word,
     /// Listed, whether dirty or released.
     listed: Word,
     pub deferred: Gauge,
+    /// On their way back to the kernel, and so on no list.
+    pub releasing: Word,
     /// Dirty, and not in the reserve.
     pub dirty: Word,
     /// The dirty ones that make up whole hugepages.
@@ -49,7 +51,7 @@ pub(crate) struct Hints {
     pub opened: Word,
     /// The layer above sets this: with more dirty MBlocks, it wants to check its limit.
     pub check_above: Word,
-    pub(super) is_starting: Flag,
+    pub is_starting: Flag,
 }
 
 impl Hints {

@@ -61,9 +61,12 @@ impl PageHeap {
             && let Some(Some((piece, dirty))) =
                 self.with_lists(releaser.wait, |lists| lists.take_for_release(list, left.min(longest)))
         {
+            self.hints.releasing.set(piece.len);
             (releaser.on_release)(piece);
             // SAFETY: the piece was free, and is on no list now.
-            if !unsafe { self.release_piece(piece, releaser.wait) } {
+            let is_gone = unsafe { self.release_piece(piece, releaser.wait) };
+            self.hints.releasing.set(0);
+            if !is_gone {
                 break;
             }
             (left, released) = (left - piece.len, released + dirty * MBLOCK);

@@ -9,7 +9,7 @@ use crate::mblock::descriptor::State;
 use crate::mblock::run::Run;
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
-use crate::sys::{Backing, Errno};
+use crate::sys::Backing;
 
 impl PageHeap {
     /// Whether the pages of a run may go back one by one: not from hugetlb, and not from the reserve.
@@ -27,7 +27,10 @@ impl PageHeap {
     /// Marks whole hugepages as split, so that from now on they get only small pages.
     pub fn make_small(&self, hugepages: Run, wait: Wait) -> bool {
         self.with_space(wait, |space| {
-            self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok()
+            let before = space.advice.split;
+            let is_small = self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok();
+            self.context.shared.splits.add((space.advice.split - before) as isize);
+            is_small
         }) == Some(true)
     }
 
@@ -39,10 +42,7 @@ impl PageHeap {
         if self.with_space(wait, advise) != Some(true) {
             return false;
         }
-        // Where the call is futile, the advice leaves the work to khugepaged.
-        let is_done =
-            matches!(self.context.kernel().collapse(hugepage.extent()), Ok(()) | Err(Errno(libc::EINVAL)));
-        self.note_whole(hugepage, is_done, wait)
+        self.note_whole(hugepage, self.context.collapse(hugepage), wait)
     }
 
     /// Records whether a hugepage that has the advice for a THP is one, and says whether it counts as whole.

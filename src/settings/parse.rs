@@ -1,68 +1,11 @@
-//! The heap's settings, and their parsers. The environment wins over the builder.
+//! Reads sizes, times, switches and page sizes as people type them.
 
-use core::ffi::CStr;
-use core::str;
+use core::time::Duration;
 
-use crate::sys::{Backing, process, report};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Settings {
-    pub pages: Backing,
-    pub reserve: usize,
-    pub print_stats: bool,
-    pub background: bool,
-    pub split: bool,
-    /// `None` follows the cgroup, and `usize::MAX` is no limit.
-    pub limit: Option<usize>,
-}
-
-impl Settings {
-    pub const DEFAULT: Self = Self {
-        pages: Backing::Thp,
-        reserve: 0,
-        print_stats: false,
-        background: true,
-        split: true,
-        limit: None,
-    };
-
-    pub fn overridden_by_environment(self) -> Self {
-        const SWITCH: &str = "1 or 0 (or on, off, yes, no, true, false)";
-        Self {
-            pages: read(c"MEGABLOCK_PAGES", parse_pages, "thp, 2m, 1g or small").unwrap_or(self.pages),
-            reserve: read(c"MEGABLOCK_RESERVE", parse_size, "a size such as 512M, 4G or 1.5GiB")
-                .unwrap_or(self.reserve),
-            print_stats: read(c"MEGABLOCK_STATS", parse_switch, SWITCH).unwrap_or(self.print_stats),
-            background: read(c"MEGABLOCK_BACKGROUND", parse_switch, SWITCH).unwrap_or(self.background),
-            split: read(c"MEGABLOCK_SPLIT", parse_switch, SWITCH).unwrap_or(self.split),
-            limit: read(
-                c"MEGABLOCK_LIMIT",
-                parse_limit,
-                "a size of at least 1M, such as 512M or 2G, or none",
-            )
-            .or(self.limit),
-        }
-    }
-}
-
-/// A variable's value. A bad one is reported, and counts as unset, like an empty one.
-fn read<T>(name: &CStr, parse: fn(&str) -> Option<T>, valid: &str) -> Option<T> {
-    /// Enough to recognise a value by, and short enough to leave room for the advice.
-    const SHOWN: usize = 32;
-    process::with_env(name, |bytes| {
-        let text = str::from_utf8(bytes).ok();
-        let value = text.and_then(parse);
-        if value.is_none() && text.is_none_or(|text| !bare(text).is_empty()) {
-            let shown = bytes.get(..SHOWN).unwrap_or(bytes).escape_ascii();
-            let name = name.to_bytes().escape_ascii();
-            report::warn(format_args!("ignoring {name}=\"{shown}\": it must be {valid}"));
-        }
-        value
-    })?
-}
+use crate::sys::Backing;
 
 /// Without white space, and without the quotes that env files pass on.
-fn bare(text: &str) -> &str {
+pub(super) fn bare(text: &str) -> &str {
     let text = text.trim();
     let unquoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
     unquoted.unwrap_or(text).trim()
@@ -103,21 +46,48 @@ pub fn parse_pages(text: &str) -> Option<Backing> {
 
 /// Parses `4096`, `4G`, `4 gb`, `4Gi`, `1.5GiB` or `1_000k`. Every unit is a power of 1024.
 pub fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = split_number(text)?;
+    usize::try_from(scale(number, 1 << parse_unit(unit)?)?).ok()
+}
+
+/// Parses `500ms`, `10 s`, `1.5min`, `0` or `never`. Any other number needs a unit.
+pub(crate) fn parse_delay(text: &str) -> Option<Duration> {
+    const UNITS: [(u64, &[&str]); 4] = [
+        (1, &["ms", "msec", "millis", "milliseconds"]),
+        (1000, &["s", "sec", "secs", "second", "seconds"]),
+        (60_000, &["m", "min", "mins", "minute", "minutes"]),
+        (3_600_000, &["h", "hr", "hour", "hours"]),
+    ];
+    if is_one_of(bare(text), &["never", "infinity", "max", "-1"]) {
+        return Some(Duration::MAX);
+    }
+    let ms = match split_number(text)? {
+        (number, "") => scale(number, 1).filter(|&number| number == 0),
+        (number, unit) => scale(number, UNITS.iter().find(|(_, names)| is_one_of(unit, names))?.0),
+    };
+    ms.map(Duration::from_millis)
+}
+
+/// A decimal number, and the unit behind it.
+fn split_number(text: &str) -> Option<(&str, &str)> {
     let text = bare(text);
     let text = text.strip_prefix('+').unwrap_or(text);
     let digits = text.bytes().take_while(|byte| matches!(byte, b'0'..=b'9' | b'_' | b'.')).count();
-    let (number, unit) = text.split_at_checked(digits)?;
-    let shift = parse_unit(unit.trim_start())?;
+    text.split_at_checked(digits).map(|(number, unit)| (number, unit.trim_start()))
+}
+
+/// A decimal number times its unit, rounded down.
+fn scale(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    // A fraction of a byte is more likely a forgotten unit than meant.
-    if !number.bytes().any(|byte| byte.is_ascii_digit()) || (shift == 0 && whole.len() < number.len()) {
+    // A fraction of the smallest unit is more likely a forgotten unit than meant.
+    if !number.bytes().any(|byte| byte.is_ascii_digit()) || (unit == 1 && whole.len() < number.len()) {
         return None;
     }
     let values =
         |part| str::chars(part).filter(|&digit| digit != '_').map(|digit| digit.to_digit(10).map(u64::from));
     let whole = values(whole).try_fold(0u64, |sum, digit| sum.checked_mul(10)?.checked_add(digit?))?;
-    let fraction = values(fraction).try_rfold(0u64, |sum, digit| Some(((digit? << shift) + sum) / 10))?;
-    usize::try_from(whole.checked_mul(1 << shift)?.checked_add(fraction)?).ok()
+    let fraction = values(fraction).try_rfold(0u64, |sum, digit| Some((digit? * unit + sum) / 10))?;
+    whole.checked_mul(unit)?.checked_add(fraction)
 }
 
 /// The power of two that a unit stands for.
@@ -184,6 +154,16 @@ mod tests {
         assert_eq!(parse_limit(" 2Gi\n"), Some(2 << 30));
         assert_eq!(["0", "None", "max", "'off'", "-1"].map(parse_limit), [Some(usize::MAX); 5]);
         assert_eq!(["512", "80%", "on", "-2G"].map(parse_limit), [None; 4]);
+    }
+
+    #[test]
+    fn a_delay_needs_a_unit_unless_it_is_zero_or_never() {
+        for text in ["90s", "90 Seconds\r", "'1.5min'", "1.5 M", "90_000ms", "0.025h"] {
+            assert_eq!(parse_delay(text), Some(Duration::from_secs(90)), "{text:?}");
+        }
+        assert_eq!(["0", "0s"].map(parse_delay), [Some(Duration::ZERO); 2]);
+        assert_eq!(["Never", "-1"].map(parse_delay), [Some(Duration::MAX); 2]);
+        assert_eq!(["10", "1.5", "s", "1,5s", "-2s", "off", "1m30s", "5G"].map(parse_delay), [None; 8]);
     }
 
     #[test]

@@ -1,0 +1,49 @@
+//! The heap's totals, read from its gauges and hints with no lock and in bounded time.
+
+use super::arenas::Arenas;
+use super::cache::{CacheRegistry, ThreadCache};
+use crate::meta::MBLOCK;
+use crate::sys::Backing;
+use crate::tuning::COUNTED_ARENAS;
+
+/// Numbers of bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub in_use: usize,
+    pub cached: usize,
+    pub resident: usize,
+    /// The resident bytes by the pages that they should lie on, so split THPs count as small pages.
+    pub on: [usize; Backing::COUNT],
+    pub returned: usize,
+}
+
+pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&ThreadCache>) -> Counts {
+    let (gauges, mut counts) = (&arenas.shared.gauges, Counts::default());
+    let (mut held, mut split, mut free, mut released) = (0, 0, 0, gauges.released.signed());
+    free += gauges.dirty.signed() + released;
+    for node in arenas.all {
+        let [more_free, more_released] = node.unreported((COUNTED_ARENAS / arenas.all.len()).max(4));
+        (free, released) = (free + more_free, released + more_released);
+        for page_heap in Backing::ALL.into_iter().flat_map(|backing| node.node.page_heaps(backing)) {
+            let (hints, backing) = (&page_heap.hints, page_heap.context.backing);
+            let (unlisted, listed) = (hints.in_use(), hints.dirty.get() + hints.free_in_reserve.get());
+            let leaving = unlisted.min(hints.deferred.get() + hints.releasing.get());
+            held += (unlisted - leaving) * MBLOCK;
+            split += hints.split.get() * MBLOCK;
+            counts.cached += (listed + leaving) * MBLOCK;
+            counts.returned = counts.returned.wrapping_add(page_heap.returned());
+            // Only split hugepages have free MBlocks with no pages.
+            let on_small_pages = if hints.is_starting.get() { usize::MAX } else { hints.split.get() };
+            let whole = hints.open.get().saturating_sub(on_small_pages).min(unlisted + listed);
+            counts.on[backing as usize] += whole * MBLOCK;
+            counts.on[Backing::Small as usize] += (unlisted + listed - whole) * MBLOCK;
+        }
+    }
+    // Other threads go on meanwhile, so the parts may not add up.
+    let free = (free.max(0) as usize + caches.estimate_held(own)).min(held);
+    let released = (released.max(0) as usize).min(free);
+    let small = &mut counts.on[Backing::Small as usize];
+    *small = small.saturating_sub(released + gauges.untouched.get().min(split));
+    counts.cached += free - released;
+    Counts { in_use: held - free, resident: counts.on.iter().sum(), ..counts }
+}

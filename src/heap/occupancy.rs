@@ -1,0 +1,106 @@
+//! Walks the heap to say which sizes its memory serves, and how full its hugepages are.
+//!
+//! It holds an arena's lock for one chunk at a time. Other threads go on meanwhile, so parts may not add up.
+
+use super::arenas::Arenas;
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
+use super::cache::CacheRegistry;
+use super::class::{Class, MAX_SMALL};
+use crate::mblock::{PageHeap, Placement, Run, State};
+use crate::meta::{ADDRESS_BITS, MBLOCK, MBLOCK_SHIFT};
+use crate::sync::Wait;
+use crate::sys::Backing;
+
+const DOUBLINGS: usize = (ADDRESS_BITS - MAX_SMALL.ilog2()) as usize;
+
+/// The objects of one class, or the large objects of one doubling of sizes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct SizeTally {
+    /// Lent, or in a thread's bin. `cached` are the latter.
+    pub objects: usize,
+    pub bytes: usize,
+    pub cached: usize,
+    /// The bytes of the free objects in spans.
+    pub free: usize,
+}
+
+pub(crate) struct Occupancy {
+    sizes: [SizeTally; Class::COUNT + DOUBLINGS],
+    /// For each backing, and for whole and split hugepages: how many have so many tenths in use.
+    pub hugepages: [[[usize; 10]; 2]; Backing::COUNT],
+}
+
+impl Occupancy {
+    pub(super) fn measure(arenas: &Arenas, caches: &CacheRegistry) -> Self {
+        let (mut this, mut from) =
+            (Self { sizes: [SizeTally::default(); _], hugepages: Default::default() }, 0);
+        while let Some((page_heap, run)) = arenas.shared.mblocks.next_hugepage(from) {
+            this.visit_hugepage(arenas, page_heap, run);
+            from = run.end();
+        }
+        for cache in caches.iter() {
+            cache.for_each_object(|object| {
+                let class = arenas.shared.page_map.class_hint(object);
+                class.inspect(|class| this.sizes[class.index()].cached += 1);
+            });
+            // An object on its way to a depot may still have its entry in the page map.
+            let record = |mblock| arenas.shared.page_map.record(mblock);
+            for kept in cache.outbox.kept() {
+                if record(kept.mblock()).is_some_and(|record| record.large_len(kept.start) > 0) {
+                    let tally = this.tally_of(kept.len() * BLOCK);
+                    tally.objects = tally.objects.saturating_sub(1);
+                    tally.bytes = tally.bytes.saturating_sub(kept.len() * BLOCK);
+                }
+            }
+        }
+        this
+    }
+
+    /// Each tally, with the size of its largest objects.
+    pub fn sizes(&self) -> impl Iterator<Item = (usize, SizeTally)> {
+        let size = |index| {
+            Class::from_index(index).map_or_else(|| MAX_SMALL << (index + 1 - Class::COUNT), Class::size)
+        };
+        self.sizes.iter().enumerate().map(move |(index, &tally)| (size(index), tally))
+    }
+
+    /// For an object of whole blocks.
+    fn tally_of(&mut self, bytes: usize) -> &mut SizeTally {
+        let doubling = || Class::COUNT + ((bytes - 1) / MAX_SMALL).ilog2() as usize;
+        let index = Class::of_size(bytes).map_or_else(doubling, Class::index);
+        &mut self.sizes[index.min(Class::COUNT + DOUBLINGS - 1)]
+    }
+
+    fn visit_hugepage(&mut self, arenas: &Arenas, page_heap: &PageHeap, run: Run) {
+        let context = page_heap.context;
+        let held = run.indices().filter(|&mblock| context.state(mblock) == State::InUse);
+        let used: usize = held.map(|mblock| self.visit_mblock(arenas, mblock)).sum();
+        let is_split = context.hugepage(run.start).is_split() || page_heap.hints.is_starting.get();
+        let tenths = used * 10 / (run.len << MBLOCK_SHIFT);
+        self.hugepages[context.backing as usize][usize::from(is_split)][tenths.min(9)] += 1;
+    }
+
+    /// Returns the bytes that objects take of it.
+    fn visit_mblock(&mut self, arenas: &Arenas, mblock: usize) -> usize {
+        let Some(record) = arenas.shared.page_map.record(mblock) else { return MBLOCK };
+        let arena = arenas.lock_chunk(record, Wait::Forever);
+        let mut free = arena.as_ref().map_or(0, |_| record.free_blocks.count() * BLOCK);
+        if arena.is_some() && record.placement() == Placement::Spans {
+            for (_, span) in record.each_span() {
+                let (class, unused) = (span.class(), span.free_count());
+                let (tally, lent) =
+                    (&mut self.sizes[class.index()], usize::from(class.shape().objects) - unused);
+                (tally.objects, tally.bytes) = (tally.objects + lent, tally.bytes + lent * class.size());
+                (tally.free, free) = (tally.free + unused * class.size(), free + unused * class.size());
+            }
+        } else {
+            // An MBlock that is no chunk holds a part of one object at most.
+            let starts = 0..if arena.is_some() { BLOCKS_PER_MBLOCK } else { 1 };
+            for len in starts.map(|block| record.large_len(block)).filter(|&len| len > 0) {
+                let tally = self.tally_of(len * BLOCK);
+                (tally.objects, tally.bytes) = (tally.objects + 1, tally.bytes + len * BLOCK);
+            }
+        }
+        MBLOCK - free
+    }
+}

@@ -1,0 +1,78 @@
+//! The figures that are cheap enough to read at any time.
+
+use crate::heap::{Counts, Heap, ThreadCache};
+use crate::sys::Backing;
+
+/// The heap's totals, as [`counters`](crate::counters()) estimates them. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Counters {
+    /// Held by the program, with each object rounded up to the size that it really takes.
+    #[doc(alias = "allocated")]
+    pub in_use: usize,
+    /// What has pages, whether it is in use or cached. It is the sum of the four backings below.
+    #[doc(alias = "rss")]
+    pub resident: usize,
+    /// The most that `resident` has been.
+    pub peak_resident: usize,
+    /// Free, and not given back to the kernel.
+    pub cached: usize,
+    /// Given back to the kernel since the start. Memory that goes back twice counts twice.
+    #[doc(alias = "returned")]
+    pub released: usize,
+    /// Resident on 1 GiB hugetlb pages.
+    pub huge_1g: usize,
+    /// Resident on 2 MiB hugetlb pages.
+    pub huge_2m: usize,
+    /// Resident where the heap has asked for transparent hugepages, and has not split them.
+    pub thp: usize,
+    /// Resident on small pages.
+    pub small: usize,
+    /// Set aside for the allocator's own records. It is no part of `resident`, and much of it is never touched.
+    pub metadata: usize,
+    /// How many transparent hugepages the heap has split.
+    pub splits: usize,
+    /// How many it has made of small pages.
+    pub collapses: usize,
+    /// How often it has passed over a backing that could not be had. [`stats`](crate::stats()) says why.
+    pub fallbacks: usize,
+    /// The soft limit that is in force.
+    pub limit: Option<usize>,
+}
+
+impl Counters {
+    /// The resident bytes on one backing.
+    #[must_use]
+    pub const fn on(&self, backing: Backing) -> usize {
+        match backing {
+            Backing::Huge1G => self.huge_1g,
+            Backing::Huge2M => self.huge_2m,
+            Backing::Thp => self.thp,
+            Backing::Small => self.small,
+        }
+    }
+
+    /// `own` is the calling thread's cache.
+    pub(crate) fn read(heap: &Heap, own: Option<&ThreadCache>) -> Self {
+        let Counts { in_use, cached, resident, on: [huge_1g, huge_2m, thp, small], returned } =
+            heap.counts(own);
+        let (splits, collapses) = heap.mblocks.splits_and_collapses();
+        Self {
+            in_use,
+            resident,
+            peak_resident: heap.scavenger.peak(resident),
+            cached,
+            released: returned,
+            huge_1g,
+            huge_2m,
+            thp,
+            small,
+            metadata: heap.mblocks.metadata().taken.get(),
+            splits,
+            collapses,
+            fallbacks: heap.mblocks.fallbacks.count(),
+            limit: heap.scavenger.limit(),
+        }
+    }
+}
