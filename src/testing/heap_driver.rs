@@ -2,14 +2,15 @@
 #![allow(unsafe_code, reason = "calls the allocator and uses its memory")]
 
 use core::alloc::Layout;
+use core::time::Duration;
 
-use super::Simulated;
 use super::script::Script;
+use super::{Simulated, samples};
 use crate::heap::{Bins, Caller, Class, Context, Heap, Policy, ThreadCache};
 use crate::mblock::MBlocks;
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Backing, Extent};
-use crate::tuning::TICK_MS;
+use crate::tuning::{PROFILES, TICK_MS};
 
 /// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
 #[cfg(test)]
@@ -155,7 +156,7 @@ impl Model {
     fn step(&mut self, script: &mut Script<'_>) {
         let (heap, which) = (self.heap, script.below(4));
         let thread = self.threads[which];
-        match script.below(35) {
+        match script.below(37) {
             0..=7 => self.alloc(thread, layout(script), script.below(3) == 0),
             8 => {
                 let size = script.pick(&[33_000, 40_000, 64 << 10, MBLOCK, MBLOCK + 1, 4 << 20]);
@@ -187,6 +188,15 @@ impl Model {
             28..=29 => self.kernel.disturb(script),
             30..=31 => (0..script.below(12)).for_each(|_| _ = heap.scavenger.helper_tick()),
             32 => heap.scavenger.after_fork(),
+            33 if PROFILES => {
+                _ = heap.profiled.set_interval(&samples::HOOKS, script.pick(&[0, 500, 20_000, MBLOCK]))
+            }
+            34 => {
+                heap.scavenger.set_delay(
+                    script.pick(&[None, Some(0), Some(20), Some(u64::MAX)]).map(Duration::from_secs),
+                );
+                heap.scavenger.set_limit(script.pick(&[None, None, Some(8 * MBLOCK), Some(usize::MAX)]));
+            }
             _ => self.check_counts(),
         }
         heap.audit();
@@ -195,7 +205,7 @@ impl Model {
     /// The statistics count exactly what is lent, and the page map knows each object by its address.
     fn check_counts(&self) {
         let taken = |object: &Object| match Class::of(object.layout) {
-            Some(class) => class.size(),
+            Some(class) => self.heap.profiled.size_of_small(object.addr, class).unwrap_or(class.size()),
             None if object.layout.size() < 16 << 20 => object.layout.size().next_multiple_of(4096),
             None => object.layout.size().next_multiple_of(2 << 20),
         };
@@ -220,6 +230,12 @@ impl Model {
         }
         let in_use = |node| Backing::ALL.map(|backing| self.heap.usage(node, backing).in_use);
         assert_eq!(self.heap.mblocks.nodes().iter().flat_map(in_use).sum::<usize>(), expected);
+        if !self.heap.has_lost_a_length() {
+            let occupancy = self.heap.occupancy();
+            let by_size = occupancy.sizes().map(|(size, tally)| tally.bytes - tally.cached * size);
+            assert_eq!(by_size.sum::<usize>(), expected);
+        }
+        assert!(samples::live() <= self.objects.len(), "a sample outlived its object");
     }
 }
 
@@ -269,8 +285,10 @@ pub fn drive_heap(bytes: &[u8]) {
         } else {
             (0..model.objects.len()).rev().for_each(|index| model.free(model.threads[index / 50 % 4], index));
             heap.scavenger.make_room();
-            assert_eq!(mapped(), reserved, "memory was lost");
+            assert_eq!((mapped(), samples::live()), (reserved, 0), "memory was lost");
+            assert_eq!(heap.counts(None).in_use, 0);
         }
+        samples::clear();
         // SAFETY: nothing uses the heap again.
         unsafe { MBlocks::destroy(heap.mblocks) };
         let metadata_mappings = kernel.machine().metadata_mappings;

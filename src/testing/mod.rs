@@ -10,6 +10,7 @@ mod parsers;
 mod pool_driver;
 #[cfg(feature = "dma")]
 pub(crate) mod pool_rig;
+pub(crate) mod samples;
 mod script;
 mod simulated;
 

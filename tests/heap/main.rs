@@ -2,6 +2,8 @@
 
 mod calls;
 mod capacity;
+mod controls;
+mod counters;
 mod fork;
 mod host;
 mod hostile;
@@ -13,6 +15,7 @@ mod settings;
 mod sparse;
 #[path = "../support/mod.rs"]
 mod support;
+mod system;
 mod threads;
 
 #[global_allocator]

@@ -37,7 +37,7 @@ fn small_pages_are_really_small() {
 #[test]
 fn a_bad_value_prints_one_line_with_the_valid_ones_and_is_ignored() {
     let long = [0xFF, b'\n'].repeat(3000);
-    let cases: [(_, &[u8], _); 8] = [
+    let cases: [(_, &[u8], _); 16] = [
         ("MEGABLOCK_PAGES", b"4m", "thp, 2m, 1g or small"),
         ("MEGABLOCK_PAGES", &long, "thp, 2m, 1g or small"),
         ("MEGABLOCK_RESERVE", b"-1G", "such as 512M"),
@@ -46,6 +46,22 @@ fn a_bad_value_prints_one_line_with_the_valid_ones_and_is_ignored() {
         ("MEGABLOCK_SPLIT", b"half", "1 or 0"),
         ("MEGABLOCK_STATS", b"loud", "1 or 0"),
         ("MEGABLOCK_BACKGROUND", b"2", "1 or 0"),
+        ("MEGABLOCK_SYSTEM", b"glibc", "1 or 0"),
+        ("MEGABLOCK_RELEASE_DELAY", b"10", "such as 500ms"),
+        (
+            "MEGABLOCK_PROFILE",
+            b"1",
+            if cfg!(feature = "profile") { "name of a file" } else { "feature `profile`" },
+        ),
+        (
+            "MEGABLOCK_PROFILE_INTERVAL",
+            b"19",
+            if cfg!(feature = "profile") { "from 4K" } else { "feature `profile`" },
+        ),
+        ("MEGABLOCK_LIMT", b"1G", "did you mean MEGABLOCK_LIMIT?"),
+        ("megablock_limit", b"1G", "did you mean MEGABLOCK_LIMIT?"),
+        ("MEGABLOCK_HUGEPAGES", b"", "did you mean MEGABLOCK_PAGES?"),
+        ("MEGABLOCK_", b"1", "no such setting"),
     ];
     for (name, value, advice) in cases {
         isolated().env(name, OsStr::from_bytes(value)).run_and_check(

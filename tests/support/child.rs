@@ -41,6 +41,11 @@ impl Isolated {
         self
     }
 
+    pub fn in_folder(mut self, folder: &std::path::Path) -> Self {
+        self.command.current_dir(folder);
+        self
+    }
+
     /// Runs `prepare` between `fork` and `exec`, so before the heap starts.
     pub fn before_start(mut self, prepare: impl Fn() + Send + Sync + 'static) -> Self {
         let prepare = move || {

@@ -1,6 +1,7 @@
 //! The workloads, the cache server, and what the allocators' binaries and the drivers share.
 
 pub mod cache;
+pub mod callgrind;
 pub mod launch;
 pub mod status;
 pub mod svg;

@@ -4,6 +4,7 @@
 //! holders, or that changes hands without ordering. `tests/weaken-orderings` checks the models.
 #![allow(unsafe_code, reason = "calls the allocator")]
 
+mod profiled;
 mod splits;
 mod sweeps;
 mod waiting;

@@ -3,7 +3,11 @@
 
 mod capacity;
 mod contention;
+mod controls;
+mod counting;
 mod objects;
+#[cfg(feature = "profile")]
+mod profiled;
 mod scavenging;
 mod sweeps;
 mod waiting;

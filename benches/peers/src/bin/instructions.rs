@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::Barrier;
 
 use megablock::Megablock;
+use megablock_peers::callgrind::{self, count};
 
 static ALLOC: Megablock = Megablock::new();
 /// Each place is filled this many times.
@@ -100,38 +101,20 @@ fn compare_nodes() -> Result<(), Box<dyn Error>> {
             unsafe { command.pre_exec(bind) };
         }
         let (count, nodes) = count(command.arg("rounds"))?;
-        println!("| {} | {:.1} |", nodes.trim(), count / ROUNDS as f64);
+        println!("| {} | {:.1} |", nodes.trim(), count as f64 / ROUNDS as f64);
     }
     Ok(())
 }
 
 fn callgrind() -> std::io::Result<Command> {
-    let mut command = Command::new("valgrind");
-    command.args([
-        "--tool=callgrind",
-        "--fair-sched=yes",
-        "--callgrind-out-file=/dev/null",
-        "--toggle-collect=*counted_*",
-    ]);
-    command.arg(std::env::current_exe()?);
+    let mut command = callgrind::command();
+    command.arg("--toggle-collect=*counted_*").arg(std::env::current_exe()?);
     Ok(command)
 }
 
 fn instructions_per_call(objects: usize, threads: usize) -> Result<f64, Box<dyn Error>> {
     let (count, _) = count(callgrind()?.args([objects, threads].map(|count| count.to_string())))?;
-    Ok(count / (2 * TURNS * objects) as f64)
-}
-
-/// The instructions that callgrind has counted, and the program's output.
-fn count(command: &mut Command) -> Result<(f64, String), Box<dyn Error>> {
-    let output = command.output().map_err(|error| format!("cannot run valgrind: {error}"))?;
-    let log = String::from_utf8(output.stderr)?;
-    let count = log
-        .lines()
-        .find_map(|line| line.split_once("Collected :"))
-        .filter(|_| output.status.success())
-        .ok_or(log.clone())?;
-    Ok((count.1.trim().parse()?, String::from_utf8(output.stdout)?))
+    Ok(count as f64 / (2 * TURNS * objects) as f64)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use megablock_peers::callgrind;
 use megablock_peers::launch::{self, JEMALLOC_BACKGROUND, JEMALLOC_SETTINGS, JEMALLOC_THREAD};
 use megablock_peers::status::{Memory, has_thread};
 use megablock_peers::workloads::{Measure, Workload};
@@ -24,7 +25,7 @@ pub struct Contender {
     pub name: &'static str,
     binary: Binary,
     setting: Option<(&'static str, &'static str)>,
-    pub needs_pool: bool,
+    needs_pool: bool,
 }
 
 const fn plain(name: &'static str, binary: &'static str) -> Contender {
@@ -54,10 +55,17 @@ pub const ALL: &[Contender] = &[
         needs_pool: true,
         ..plain("megablock-1g", "on-megablock")
     },
+    plain("megablock-profile", "on-megablock-profile"),
+    Contender { setting: Some((launch::SAMPLE, "1")), ..plain("megablock-sampling", "on-megablock-profile") },
+    Contender {
+        setting: Some((JEMALLOC_SETTINGS, "abort_conf:true,prof:true")),
+        ..plain("jemalloc-sampling", "on-jemalloc-profile")
+    },
 ];
 
 #[derive(Clone, Copy)]
 pub struct Sample {
+    /// Under callgrind, the instructions instead.
     pub nanos: u64,
     pub peak: u64,
     pub last: u64,
@@ -95,6 +103,14 @@ impl Contender {
         Ok(Self { binary: Binary::Given(Box::leak(file.into())), ..plain(OTHER, "") })
     }
 
+    pub fn has_profiler(&self) -> bool {
+        matches!(self.binary, Binary::Built(name) if name.ends_with("-profile"))
+    }
+
+    pub fn runs_by_default(&self) -> bool {
+        !self.needs_pool && !self.has_profiler()
+    }
+
     fn wants_background_thread(&self, workload: &Workload) -> bool {
         workload.measure == Measure::Service && self.binary == Binary::Built("on-jemalloc")
     }
@@ -126,6 +142,15 @@ impl Contender {
             command.env(JEMALLOC_SETTINGS, format!("{JEMALLOC_BACKGROUND}{others}"));
         }
         command
+    }
+
+    /// Runs a workload under callgrind.
+    pub fn count_instructions(&self, binaries: &Path, workload: &Workload) -> Result<Sample, Box<dyn Error>> {
+        let mut command = callgrind::command();
+        let (count, output) =
+            callgrind::count(command.arg(self.path(binaries)).arg(workload.name).envs(self.setting))?;
+        let checksum = output.split_whitespace().last().unwrap_or_default().parse()?;
+        Ok(Sample { nanos: count, peak: 0, last: 0, mean: 0, checksum })
     }
 
     /// How often resident memory is sampled. Watching takes a little of a core, so only hugetlb and

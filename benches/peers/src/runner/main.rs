@@ -16,8 +16,8 @@ use megablock_peers::workloads::{self, Measure, Workload};
 struct Options {
     /// Workloads to run, or groups of them: timed, footprints, latencies, services, faults, idle, scaling [default: all]
     workloads: Vec<String>,
-    /// Allocators to run, separated by commas. megablock-2m and megablock-1g run only when named,
-    /// since they need a hugetlb pool
+    /// Allocators to run, separated by commas. These run only when named: megablock-2m and megablock-1g,
+    /// which need a hugetlb pool; megablock-profile, megablock-sampling and jemalloc-sampling
     #[arg(long, value_delimiter = ',')]
     allocators: Vec<String>,
     /// Another build of on-megablock, such as the last release's. It runs as megablock-other
@@ -29,6 +29,9 @@ struct Options {
     /// Build with Cargo's default release settings rather than with fat LTO
     #[arg(long)]
     no_lto: bool,
+    /// Count the instructions of one run of each timed workload, with valgrind's callgrind
+    #[arg(long, conflicts_with_all = ["runs", "chart"])]
+    instructions: bool,
     /// Also draw time against memory, as SVG. It needs mimalloc and a timed workload
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -79,9 +82,11 @@ fn thread_counts(workload: &Workload) -> Vec<Option<usize>> {
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
     let other = options.other.as_deref().map(Contender::other).transpose()?;
-    let mut contenders = select(contenders::ALL, &options.allocators, |one| one.name, |one| !one.needs_pool)?;
+    let mut contenders =
+        select(contenders::ALL, &options.allocators, |one| one.name, Contender::runs_by_default)?;
     contenders.extend(&other);
-    let workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
+    let mut workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
+    workloads.retain(|workload| !options.instructions || workload.measure == Measure::Time);
     let binaries = contenders::build(&contenders, if options.no_lto { "no-lto" } else { "release" })?;
     if other.is_some() {
         contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
@@ -91,10 +96,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         workloads.into_iter().flat_map(|one| thread_counts(one).into_iter().map(move |count| (one, count)))
     {
         eprintln!("running {}", workload.name);
-        let run = |contender: &&Contender| contender.run(&binaries, workload, threads);
+        let run = |contender: &&Contender| match options.instructions {
+            true => contender.count_instructions(&binaries, workload),
+            false => contender.run(&binaries, workload, threads),
+        };
         let mut best = contenders.iter().map(run).collect::<Result<Vec<_>, _>>()?;
         let mut is_consistent = best.iter().all(|sample| sample.checksum == best[0].checksum);
-        for round in 1..if workload.measure.is_repeated() { options.runs as usize } else { 1 } {
+        for round in
+            1..if workload.measure.is_repeated() && !options.instructions { options.runs as usize } else { 1 }
+        {
             // Whoever runs first may find memory that the host has not yet backed.
             for index in (0..best.len()).map(|index| (index + round) % contenders.len()) {
                 let sample = run(&contenders[index])?;
@@ -107,6 +117,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         rows.push(Row { workload, threads, best });
     }
-    tables::print(&contenders, &rows);
+    if options.instructions {
+        tables::print_instructions(&contenders, &rows);
+    } else {
+        tables::print(&contenders, &rows);
+    }
     options.chart.map_or(Ok(()), |file| Ok(std::fs::write(file, chart::draw(&contenders, &rows)?)?))
 }

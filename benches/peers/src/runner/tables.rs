@@ -43,7 +43,7 @@ fn table(
     }
     for baseline in baselines.iter().filter_map(|name| position(contenders, name)) {
         let label = format!("**mean / {}**", contenders[baseline].name);
-        line(&label, contenders, |index| format!("{:.2}", mean_ratio(rows, index, baseline, figure)));
+        line(&label, contenders, |index| format!("{:.3}", mean_ratio(rows, index, baseline, figure)));
     }
 }
 
@@ -102,11 +102,31 @@ fn print_services(contenders: &[&Contender], rows: &[&Row]) {
     table("Services, peak MiB", contenders, rows, |sample| sample.peak as f64 / MIB, &["jemalloc"]);
 }
 
+/// A profiler's cost is measured against the same allocator without it.
+fn baselines(contenders: &[&Contender]) -> &'static [&'static str] {
+    if contenders.iter().any(|one| one.has_profiler()) {
+        &[OTHER, "megablock", "jemalloc"]
+    } else {
+        &["mimalloc", OTHER]
+    }
+}
+
+pub fn print_instructions(contenders: &[&Contender], rows: &[Row]) {
+    let rows = measuring(rows, Measure::Time);
+    table(
+        "Instructions, millions",
+        contenders,
+        &rows,
+        |sample| sample.nanos as f64 / 1e6,
+        baselines(contenders),
+    );
+}
+
 pub fn print(contenders: &[&Contender], rows: &[Row]) {
     let [timed, footprints, latencies, services, faults] =
         [Measure::Time, Measure::Footprint, Measure::Latency, Measure::Service, Measure::Faults]
             .map(|measure| measuring(rows, measure));
-    let baselines = &["mimalloc", OTHER];
+    let baselines = baselines(contenders);
     table("Time, ms", contenders, &timed, |sample| sample.nanos as f64 / 1e6, baselines);
     print_worst(contenders, &timed);
     table("Peak memory, MiB", contenders, &timed, |sample| sample.peak as f64 / MIB, baselines);

@@ -1,0 +1,74 @@
+//! The counters' estimates against the exact count, and against the simulated kernel.
+
+use super::*;
+use crate::tuning::COUNTED_CACHES;
+
+fn exact(heap: &Heap) -> usize {
+    let in_use = |node| Backing::ALL.map(|backing| heap.usage(node, backing).in_use);
+    heap.mblocks.nodes().iter().flat_map(in_use).sum()
+}
+
+/// Keeps about `kept` bytes, and leaves the thread's bins and its cache of large objects well filled.
+fn work(thread: Thread, kept: usize, random: &mut fastrand::Rng) {
+    for size in [24, 200, 1000, 3000, 9000, 30_000] {
+        take(thread, size, kept / 6 / size);
+        free(thread, size, take(thread, size, random.usize(..400_000) / size));
+    }
+    (0..2 * REQUESTS_TO_KEEP).for_each(|_| free(thread, MBLOCK, take(thread, MBLOCK, 1)));
+}
+
+#[test]
+fn in_use_is_exact_for_a_few_threads_however_small_the_heap() {
+    with_heap(&[0, 1], true, |kernel, heap| {
+        let mut random = fastrand::Rng::with_seed(1);
+        for index in 0..COUNTED_CACHES {
+            kernel.machine().current_node = index as u32 % 2;
+            work(Thread::new(heap).unwrap(), 10_000, &mut random);
+            assert_eq!(heap.counts(None).in_use, exact(heap));
+        }
+    });
+}
+
+#[test]
+fn in_use_is_close_for_many_threads_whose_caches_hold_more_than_they_do() {
+    with_heap(&[0], true, |kernel, heap| {
+        let (threads, mut random) =
+            ([(); 300].map(|()| Thread::new(heap).unwrap()), fastrand::Rng::with_seed(2));
+        for (cpu, &thread) in threads.iter().enumerate().cycle().take(2 * threads.len()) {
+            kernel.machine().current_cpu = cpu;
+            work(thread, 250_000, &mut random);
+        }
+        let (counts, exact) = (heap.counts(Some(threads[0].cache)), exact(heap));
+        assert!(
+            counts.cached > exact && counts.in_use.abs_diff(exact) < exact / 10,
+            "{counts:?} for {exact}"
+        );
+    });
+}
+
+#[test]
+fn the_totals_follow_splits_and_collapses() {
+    with_thread(|kernel, heap, thread| {
+        let agrees = || {
+            let (counts, (all, huge)) = (heap.counts(None), charged(kernel));
+            let [resident, on_thp] =
+                [counts.resident, counts.on[Backing::Thp as usize]].map(|bytes| bytes / MBLOCK);
+            assert!(
+                resident.abs_diff(all) <= 2 && on_thp.abs_diff(huge) <= 2,
+                "{counts:?} for {all}, {huge}"
+            );
+            assert_eq!(counts.in_use + counts.cached, counts.resident);
+            let machine = kernel.machine();
+            assert_eq!(heap.mblocks.splits_and_collapses(), (machine.splits, machine.collapses));
+        };
+        let objects = filled(thread, 512, 256 << 10);
+        agrees();
+        thin_out(kernel, thread, 512, objects, 101);
+        wait(kernel, heap, 4000);
+        agrees();
+        assert!(heap.counts(None).returned > 100 * MBLOCK && heap.scavenger.peak(0) >= 128 * MBLOCK);
+        filled(thread, 512, 256 << 10);
+        wait(kernel, heap, 8000);
+        agrees();
+    });
+}

@@ -1,0 +1,51 @@
+//! What a running program can change.
+
+use std::time::Duration;
+
+use megablock::counters;
+
+use crate::support::child::isolated;
+use crate::support::kernel::{has_helper_thread, resident};
+use crate::support::{KIB, MIB, eventually, objects};
+
+#[test]
+fn a_limit_can_be_lowered_lifted_and_reset() {
+    isolated().env("MEGABLOCK_LIMIT", "4G").env("MEGABLOCK_RELEASE_DELAY", "1 h").run(|| {
+        drop(objects(KIB, 128 * MIB));
+        assert!(resident() > 128 * MIB);
+        megablock::set_limit(64 * MIB);
+        assert!(resident() < 24 * MIB && megablock::stats().limit == Some(64 * MIB));
+        megablock::set_limit(0);
+        drop(objects(KIB, 128 * MIB));
+        assert!(resident() > 128 * MIB && counters().limit.is_none());
+        megablock::reset_limit();
+        assert_eq!(counters().limit, Some(4 << 30));
+    });
+}
+
+#[test]
+fn a_new_delay_wakes_the_helper_for_memory_that_is_free_already() {
+    isolated().env("MEGABLOCK_RELEASE_DELAY", "Never").run(|| {
+        for _ in 0..2 {
+            drop(objects(KIB, 64 * MIB));
+            eventually("the helper has nothing to do", || !has_helper_thread());
+            assert!(resident() > 64 * MIB);
+            megablock::set_release_delay(Duration::ZERO);
+            eventually("the memory is back", || resident() < 16 * MIB);
+            megablock::reset_release_delay();
+        }
+    });
+}
+
+#[test]
+fn a_flush_gives_back_what_the_thread_has_cached() {
+    isolated().run(|| {
+        let free_in = |size| {
+            megablock::stats().size_classes.iter().find(|class| class.size == size).map(|class| class.free)
+        };
+        drop(objects(20 * KIB, 80 * KIB));
+        assert!(free_in(20 * KIB).is_some_and(|free| free >= 80 * KIB));
+        megablock::flush_thread_cache();
+        assert_eq!(free_in(20 * KIB), None);
+    });
+}
