@@ -2,14 +2,15 @@
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
 use core::cell::Cell;
+use core::ffi::CStr;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{self, Topology};
 use super::scheduling::Rank;
 use super::{
-    Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, process, residency, thp,
-    thread,
+    Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, names, process, residency,
+    thp, thread,
 };
 
 const WINDOW_LEN: usize = 256 << 30;
@@ -36,6 +37,7 @@ pub(crate) struct Linux {
     topology: Topology,
     main_rank: Rank,
     windows: Range<usize>,
+    mapping_name: &'static CStr,
     max_mappings: usize,
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
@@ -59,6 +61,7 @@ impl Linux {
             topology: Topology::detect(),
             main_rank: Rank::of_thread(process::id()),
             windows: HEAP_WINDOWS,
+            mapping_name: names::HEAP,
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
@@ -70,6 +73,8 @@ impl Linux {
 
     /// For a program that has turned the helper thread off, as one in a sandbox does.
     pub fn with_memory_calls_only(self) -> Self {
+        // The sandbox would judge the pools' `prctl` as it does the heap's, so they stop too.
+        names::stop();
         let memory_limit = cgroup::memory_limit().unwrap_or(usize::MAX);
         Self { fixed: Some(Fixed { memory_limit, thp: thp::available(self.thp_size) }), ..self }
     }
@@ -100,7 +105,7 @@ impl Linux {
     /// kernel places nothing of its own accord, not even in the gap that a pool leaves in a forked child.
     #[cfg(feature = "dma")]
     pub fn for_pools(self) -> Self {
-        Self { windows: POOL_WINDOWS, ..self }
+        Self { windows: POOL_WINDOWS, mapping_name: names::POOL, ..self }
     }
 }
 
@@ -115,7 +120,12 @@ unsafe impl Kernel for Linux {
         backing: Backing,
         access: Access,
     ) -> Result<usize, Errno> {
-        memory::map(hint, len, align, backing, access)
+        let addr = memory::map(hint, len, align, backing, access)?;
+        if backing.hugetlb_size().is_none() {
+            // Name it before any advice or fault: it can merge with its neighbours only once it has their name.
+            names::set(Extent::new(addr, len), self.mapping_name);
+        }
+        Ok(addr)
     }
 
     fn allow_access(&self, extent: Extent) -> Result<(), Errno> {
@@ -141,6 +151,7 @@ unsafe impl Kernel for Linux {
 
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
         let addr = memory::map(0, len, 1, Backing::Small, Access::Now)?;
+        names::set(Extent::new(addr, len), names::METADATA);
         // The tables are sparse: with THP set to `always`, each touch would cost a hugepage.
         let _ = memory::advise_thp(Extent::new(addr, len), false);
         Ok(addr)

@@ -11,6 +11,7 @@ mod kernel;
 mod linux;
 pub(crate) mod loader;
 pub(crate) mod memory;
+mod names;
 pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;

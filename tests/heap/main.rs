@@ -7,6 +7,7 @@ mod host;
 mod hostile;
 #[cfg(debug_assertions)]
 mod misuse;
+mod names;
 mod pages;
 mod release;
 mod settings;
