@@ -1,11 +1,13 @@
-//! `doctor` and `tlb` on real pools and limits.
+//! `doctor`, `inspect`, `tlb` and `io` on real pools and limits.
 
 use std::process::Command;
 
 use crate::guest::{THP_ENABLED, hide, pages_taken, set, set_pools};
 use crate::support::child::isolated;
-use crate::support::command::{column, megablock, megablock_json};
+use crate::support::command::{Running, column, megablock, megablock_json};
+use crate::support::limits::run_on_cpu;
 use crate::support::{GIB, MIB};
+use crate::target::{Target, bytes, map_written, pause, row};
 
 guest_tests! {
     fn doctor_shows_each_nodes_pools_and_changes_nothing() {
@@ -58,6 +60,43 @@ guest_tests! {
             assert_eq!(column(&megablock_json(&["doctor"])["heap"], "got"), ["thp", "2m", "1g"]);
             assert!(megablock(&["doctor"]).1.contains("/sys cannot be read"));
         });
+    }
+
+    fn inspect_finds_each_backings_node_and_does_not_follow_a_reused_pid() {
+        let target = Target::start(|| {
+            let hugetlb = libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
+            run_on_cpu(0);
+            map_written(4 * MIB, libc::MAP_PRIVATE | hugetlb, libc::MADV_NORMAL);
+            let mixed = map_written(8 * MIB, libc::MAP_PRIVATE, libc::MADV_HUGEPAGE);
+            run_on_cpu(1);
+            map_written(6 * MIB, libc::MAP_PRIVATE | hugetlb, libc::MADV_NORMAL);
+            map_written(2 * MIB, libc::MAP_SHARED | hugetlb, libc::MADV_NORMAL);
+            // SAFETY: the page is part of a mapping that nothing else uses.
+            unsafe {
+                // This splits a THP, and moves one of its pages to the other node.
+                libc::madvise(mixed.add(4 * MIB).cast(), 4096, libc::MADV_DONTNEED);
+                mixed.add(4 * MIB).write_volatile(1);
+            }
+            pause();
+        });
+        let pid = target.pid();
+        let mut watch = Running::start(&format!("inspect {pid} --json --watch 1h"));
+        let report = serde_json::from_str(&watch.first_line()).unwrap();
+        for (kind, on_nodes) in [("anonymous", [4 * MIB, 6 * MIB]), ("file", [0, 2 * MIB])] {
+            let row = row(&report, kind, "2m");
+            assert_eq!(column(&row["nodes"], "bytes"), on_nodes, "{row}");
+            assert_eq!(row["apportioned_bytes"], 0);
+        }
+        assert!(bytes(&row(&report, "anonymous", "thp")["apportioned_bytes"]) >= 4 * MIB, "{report}");
+        assert_eq!(megablock_json(&["inspect", "2"])["kernel_thread"], true);
+
+        watch.signal(libc::SIGSTOP);
+        drop(target);
+        std::fs::write("/proc/sys/kernel/ns_last_pid", (pid.parse::<u32>().unwrap() - 1).to_string()).unwrap();
+        let _successor = Target::start(pause);
+        assert!(std::fs::exists(format!("/proc/{pid}")).unwrap());
+        watch.signal(libc::SIGCONT);
+        assert_eq!(watch.finish(), (0, String::new(), String::new()));
     }
 
     fn tlb_runs_each_backing_as_far_as_its_pool_goes() {

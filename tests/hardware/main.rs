@@ -44,6 +44,9 @@ mod rdma;
 mod stacks;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "cli")]
+#[path = "../inspect/target.rs"]
+mod target;
 
 #[global_allocator]
 static ALLOC: megablock::Megablock = megablock::Megablock::new();

@@ -4,6 +4,7 @@
 mod check;
 mod doctor;
 mod gpus;
+mod inspect;
 mod io;
 mod output;
 mod pattern;
@@ -38,6 +39,8 @@ struct Arguments {
 enum Command {
     /// Show which hugepages a program would get here, and how to get more. Changes nothing
     Doctor,
+    /// Show any process's memory by kind of page and by NUMA node. Changes nothing
+    Inspect(inspect::Options),
     /// Measure random access on each kind of page, over growing working sets
     Tlb(tlb::Options),
     /// Show whether paths, or all mounts, have a direct route to a GPU, and what breaks it. Writes nothing
@@ -56,6 +59,7 @@ enum Command {
 fn run(command: Command, output: Output) -> Result<ExitCode, Failure> {
     match command {
         Command::Doctor => output.print(&doctor::examine()),
+        Command::Inspect(options) => inspect::run(&options, output),
         Command::Tlb(options) => output.print(&tlb::measure(&options)?),
         Command::Check(options) => return check::run(&options, output),
         Command::Io(options) => io::run(&options, output),

@@ -20,6 +20,12 @@ impl Output {
         is_written(writeln!(io::stdout(), "{}", text.trim_end())).map(drop)
     }
 
+    /// Prints one of a series of reports: a line of JSON, or a paragraph. Returns false if the pipe is closed.
+    pub fn print_next(self, report: &(impl Serialize + Display)) -> Result<bool, Failure> {
+        let text = if self.json { serde_json::to_string(report)? } else { report.to_string() };
+        is_written(writeln!(io::stdout(), "{text}"))
+    }
+
     pub fn fail(self, failure: &Failure) -> ExitCode {
         if self.json {
             let _ = writeln!(io::stdout(), "{}", serde_json::json!({ "error": failure.to_string() }));

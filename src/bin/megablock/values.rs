@@ -1,4 +1,4 @@
-//! Sizes, times and addresses as arguments.
+//! Sizes, times, addresses and process ids as arguments.
 
 use std::time::Duration;
 
@@ -45,6 +45,11 @@ pub fn address_argument(text: &str) -> Result<String, &'static str> {
         .is_some_and(is_whole)
         .then(|| text.into())
         .ok_or("expected ADDRESS:PORT, such as 192.0.2.1:7471 or [2001:db8::1]:7471")
+}
+
+pub fn pid_argument(text: &str) -> Result<i32, &'static str> {
+    let pid = text.trim().parse().ok().filter(|&pid| pid > 0);
+    pid.ok_or("expected a process id, which is a number above zero; `pgrep NAME` finds one")
 }
 
 #[cfg(test)]
