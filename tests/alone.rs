@@ -2,18 +2,17 @@
 
 mod support;
 
-use std::hint::black_box;
 use std::process::Command;
 
 use support::kernel::has_helper_thread;
-use support::limits::limit_locked_memory;
-use support::{KIB, MIB, eventually, objects, survivors};
+use support::{KIB, MIB, eventually, survivors};
 
 #[global_allocator]
 static ALLOC: megablock::Megablock = megablock::Megablock::new();
 
 const CASE: &str = "ISOLATED_TEST_CASE";
-const CASES: [(&str, fn()); 2] = [
+const CASES: &[(&str, fn())] = &[
+    #[cfg(not(feature = "profile"))]
     ("an_ordinary_user_can_lock_a_tiny_program", an_ordinary_user_can_lock_a_tiny_program),
     (
         "after_a_trim_there_is_one_thread_and_little_memory",
@@ -21,13 +20,15 @@ const CASES: [(&str, fn()); 2] = [
     ),
 ];
 
+/// With the profiler's symbol reader in it, a program is not tiny. `.ci/run` also runs this without.
+#[cfg(not(feature = "profile"))]
 fn an_ordinary_user_can_lock_a_tiny_program() {
-    let before = objects(100, 20 * KIB);
-    limit_locked_memory(8 * MIB);
+    let before = support::objects(100, 20 * KIB);
+    support::limits::limit_locked_memory(8 * MIB);
     // SAFETY: the call takes no pointer.
     let result = unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) };
     assert_eq!(result, 0, "{} KiB are mapped", support::kernel::status("VmSize:") / KIB);
-    black_box((before, objects(300, 100 * KIB), objects(64 * KIB, 256 * KIB)));
+    std::hint::black_box((before, support::objects(300, 100 * KIB), support::objects(64 * KIB, 256 * KIB)));
 }
 
 fn after_a_trim_there_is_one_thread_and_little_memory() {

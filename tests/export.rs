@@ -12,7 +12,7 @@ static ALLOC: megablock::Megablock = megablock::Megablock::new().limit(5 << 30);
 fn metrics_have_the_figures_and_follow_prometheus_conventions() {
     let recorder = PrometheusBuilder::new().build_recorder();
     let pools =
-        [1, 2].map(|count| DmaPool::builder().capacity(count << 20).pages(Backing::Small).build().unwrap());
+        [2, 4].map(|count| DmaPool::builder().capacity(count << 20).pages(Backing::Small).build().unwrap());
     let held = (vec![1u8; 64 << 20], pools[1].get(8192).unwrap());
     let record = || {
         megablock::metrics::record_heap();
@@ -37,7 +37,7 @@ fn metrics_have_the_figures_and_follow_prometheus_conventions() {
         mib("megablock_heap_resident_bytes")
     );
     assert_eq!(mib("megablock_pool_in_use_bytes{pool=\"net\"}") * 1024.0, 8.0);
-    assert_eq!(mib("megablock_pool_backing_bytes{pool=\"disk\",backing=\"small\"}"), 1.0);
+    assert_eq!(mib("megablock_pool_backing_bytes{pool=\"disk\",backing=\"small\"}"), 2.0);
     let manual = include_str!("../docs/observing.md");
     for (name, kind) in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')) {
         assert_eq!(name.ends_with("_total"), kind == "counter", "{name}");

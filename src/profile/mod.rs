@@ -19,8 +19,8 @@
 //! and `inuse_space`), and those that were ever allocated (`alloc_objects` and `alloc_space`). They are
 //! unbiased estimates of the sizes that the program asked for while sampling was on.
 
-// Each file uses only those before it: `chain`, `modules`, `unwind`, `sites`, `symbols`, `leaf`, `proto`,
-// `encode`, this one, `environment`.
+// Each file uses only those before it: `chain`, `modules`, `sites`, `unwind`, `hooks`, `symbols`, `leaf`,
+// `proto`, `encode`, this one, `environment`.
 //
 // Sampling and freeing never wait for a lock, so nothing here can deadlock, in a forked child or elsewhere.
 
@@ -30,6 +30,7 @@ compile_error!("megablock's feature `profile` needs x86-64 or aarch64; turn it o
 mod chain;
 mod encode;
 mod environment;
+mod hooks;
 mod leaf;
 mod modules;
 mod proto;
@@ -78,14 +79,14 @@ pub fn start_with_interval(bytes: usize) -> io::Result<()> {
     }
     let heap = installed_heap()?;
     process::unprofiled(modules::register_program);
-    heap.profiled.set_interval(&sites::HOOKS, bytes).ok_or(ErrorKind::OutOfMemory)?;
+    heap.profiled.set_interval(&hooks::HOOKS, bytes).ok_or(ErrorKind::OutOfMemory)?;
     LAST_INTERVAL.store(bytes, Relaxed);
     Ok(())
 }
 
 /// Takes no more samples. Those that are live are still followed until they are freed, and [`dump`] still works.
 pub fn stop() {
-    process::heap().and_then(|heap| heap.profiled.set_interval(&sites::HOOKS, 0));
+    process::heap().and_then(|heap| heap.profiled.set_interval(&hooks::HOOKS, 0));
 }
 
 /// Whether samples are being taken.

@@ -1,19 +1,9 @@
-//! The samples, summed for each call stack, and the hooks through which the heap reports them.
-//!
-//! The gaps between samples are exponential. So an object of `size` bytes is sampled with the probability
-//! `1 - exp(-size / interval)`, whatever came before it, and each sample stands for the inverse of that.
-#![allow(unsafe_code, reason = "a tag is the address of a box")]
+//! The samples, summed for each call stack.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::chain::Chain;
-use super::unwind;
-use crate::heap::Hooks;
-use crate::sys::{errno, thread};
-
-pub(super) static HOOKS: Hooks = Hooks { draw, record, forget };
 
 /// Later stacks are summed as one, so that the profiler's memory has a bound.
 const MAX_SITES: usize = 1 << 18;
@@ -23,7 +13,17 @@ const PARTS: f64 = 1024.0;
 static SITES: [Chain<Site>; MAX_SITES / 16] = [const { Chain::new() }; _];
 static SITE_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-/// One call stack. The figures are parts of objects, and bytes.
+/// What one sample stands for: parts of objects, and bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Weight([u64; 2]);
+
+impl Weight {
+    pub fn new(objects: f64, size: usize) -> Self {
+        Self([objects * PARTS, objects * size as f64].map(|figure| (figure + 0.5) as u64))
+    }
+}
+
+/// One call stack, and the sums of its weights.
 pub(super) struct Site {
     hash: u64,
     pub stack: Box<[u64]>,
@@ -31,17 +31,12 @@ pub(super) struct Site {
     freed: [AtomicU64; 2],
 }
 
-struct Sample {
-    site: &'static Site,
-    weight: [u64; 2],
-}
-
 pub(super) fn all() -> impl Iterator<Item = &'static Site> {
     SITES.iter().flat_map(Chain::iter)
 }
 
 impl Site {
-    fn of(stack: &[u64]) -> &'static Self {
+    pub fn of(stack: &[u64]) -> &'static Self {
         let mix =
             |hash: u64, address: &u64| (hash.rotate_left(23) ^ address).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let hash = stack.iter().fold(0, mix);
@@ -57,6 +52,14 @@ impl Site {
         })
     }
 
+    pub fn add(&self, weight: Weight) {
+        self.allocated.iter().zip(weight.0).for_each(|(sum, weight)| _ = sum.fetch_add(weight, Relaxed));
+    }
+
+    pub fn free(&self, weight: Weight) {
+        self.freed.iter().zip(weight.0).for_each(|(sum, weight)| _ = sum.fetch_add(weight, Release));
+    }
+
     /// The objects and bytes that were ever allocated, and then those that are live.
     pub fn figures(&self) -> [i64; 4] {
         // A free that is seen here has its allocation seen below, so no live figure is negative.
@@ -70,32 +73,4 @@ impl Site {
             bytes.wrapping_sub(freed[1]) as i64,
         ]
     }
-}
-
-fn draw(interval: usize) -> usize {
-    // The crate's own generator for each thread would allocate to find its seed.
-    thread_local!(static STATE: Cell<u64> = const { Cell::new(0) });
-    let seed = || thread::now_us().rotate_left(32) ^ STATE.with(|state| state.as_ptr().addr() as u64);
-    let mut random =
-        fastrand::Rng::with_seed(Some(STATE.get()).filter(|&state| state != 0).unwrap_or_else(seed));
-    let gap = -(1.0 - random.f64()).ln() * interval as f64;
-    STATE.set(random.get_seed());
-    gap as usize
-}
-
-fn record(size: usize, interval: usize) -> usize {
-    let objects = -1.0 / (-(size as f64) / interval as f64).exp_m1();
-    let weight = [objects * PARTS, objects * size as f64].map(|figure| (figure + 0.5) as u64);
-    let site = errno::preserving(|| unwind::with_stack(Site::of)).0;
-    site.allocated.iter().zip(weight).for_each(|(figure, weight)| _ = figure.fetch_add(weight, Relaxed));
-    Box::into_raw(Box::new(Sample { site, weight })).expose_provenance()
-}
-
-/// # Safety
-///
-/// The tag came from `record`, and is not used again.
-unsafe fn forget(tag: usize) {
-    // SAFETY: the caller's promise.
-    let Sample { site, weight } = *unsafe { Box::from_raw(tag as *mut Sample) };
-    site.freed.iter().zip(weight).for_each(|(figure, weight)| _ = figure.fetch_add(weight, Release));
 }

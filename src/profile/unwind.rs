@@ -12,10 +12,14 @@ use framehop::{
 
 use super::chain::Chain;
 use super::modules;
+use super::sites::Site;
+use crate::meta::ADDRESS_BITS;
 use crate::sys::{memory, thread};
 
 /// Of a deeper stack, the outermost frames are left out.
 const MAX_FRAMES: usize = 128;
+/// On aarch64, the other bits of a return address may hold its signature.
+const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
 
 /// Picked by CPU. A thread that finds one taken goes on to the next, or makes one.
 static WALKERS: [Chain<Mutex<Walker>>; 64] = [const { Chain::new() }; _];
@@ -28,39 +32,93 @@ struct Walker {
     /// The code of the modules that the unwinder has.
     known: Vec<Range<u64>>,
     frames: Vec<u64>,
+    /// Picked by the stack pointer.
+    recent: [Trail; 32],
 }
 
-/// Calls `use_stack` with an address inside each call on the stack, innermost first.
+/// A walk that need not be repeated while the same return addresses lie in the same places. Checking that is
+/// far cheaper, which matters where nearly every large buffer is a sample.
+#[derive(Default)]
+struct Trail {
+    stack_pointer: u64,
+    words: Vec<Word>,
+    site: Option<&'static Site>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Word {
+    address: u64,
+    value: u64,
+}
+
+/// The part of the calling thread's stack that lies above the stack pointer.
+#[derive(Clone, Copy)]
+struct Stack {
+    start: u64,
+    len: u64,
+}
+
+impl Stack {
+    /// Code with no tables, or with wrong ones, may lead anywhere.
+    #[inline]
+    fn read(self, address: u64) -> Option<u64> {
+        let is_inside = address.wrapping_sub(self.start) < self.len && address.is_multiple_of(8);
+        // SAFETY: the word lies in this thread's stack, which is mapped up to its end.
+        is_inside.then(|| unsafe { (address as *const u64).read_volatile() })
+    }
+}
+
+/// The site of the calling thread's stack.
 #[inline]
-pub(super) fn with_stack<R>(use_stack: impl FnOnce(&[u64]) -> R) -> R {
+pub(super) fn current_site() -> &'static Site {
     let walkers = &WALKERS[thread::current_cpu().unwrap_or(0) % WALKERS.len()];
     let mut walker = walkers.find_or_add(|walker| walker.try_lock().ok(), Mutex::default);
-    walker.walk();
-    use_stack(&walker.frames)
+    let (pc, registers) = registers();
+    let stack = Stack { start: registers.sp(), len: readable_end(registers.sp()) - registers.sp() };
+    let index = (stack.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % walker.recent.len();
+    let trail = &walker.recent[index];
+    let is_same = trail.stack_pointer == stack.start
+        && trail.words.iter().all(|word| stack.read(word.address) == Some(word.value));
+    trail.site.filter(|_| is_same).unwrap_or_else(|| {
+        let mut words = std::mem::take(&mut walker.recent[index].words);
+        let is_repeatable = walker.walk(stack, pc, registers, &mut words);
+        let site = Site::of(&walker.frames);
+        walker.recent[index] =
+            Trail { stack_pointer: stack.start, words, site: is_repeatable.then_some(site) };
+        site
+    })
 }
 
 impl Walker {
-    #[inline(always)]
-    fn walk(&mut self) {
-        let (pc, mut registers) = registers();
-        let (start, mut frame) = (registers.sp(), FrameAddress::from_instruction_pointer(pc));
-        let len = readable_end(start) - start;
-        // Code with no tables, or with wrong ones, may lead anywhere.
-        let mut read = |address: u64| match address.wrapping_sub(start) < len && address.is_multiple_of(8) {
-            // SAFETY: the word lies in this thread's stack, above the stack pointer.
-            true => Ok(unsafe { (address as *const u64).read_volatile() }),
-            false => Err(()),
-        };
+    /// Fills `frames` with an address inside each call, innermost first, and `words` with where those lie.
+    /// Says whether the words decide the result.
+    #[inline(never)]
+    fn walk(
+        &mut self,
+        stack: Stack,
+        pc: u64,
+        mut registers: UnwindRegsNative,
+        words: &mut Vec<Word>,
+    ) -> bool {
+        let mut frame = FrameAddress::from_instruction_pointer(pc);
         self.frames.clear();
-        while self.frames.len() < MAX_FRAMES
-            && self.knows(frame.address_for_lookup())
-            && let Ok(Some(next)) =
-                self.unwinder.unwind_frame(frame, &mut registers, &mut self.cache, &mut read)
-            && let Some(next) = FrameAddress::from_return_address(next)
-        {
+        words.clear();
+        while self.frames.len() < MAX_FRAMES {
+            if !self.knows(frame.address_for_lookup()) {
+                return false;
+            }
+            // A step reads the return address and the frame pointer, in either order.
+            let mut last = [Word::default(); 2];
+            let mut read = |address| {
+                stack.read(address).inspect(|&value| last = [Word { address, value }, last[0]]).ok_or(())
+            };
+            let next = self.unwinder.unwind_frame(frame, &mut registers, &mut self.cache, &mut read);
+            let Some(next) = next.ok().flatten().and_then(FrameAddress::from_return_address) else { break };
+            words.extend(last.into_iter().find(|word| word.value & ADDRESS_MASK == next.address()));
             frame = next;
             self.frames.push(frame.address_for_lookup());
         }
+        words.len() == self.frames.len()
     }
 
     #[inline]
@@ -123,6 +181,5 @@ fn registers() -> (u64, UnwindRegsNative) {
     unsafe {
         asm!("adr x0, .", "mov x1, sp", "mov x2, x29", "mov x3, x30", out("x0") pc, out("x1") sp, out("x2") fp, out("x3") lr, options(nomem, preserves_flags));
     }
-    let mask = PtrAuthMask(u64::MAX >> (u64::BITS - crate::meta::ADDRESS_BITS));
-    (pc, UnwindRegsNative::new_with_ptr_auth_mask(mask, lr, sp, fp))
+    (pc, UnwindRegsNative::new_with_ptr_auth_mask(PtrAuthMask(ADDRESS_MASK), lr, sp, fp))
 }

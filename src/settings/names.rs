@@ -46,7 +46,7 @@ pub(crate) fn nearest(name: &[u8]) -> &'static str {
     }
     let likeness = |real: &&CStr| {
         let (wrong, real) = (ending(name), ending(real.to_bytes()));
-        common_letters(wrong, real).pow(2) * 1000 / (wrong.len() + real.len())
+        common_letters(wrong, real) * 1000 / (wrong.len() + real.len())
     };
     ALL.into_iter().rev().max_by_key(likeness).and_then(|real| real.to_str().ok()).unwrap_or_default()
 }

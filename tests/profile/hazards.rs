@@ -79,6 +79,7 @@ fn the_profiler_stays_out_of_its_own_profile_and_cuts_deep_stacks() {
 fn samples_may_be_taken_under_the_loaders_lock_in_destructors_and_while_unwinding() {
     struct Allocates;
     impl Drop for Allocates {
+        #[inline(never)]
         fn drop(&mut self) {
             drop(nested(2));
         }
@@ -99,7 +100,8 @@ fn samples_may_be_taken_under_the_loaders_lock_in_destructors_and_while_unwindin
         };
         assert!(thread::spawn(unwinds).join().is_err());
         let profile = Profile::now();
-        assert!(profile.under("callback").bytes > 0 && profile.under("Allocates").bytes > 100 * KIB);
+        let [locked, dropped] = ["callback", "Allocates"].map(|name| profile.under(name).bytes);
+        assert!(locked > 0 && dropped > 100 * KIB, "{:?}", profile.stacks().collect::<Vec<_>>());
     });
 }
 

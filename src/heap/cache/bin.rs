@@ -12,8 +12,8 @@
 //! read, and the owner finds that object later. Steps 1 and 3 and the slow path hold the lock of
 //! the thread's cache.
 //!
-//! A pop compares with the *gate* first, which is usually the floor. While a profile is taken the gate
-//! stays shut, so each pop goes on to the floor and counts its bytes. Otherwise profiles cost it nothing.
+//! While a profile is taken, the floor has `COUNTS` added to it. Each pop then fails its comparison, looks
+//! again, and counts its bytes. So at other times profiles cost it nothing.
 #![allow(unsafe_code, reason = "reads and writes slots through their addresses")]
 
 use core::ops::Range;
@@ -26,6 +26,8 @@ use crate::sync::{AtomicUsize, light_fence};
 use crate::tuning::{MAX_BATCH, PROFILES};
 
 const SLOT: usize = size_of::<AtomicUsize>();
+/// With this in the floor, `top - floor` is negative only if the bin is open and has an object.
+const COUNTS: usize = (1 << 63) + 1;
 
 /// Each field is the address of a slot.
 #[repr(C, align(32))]
@@ -34,7 +36,6 @@ pub(super) struct Bin {
     top: AtomicUsize,
     floor: AtomicUsize,
     ceiling: AtomicUsize,
-    gate: AtomicUsize,
 }
 
 /// All that the fast paths use.
@@ -59,8 +60,7 @@ macro_rules! constructors {
     ($($constness:ident)?; $all:expr) => {
         impl Bin {
             $($constness)? fn closed() -> Self {
-                let (floor, gate) = (AtomicUsize::new(usize::MAX), AtomicUsize::new(usize::MAX));
-                Self { top: AtomicUsize::new(0), floor, ceiling: AtomicUsize::new(0), gate }
+                Self { top: AtomicUsize::new(0), floor: AtomicUsize::new(usize::MAX), ceiling: AtomicUsize::new(0) }
             }
         }
 
@@ -97,7 +97,8 @@ impl Bins {
 
     /// The bytes in the open bins. Any thread may call this, and gets a hint.
     pub(super) fn bytes_held(&self) -> usize {
-        let height = |bin: &Bin| bin.top.load(Relaxed).saturating_sub(bin.floor.load(Relaxed)) / SLOT;
+        let height =
+            |bin: &Bin| bin.top.load(Relaxed).saturating_sub(bin.floor.load(Relaxed) & !COUNTS) / SLOT;
         let classes = (0..).map_while(Class::from_index);
         // A bin that is moving to new slots may show any height.
         let size = |height, class: Class| if height <= 2 * MAX_BATCH { height * class.size() } else { 0 };
@@ -151,12 +152,12 @@ impl Bin {
         // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
         self.top.store(top.wrapping_sub(SLOT), Release);
         light_fence();
-        let is_empty = || top <= self.floor.load(Relaxed);
-        if if PROFILES { top <= self.gate.load(Relaxed) && (is_empty() || !count()) } else { is_empty() } {
+        let floor = self.floor.load(Relaxed);
+        if top <= floor && !(PROFILES && top.wrapping_sub(floor).cast_signed() < 0 && count()) {
             self.top.store(top, Release);
             return None;
         }
-        // SAFETY: `top` was above the floor or the gate of an open bin, so this is one of its slots, which last.
+        // SAFETY: `top` was above the floor of an open bin, so this is one of its slots, which last.
         Some(unsafe { &*((top - SLOT) as *const AtomicUsize) }.load(Relaxed))
     }
 
@@ -176,7 +177,7 @@ impl Bin {
         true
     }
 
-    /// Lets the fast path use `slots`, whose first `len` hold objects. With `counts`, the gate stays shut.
+    /// Lets the fast path use `slots`, whose first `len` hold objects. With `counts`, pops count their bytes.
     ///
     /// # Safety
     ///
@@ -184,17 +185,13 @@ impl Bin {
     pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, counts: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
-        self.floor.store(start as usize, Relaxed);
+        self.floor.store(start as usize + if PROFILES && counts { COUNTS } else { 0 }, Relaxed);
         self.ceiling.store(end as usize, Relaxed);
-        if PROFILES {
-            self.gate.store(if counts { usize::MAX } else { start as usize }, Relaxed);
-        }
     }
 
     pub(super) fn close(&self) {
         self.floor.store(usize::MAX, Relaxed);
         self.ceiling.store(0, Relaxed);
-        self.gate.store(usize::MAX, Relaxed);
     }
 
     /// The position of `top` in the slots that the bin was last opened on.

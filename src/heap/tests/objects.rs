@@ -64,7 +64,7 @@ fn holes_in_a_quiet_threads_arena_fill_before_the_heap_grows() {
     with_heap(&[0], true, |kernel, heap| {
         let [quiet, busy] = [(); 2].map(|()| Thread::new(heap).unwrap());
         (0..100).for_each(|_| [quiet, busy].into_iter().for_each(|thread| _ = take(thread, 48, 500)));
-        assert_eq!(heap.arenas.iter().count(), 2, "busy threads should have parted");
+        assert_eq!(heap.arenas.current_node().iter().count(), 2, "busy threads should have parted");
         free(quiet, 128, take(quiet, 128, 256 << 10).into_iter().skip(1).step_by(2));
         kernel.machine().now_ms += 1000;
         let before = footprint(heap);
