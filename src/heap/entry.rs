@@ -159,7 +159,7 @@ fn take_memory<R>(
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
     let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, Contents::Any) };
     // SAFETY: the bins are this thread's.
-    unsafe { caller.bins().pop(class, layout.size()) }.unwrap_or_else(|| refill(caller, class, layout))
+    unsafe { caller.bins().pop_again(class, layout.size()) }.unwrap_or_else(|| refill(caller, class, layout))
 }
 
 /// The owner of an object for which there is no heap.

@@ -72,12 +72,12 @@ pub(crate) use counts::Counts;
 pub(crate) use entry::{Caller, Context};
 use large::LargeObjects;
 pub(crate) use occupancy::Occupancy;
-#[cfg(any(feature = "profile", test, fuzzing))]
-pub(crate) use profiled::Hooks;
 use profiled::Profiled;
 pub(crate) use scavenger::Policy;
 use scavenger::Scavenger;
 use shared::Shared;
+#[cfg(any(feature = "profile", test, fuzzing))]
+pub(crate) use {cache::Gaps, profiled::Hooks};
 
 use crate::mblock::{MBlocks, Node, Usage};
 use crate::sync::HeldLocks;

@@ -9,7 +9,7 @@ use super::arena::Request;
 use super::arenas::Arenas;
 use super::binding::{Binding, Client};
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::cache::{CacheRegistry, Countdown};
+use super::cache::{CacheRegistry, Countdown, Gaps};
 use super::class::Class;
 use super::shared::Shared;
 use crate::mblock::{Placement, Reach};
@@ -18,8 +18,7 @@ use crate::tuning::PROFILES;
 
 /// The profiler. Each hook is called with no lock held, and must not unwind.
 pub(crate) struct Hooks {
-    /// A random gap between samples, in bytes, with this mean.
-    pub draw: fn(interval: usize) -> usize,
+    pub gaps: Gaps,
     /// Records a sample, and returns a tag other than zero. It may allocate.
     pub record: fn(size: usize, interval: usize) -> usize,
     /// Notes that a sample was freed. It gets each tag once, and may free memory.
@@ -105,7 +104,7 @@ impl Profiled {
     #[inline]
     pub(super) fn count<'a>(&self, countdown: &'a Countdown, size: usize) -> Option<Due<'a>> {
         let (profiler, interval) = (self.profiler.get()?, self.interval());
-        let is_due = countdown.is_due(size, interval, || (profiler.hooks.draw)(interval));
+        let is_due = countdown.is_due(size, interval, &profiler.hooks.gaps);
         is_due.then_some(Due { profiler, countdown, size, interval })
     }
 

@@ -77,11 +77,13 @@ impl Builder {
 
     /// Adds its mapping, and names its addresses.
     fn add_module(&mut self, module: &modules::Module, places: &mut BTreeMap<u64, Place>) {
-        let (id, symbols, mut has_functions) =
-            (self.profile.mappings.len() as u64 + 1, Symbols::of(module), true);
+        let (id, symbols) = (self.profile.mappings.len() as u64 + 1, Symbols::of(module));
+        // Otherwise pprof asks a server for the missing names, and gives up if that has none. The C library
+        // always lacks a few, so only a stripped program is left to pprof.
+        let mut has_functions = !module.is_program;
         for (&address, place) in places.range_mut(module.code.clone()) {
             let frames = symbols.as_ref().map(|symbols| symbols.frames(address)).unwrap_or_default();
-            has_functions &= !frames.is_empty();
+            has_functions |= !frames.is_empty();
             *place = Place { mapping: id, frames };
         }
         let build_id: String = module.build_id.iter().map(|byte| format!("{byte:02x}")).collect();

@@ -19,8 +19,8 @@
 //! and `inuse_space`), and those that were ever allocated (`alloc_objects` and `alloc_space`). They are
 //! unbiased estimates of the sizes that the program asked for while sampling was on.
 
-// Each file uses only those before it: `chain`, `modules`, `sites`, `unwind`, `hooks`, `symbols`, `leaf`,
-// `proto`, `encode`, this one, `environment`.
+// Each file uses only those before it: `chain`, `modules`, `sites`, `unwind`, `gaps`, `hooks`, `symbols`,
+// `leaf`, `proto`, `encode`, this one, `environment`.
 //
 // Sampling and freeing never wait for a lock, so nothing here can deadlock, in a forked child or elsewhere.
 
@@ -30,6 +30,7 @@ compile_error!("megablock's feature `profile` needs x86-64 or aarch64; turn it o
 mod chain;
 mod encode;
 mod environment;
+mod gaps;
 mod hooks;
 mod leaf;
 mod modules;

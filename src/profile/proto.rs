@@ -60,7 +60,7 @@ pub(super) struct Mapping {
     pub file: i64,
     #[prost(int64, tag = "6")]
     pub build_id: i64,
-    /// Without this, pprof looks for the file and names the addresses itself.
+    /// Without this, pprof tries to name the addresses itself.
     #[prost(bool, tag = "7")]
     pub has_functions: bool,
 }

@@ -3,9 +3,10 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use crate::heap::Hooks;
+use crate::heap::{Gaps, Hooks};
 
-pub(crate) static HOOKS: Hooks = Hooks { draw: |interval| interval, record, forget };
+pub(crate) static HOOKS: Hooks =
+    Hooks { gaps: Gaps { first: |mean| mean, next: |mean| mean }, record, forget };
 
 #[derive(Default)]
 struct Ledger {

@@ -124,6 +124,19 @@ impl Bins {
         unsafe { self.all[class.index()].pop(|| self.countdown().spend(size)) }
     }
 
+    /// Like `pop`, for an allocation whose bytes an earlier pop may have counted and refused.
+    ///
+    /// # Safety
+    ///
+    /// As for `pop`.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn pop_again(&self, class: Class, size: usize) -> Option<usize> {
+        // SAFETY: as in `pop`.
+        unsafe {
+            self.all[class.index()].pop(|| !self.countdown().is_spent() && self.countdown().spend(size))
+        }
+    }
+
     /// # Safety
     ///
     /// As for `pop`.

@@ -1,8 +1,17 @@
 //! Counts the bytes that a thread allocates, down to its next sample for a profile.
 //!
-//! The gaps between samples are exponential, so a countdown may be drawn again at any time without bias.
+//! Points lie at random gaps in the thread's stream of bytes, and an object that has one is a sample. To
+//! start afresh is no bias, as long as it does not depend on where the next point lies.
 
 use core::cell::Cell;
+
+/// Each function is handed the mean gap, and gives a random number of bytes.
+pub(crate) struct Gaps {
+    /// From any place in the stream to the next point.
+    pub first: fn(usize) -> usize,
+    /// From one point to the next: at least one byte, and less than twice the mean.
+    pub next: fn(usize) -> usize,
+}
 
 /// The fields are plain cells, so that counting is one instruction.
 pub(crate) struct Countdown {
@@ -38,22 +47,25 @@ impl Countdown {
         }
     }
 
-    /// Counts an allocation, unless `spend` has just refused it, and says whether it is a sample. `draw`
-    /// gives the next gap.
+    /// Counts an allocation, unless `spend` has just refused it, and says whether it is a sample.
     #[inline]
-    pub(in crate::heap) fn is_due(&self, bytes: usize, interval: usize, draw: impl Fn() -> usize) -> bool {
+    pub(in crate::heap) fn is_due(&self, bytes: usize, interval: usize, gaps: &Gaps) -> bool {
         if interval == 0 || self.is_paused.get() {
             self.interval.set(0);
             self.left.set(isize::MAX);
             return false;
         }
-        let restart = || self.left.set(draw().min(isize::MAX as usize) as isize);
+        let restart = || self.left.set((gaps.first)(interval) as isize);
         if self.interval.replace(interval) != interval {
             restart();
         }
         let is_due = self.is_spent() || !self.spend(bytes);
-        if is_due {
+        // Such an object is a sample wherever the points lie, so there is no need to follow them through it.
+        if bytes / 2 >= interval {
             restart();
+        }
+        while self.is_spent() {
+            self.left.set(self.left.get() + (gaps.next)(interval) as isize);
         }
         is_due
     }

@@ -15,6 +15,7 @@ mod thread;
 
 pub(crate) use bin::Bins;
 pub(super) use countdown::Countdown;
+pub(crate) use countdown::Gaps;
 pub(super) use thread::Request;
 pub(crate) use thread::ThreadCache;
 use thread::{All, InUse, Step, Unowned};

@@ -9,7 +9,7 @@ fn objects_that_never_leave_their_bin_are_counted_from_the_start_until_the_stop(
         with_thread(|_, heap, thread| {
             let churn = || (0..10_100).for_each(|_| free(thread, size, take(thread, size, 1)));
             churn();
-            for (interval, expected) in [(100 * size, 100), (0, 0), (usize::MAX / 2, 0), (1009 * size, 10)] {
+            for (interval, expected) in [(100 * size, 100), (0, 0), (1 << 40, 0), (1009 * size, 10)] {
                 heap.profiled.set_interval(&HOOKS, interval).unwrap();
                 churn();
                 assert_eq!((samples::live(), samples::clear()), (0, expected), "{size} every {interval}");
@@ -24,7 +24,7 @@ fn every_thread_sees_the_frees_however_the_profile_node_grows_and_wherever_it_li
         with_heap(nodes, true, |kernel, heap| {
             kernel.machine().uses_hints = uses_hints;
             let [sampler, other] = [(); 2].map(|()| Thread::new(heap).unwrap());
-            heap.profiled.set_interval(&HOOKS, 64).unwrap();
+            heap.profiled.set_interval(&HOOKS, 128).unwrap();
             let mut held = Vec::new();
             for _ in 0..100 {
                 held.extend(take(sampler, 64, 200));
@@ -48,7 +48,7 @@ fn a_sample_on_hugetlb_pages_takes_no_page_of_its_own() {
         let policy = Policy { may_split: true, is_confined: false, limit: None, start_helper: || true };
         let heap = Heap::new(MBlocks::for_heap(kernel).unwrap(), Backing::Huge1G, policy).unwrap();
         heap.profiled.set_interval(&HOOKS, 1000).unwrap();
-        take(Thread::new(heap).unwrap(), 100, 1100);
+        take(Thread::new(heap).unwrap(), 100, 1001);
         assert_eq!((samples::clear(), kernel.machine().mapped(Backing::Huge1G)), (100, 1 << 30));
     });
 }
