@@ -154,8 +154,9 @@ unsafe impl GlobalAlloc for Megablock {
 ///
 /// It makes no system call, allocates nothing and takes no lock, so it suits every scrape or request.
 /// Where the program writes what it allocates, `in_use` and `resident` are within 10% of the truth.
-/// That does not hold for `resident` below 50 MiB or with capacity that was never touched, nor for `in_use`
-/// where over eight other threads have caches that are large beside it. All is zero before the first allocation.
+/// `resident` is too high below about 50 MiB, and by any capacity that is untouched, as a growing vector's is.
+/// `in_use` may be off where over eight other threads have caches that are large beside it. All figures are
+/// zero before the first allocation.
 ///
 /// ```
 /// # #[global_allocator]

@@ -43,10 +43,11 @@ impl Series {
 pub fn record_heap() {
     let (heap, all) = (crate::counters(), Series(Vec::new()));
     all.gauge("megablock_heap_in_use_bytes", heap.in_use, "Memory that the program holds");
-    all.gauge("megablock_heap_resident_bytes", heap.resident, "Memory that has pages");
+    all.gauge("megablock_heap_resident_bytes", heap.resident, "Memory in use or cached");
+    all.gauge("megablock_heap_untouched_bytes", heap.untouched, "The part of that which lately had no pages");
     all.gauge("megablock_heap_peak_resident_bytes", heap.peak_resident, "The most that has been resident");
     all.gauge("megablock_heap_cached_bytes", heap.cached, "Free memory that has not gone back to the kernel");
-    all.gauge("megablock_heap_metadata_bytes", heap.metadata, "Set aside for the allocator's own records");
+    all.gauge("megablock_heap_metadata_bytes", heap.metadata, "The allocator's own records");
     all.gauge("megablock_heap_limit_bytes", heap.limit.unwrap_or(0), "The soft limit, or 0 for none");
     for backing in Backing::ALL {
         let help = "Resident memory, by the kind of page";

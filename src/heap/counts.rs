@@ -15,12 +15,14 @@ pub(crate) struct Counts {
     /// The resident bytes by the pages that they should lie on, so split THPs count as small pages.
     pub on: [usize; Backing::COUNT],
     pub returned: usize,
+    /// The part of `resident` that had no pages when the scavenger last looked.
+    pub untouched: usize,
 }
 
 pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&ThreadCache>) -> Counts {
     let (gauges, mut counts) = (&arenas.shared.gauges, Counts::default());
-    let (mut held, mut split, mut free, mut released) = (0, 0, 0, gauges.released.signed());
-    free += gauges.dirty.signed() + released;
+    let (mut held, mut released) = (0, gauges.released.signed());
+    let mut free = gauges.dirty.signed() + released;
     for node in arenas.all {
         let [more_free, more_released] = node.unreported((COUNTED_ARENAS / arenas.all.len()).max(4));
         (free, released) = (free + more_free, released + more_released);
@@ -29,7 +31,6 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
             let (unlisted, listed) = (hints.in_use(), hints.dirty.get() + hints.free_in_reserve.get());
             let leaving = unlisted.min(hints.deferred.get() + hints.releasing.get());
             held += (unlisted - leaving) * MBLOCK;
-            split += hints.split.get() * MBLOCK;
             counts.cached += (listed + leaving) * MBLOCK;
             counts.returned = counts.returned.wrapping_add(page_heap.returned());
             // Only split hugepages have free MBlocks with no pages.
@@ -43,7 +44,8 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
     let free = (free.max(0) as usize + caches.estimate_held(own)).min(held);
     let released = (released.max(0) as usize).min(free);
     let small = &mut counts.on[Backing::Small as usize];
-    *small = small.saturating_sub(released + gauges.untouched.get().min(split));
+    *small = small.saturating_sub(released);
+    counts.untouched = gauges.untouched.get().min(*small);
     counts.cached += free - released;
     Counts { in_use: held - free, resident: counts.on.iter().sum(), ..counts }
 }

@@ -80,6 +80,7 @@ use shared::Shared;
 pub(crate) use {cache::Gaps, profiled::Hooks};
 
 use crate::mblock::{MBlocks, Node, Usage};
+use crate::meta::MBLOCK;
 use crate::sync::HeldLocks;
 use crate::sys::Backing;
 
@@ -118,6 +119,13 @@ impl Heap {
     /// `own` is the calling thread's cache.
     pub fn counts(&self, own: Option<&ThreadCache>) -> Counts {
         counts::count(self.arenas, self.caches, own)
+    }
+
+    /// The address maps are sparse, so of those only the mapped MBlocks' records count.
+    pub fn metadata_bytes(&self) -> usize {
+        let for_each =
+            MBlocks::RECORD_BYTES + size_of::<chunk::Chunk>() + self.profiled.tag_bytes_per_mblock();
+        self.mblocks.metadata().taken.get() + self.mblocks.mapped() / MBLOCK * for_each
     }
 
     pub fn occupancy(&self) -> Occupancy {

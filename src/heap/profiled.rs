@@ -19,7 +19,7 @@ use crate::tuning::PROFILES;
 /// The profiler. Each hook is called with no lock held, and must not unwind.
 pub(crate) struct Hooks {
     pub gaps: Gaps,
-    /// Records a sample, and returns a tag other than zero. It may allocate.
+    /// Records a sample and returns its tag, or zero for want of memory. It may allocate.
     pub record: fn(size: usize, interval: usize) -> usize,
     /// Notes that a sample was freed. It gets each tag once, and may free memory.
     pub forget: unsafe fn(tag: usize),
@@ -100,6 +100,10 @@ impl Profiled {
         if PROFILES { self.shared.profile_interval.get() } else { 0 }
     }
 
+    pub(super) fn tag_bytes_per_mblock(&self) -> usize {
+        self.profiler.get().map_or(0, |_| size_of::<[Word; BLOCKS_PER_MBLOCK]>())
+    }
+
     /// Counts an allocation that has taken a slow path.
     #[inline]
     pub(super) fn count<'a>(&self, countdown: &'a Countdown, size: usize) -> Option<Due<'a>> {
@@ -119,7 +123,7 @@ impl Profiled {
         profiler.tags.cover(mblock, mblock, metadata)?;
         let (slot, _paused) = (profiler.slot(object)?, countdown.pause());
         slot.set((profiler.hooks.record)(size, interval));
-        Some(())
+        (slot.get() != 0).then_some(())
     }
 
     /// Takes the tag off an object that starts on a block, and that the caller holds.

@@ -93,11 +93,17 @@ impl Shared {
     pub fn footprint(&self) -> Footprint {
         let (gauges, in_arenas) = (&self.gauges, self.gauges.dirty.get());
         let held = self.mblocks.total(|hints| hints.in_use() + hints.free_in_reserve.get());
-        // The objects that were measured may have gone since.
-        let untouched = gauges.untouched.get().min(self.mblocks.total(|hints| hints.split.get()));
         Footprint {
-            used: held.saturating_sub(in_arenas + gauges.released.get() + untouched),
+            used: held.saturating_sub(in_arenas + gauges.released.get() + self.untouched()),
             slack: self.mblocks.total(|hints| hints.dirty.get()) + in_arenas,
+        }
+    }
+
+    pub fn untouched(&self) -> usize {
+        // The objects that were measured may have gone since.
+        match self.gauges.untouched.get() {
+            0 => 0,
+            measured => measured.min(self.mblocks.total(|hints| hints.split.get())),
         }
     }
 

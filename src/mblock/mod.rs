@@ -58,6 +58,9 @@ pub(crate) struct MBlocks {
 }
 
 impl MBlocks {
+    /// What this layer keeps for each MBlock.
+    pub const RECORD_BYTES: usize = size_of::<descriptor::Descriptor>();
+
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
         Self::with_profile_shards(kernel, 0)
     }

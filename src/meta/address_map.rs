@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Link, MetadataAllocator, Reach, Zeroable};
+use super::{Link, MetadataAllocator, Zeroable};
 
 pub(crate) const MBLOCK_SHIFT: u32 = 20;
 /// The size and alignment of an MBlock in bytes.
@@ -25,7 +25,7 @@ pub(crate) struct AddressMap<T: 'static> {
 impl<T: Zeroable> AddressMap<T> {
     pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
         let (start, end) = (usize::MAX.into(), 0.into());
-        Some(Self { root: metadata.zeroed_pages(Reach::Kernel)?, start, end })
+        Some(Self { root: metadata.sparse_table()?, start, end })
     }
 
     #[inline(always)]
@@ -37,7 +37,7 @@ impl<T: Zeroable> AddressMap<T> {
     pub fn cover(&self, first: usize, last: usize, metadata: &MetadataAllocator) -> Option<()> {
         for link in self.root.get(first / LEAF_LEN..=last / LEAF_LEN)? {
             if link.get().is_none() {
-                link.set_if_none(metadata.zeroed_pages(Reach::Kernel)?);
+                link.set_if_none(metadata.sparse_table()?);
             }
         }
         if first < self.start.load(Relaxed) || last >= self.end.load(Relaxed) {

@@ -50,7 +50,7 @@ pub(crate) struct MetadataAllocator {
     current: Link<Mapping>,
     /// All mappings form a list, newest first.
     newest: AtomicPtr<Mapping>,
-    /// The bytes of all records, whether they were touched or not.
+    /// The bytes of all records but sparse tables, whether they were touched or not.
     pub taken: Gauge,
 }
 
@@ -135,6 +135,12 @@ impl MetadataAllocator {
         let layout = Layout::new::<T>().align_to(self.kernel.page_size()).ok()?.pad_to_align();
         // SAFETY: the memory is zeroed, which is a valid `T`, and is not reused.
         Some(unsafe { &*(self.take(layout, reach)? as *const T) })
+    }
+
+    /// Like `zeroed_pages`, for a table of which little is ever used.
+    pub fn sparse_table<T: Zeroable>(&self) -> Option<&'static T> {
+        let len = size_of::<T>().next_multiple_of(self.kernel.page_size());
+        self.zeroed_pages(Reach::Kernel).inspect(|_| self.taken.add(-(len as isize)))
     }
 
     /// Unmaps every record, the allocator among them.

@@ -122,9 +122,12 @@ pub(crate) fn unprofiled<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// Runs `work`, which takes the dynamic loader's lock. Waiting for that could deadlock, and a child that was
+/// forked meanwhile would find it taken for good. So this gives up if it is taken, and holds `fork` off.
 #[cfg(feature = "profile")]
-pub(crate) fn is_loader_busy() -> bool {
-    load::origin().is_some_and(|origin| origin.loader.is_busy())
+pub(crate) fn unless_loader_is_busy<R>(work: impl FnOnce() -> R) -> Option<R> {
+    let _no_fork = STARTING.try_lock(Wait::Ms(crate::tuning::RETRY_MS))?;
+    load::origin().is_none_or(|origin| !origin.loader.is_busy()).then(work)
 }
 
 pub(crate) fn stats() -> Stats {

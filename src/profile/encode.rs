@@ -39,7 +39,8 @@ struct Builder {
 
 pub(super) fn gzipped(interval: usize) -> io::Result<Vec<u8>> {
     // Naming takes a while, so all figures are read first.
-    let sites: Vec<_> = sites::all().map(|site| (&*site.stack, site.figures())).collect();
+    let mut sites: Vec<_> = sites::all().map(|site| (&*site.stack, site.figures())).collect();
+    sites.retain(|(_, figures)| *figures != [0; 4]);
     let addresses = sites.iter().flat_map(|(stack, _)| stack.iter());
     let mut places: BTreeMap<_, _> = addresses.map(|&address| (address, Place::default())).collect();
     let mut builder = Builder::new(interval);

@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "a tag is the address of a box")]
 
 use super::sites::{Site, Weight};
-use super::{gaps, unwind};
+use super::{fallible, gaps, unwind};
 use crate::heap::{Gaps, Hooks};
 use crate::sys::errno;
 
@@ -17,8 +17,9 @@ struct Sample {
 fn record(size: usize, interval: usize) -> usize {
     let weight = Weight::new(1.0 / gaps::chance(size, interval), size);
     let site = errno::preserving(unwind::current_site).0;
-    site.add(weight);
-    Box::into_raw(Box::new(Sample { site, weight })).expose_provenance()
+    let Some(sample) = site.and_then(|site| fallible::boxed(Sample { site, weight })) else { return 0 };
+    sample[0].site.add(weight);
+    Box::into_raw(sample).expose_provenance()
 }
 
 /// # Safety
@@ -26,6 +27,6 @@ fn record(size: usize, interval: usize) -> usize {
 /// The tag came from `record`, and is not used again.
 unsafe fn forget(tag: usize) {
     // SAFETY: the caller's promise.
-    let Sample { site, weight } = *unsafe { Box::from_raw(tag as *mut Sample) };
+    let [Sample { site, weight }] = *unsafe { Box::from_raw(tag as *mut [Sample; 1]) };
     site.free(weight);
 }

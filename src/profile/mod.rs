@@ -19,10 +19,10 @@
 //! and `inuse_space`), and those that were ever allocated (`alloc_objects` and `alloc_space`). They are
 //! unbiased estimates of the sizes that the program asked for while sampling was on.
 
-// Each file uses only those before it: `chain`, `modules`, `sites`, `unwind`, `gaps`, `hooks`, `symbols`,
-// `leaf`, `proto`, `encode`, this one, `environment`.
+// Each file uses only those before it: `fallible`, `chain`, `modules`, `sites`, `unwind`, `gaps`, `hooks`,
+// `symbols`, `leaf`, `proto`, `encode`, this one, `environment`.
 //
-// Sampling and freeing never wait for a lock, so nothing here can deadlock, in a forked child or elsewhere.
+// The tables have no locks, so a thread that stalls, or that a fork leaves behind, holds up no sample.
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("megablock's feature `profile` needs x86-64 or aarch64; turn it off on this target");
@@ -30,6 +30,7 @@ compile_error!("megablock's feature `profile` needs x86-64 or aarch64; turn it o
 mod chain;
 mod encode;
 mod environment;
+mod fallible;
 mod gaps;
 mod hooks;
 mod leaf;
@@ -79,7 +80,8 @@ pub fn start_with_interval(bytes: usize) -> io::Result<()> {
         return Err(io::Error::new(ErrorKind::InvalidInput, message));
     }
     let heap = installed_heap()?;
-    process::unprofiled(modules::register_program);
+    // The main thread's stack is found by reading a file, which a sandbox may forbid later.
+    process::unprofiled(|| (modules::register_program(), unwind::current_site()));
     heap.profiled.set_interval(&hooks::HOOKS, bytes).ok_or(ErrorKind::OutOfMemory)?;
     LAST_INTERVAL.store(bytes, Relaxed);
     Ok(())

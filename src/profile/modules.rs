@@ -14,6 +14,7 @@ use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 use object::read::elf::NoteIterator;
 
 use super::chain::Chain;
+use super::fallible;
 use crate::process;
 use crate::sys::{loader, memory};
 
@@ -46,9 +47,8 @@ pub(super) fn register_program() {
 pub(super) fn containing(address: u64) -> Option<&'static Module> {
     let is_it = |module: &&Module| module.code.contains(&address);
     all().find(is_it).or_else(|| {
-        // Waiting for the loader's lock could deadlock, as it would in a child that was forked while it was held.
-        let module = (!process::is_loader_busy()).then(|| find_loaded(address))??;
-        Some(MODULES.find_or_add(|known| Some(known).filter(is_it), || module.clone()))
+        let module = process::unless_loader_is_busy(|| find_loaded(address))??;
+        MODULES.find_or_add(|known| Some(known).filter(is_it), || Some(module.clone()))
     })
 }
 
@@ -113,9 +113,13 @@ impl<'a> Image<'a> {
     }
 
     /// A library may be unloaded, so its bytes are copied.
-    fn keep(&self, bytes: &'a [u8]) -> &'static [u8] {
+    fn keep(&self, bytes: &'a [u8]) -> Option<&'static [u8]> {
         // SAFETY: the program is never unloaded.
-        if self.is_program { unsafe { &*std::ptr::from_ref(bytes) } } else { bytes.to_vec().leak() }
+        Some(if self.is_program {
+            unsafe { &*std::ptr::from_ref(bytes) }
+        } else {
+            fallible::copy(bytes)?.leak()
+        })
     }
 
     fn unwind_tables(&self) -> Option<ExplicitModuleSectionInfo<&'static [u8]>> {
@@ -132,9 +136,9 @@ impl<'a> Image<'a> {
         let tables = self.bytes_from(start)?;
         Some(ExplicitModuleSectionInfo {
             eh_frame_hdr_svma: Some(segment.p_vaddr..segment.p_vaddr + segment.p_filesz),
-            eh_frame_hdr: Some(self.keep(index)),
+            eh_frame_hdr: Some(self.keep(index)?),
             eh_frame_svma: Some(start..start + tables.len() as u64),
-            eh_frame: Some(self.keep(tables)),
+            eh_frame: Some(self.keep(tables)?),
             ..Default::default()
         })
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::chain::Chain;
+use super::fallible;
 
 /// Later stacks are summed as one, so that the profiler's memory has a bound.
 const MAX_SITES: usize = 1 << 18;
@@ -26,7 +27,7 @@ impl Weight {
 /// One call stack, and the sums of its weights.
 pub(super) struct Site {
     hash: u64,
-    pub stack: Box<[u64]>,
+    pub stack: Vec<u64>,
     allocated: [AtomicU64; 2],
     freed: [AtomicU64; 2],
 }
@@ -36,15 +37,21 @@ pub(super) fn all() -> impl Iterator<Item = &'static Site> {
 }
 
 impl Site {
-    pub fn of(stack: &[u64]) -> &'static Self {
+    pub fn of(stack: &[u64]) -> Option<&'static Self> {
         let mix =
             |hash: u64, address: &u64| (hash.rotate_left(23) ^ address).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let hash = stack.iter().fold(0, mix);
         let chain = &SITES[(hash >> 40) as usize % SITES.len()];
         let is_it = |site: &&Self| site.hash == hash && *site.stack == *stack;
-        let make =
-            || Self { hash, stack: stack.into(), allocated: Default::default(), freed: Default::default() };
-        chain.iter().find(is_it).unwrap_or_else(|| {
+        let make = || {
+            Some(Self {
+                hash,
+                stack: fallible::copy(stack)?,
+                allocated: Default::default(),
+                freed: Default::default(),
+            })
+        };
+        chain.iter().find(is_it).or_else(|| {
             if !stack.is_empty() && SITE_COUNT.fetch_add(1, Relaxed) >= MAX_SITES {
                 return Self::of(&[]);
             }

@@ -11,8 +11,8 @@ use framehop::{
 };
 
 use super::chain::Chain;
-use super::modules;
 use super::sites::Site;
+use super::{fallible, modules};
 use crate::meta::ADDRESS_BITS;
 use crate::sys::{memory, thread};
 
@@ -68,23 +68,24 @@ impl Stack {
     }
 }
 
-/// The site of the calling thread's stack.
+/// The site of the calling thread's stack, unless memory has run out.
 #[inline]
-pub(super) fn current_site() -> &'static Site {
+pub(super) fn current_site() -> Option<&'static Site> {
     let walkers = &WALKERS[thread::current_cpu().unwrap_or(0) % WALKERS.len()];
-    let mut walker = walkers.find_or_add(|walker| walker.try_lock().ok(), Mutex::default);
+    let mut walker = walkers
+        .find_or_add(|walker| walker.try_lock().ok(), || fallible::if_there_is_room(Mutex::default))?;
     let (pc, registers) = registers();
     let stack = Stack { start: registers.sp(), len: readable_end(registers.sp()) - registers.sp() };
     let index = (stack.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % walker.recent.len();
     let trail = &walker.recent[index];
     let is_same = trail.stack_pointer == stack.start
         && trail.words.iter().all(|word| stack.read(word.address) == Some(word.value));
-    trail.site.filter(|_| is_same).unwrap_or_else(|| {
+    trail.site.filter(|_| is_same).or_else(|| {
         let mut words = std::mem::take(&mut walker.recent[index].words);
-        let is_repeatable = walker.walk(stack, pc, registers, &mut words);
+        let is_repeatable = walker.walk(stack, pc, registers, &mut words)?;
         let site = Site::of(&walker.frames);
         walker.recent[index] =
-            Trail { stack_pointer: stack.start, words, site: is_repeatable.then_some(site) };
+            Trail { stack_pointer: stack.start, words, site: site.filter(|_| is_repeatable) };
         site
     })
 }
@@ -99,13 +100,14 @@ impl Walker {
         pc: u64,
         mut registers: UnwindRegsNative,
         words: &mut Vec<Word>,
-    ) -> bool {
+    ) -> Option<bool> {
         let mut frame = FrameAddress::from_instruction_pointer(pc);
         self.frames.clear();
         words.clear();
+        self.frames.try_reserve(MAX_FRAMES).and(words.try_reserve(MAX_FRAMES)).ok()?;
         while self.frames.len() < MAX_FRAMES {
             if !self.knows(frame.address_for_lookup()) {
-                return false;
+                return Some(false);
             }
             // A step reads the return address and the frame pointer, in either order.
             let mut last = [Word::default(); 2];
@@ -118,7 +120,7 @@ impl Walker {
             frame = next;
             self.frames.push(frame.address_for_lookup());
         }
-        words.len() == self.frames.len()
+        Some(words.len() == self.frames.len())
     }
 
     #[inline]
@@ -128,10 +130,11 @@ impl Walker {
 
     #[cold]
     fn learn(&mut self, address: u64) -> bool {
-        let Some(module) = modules::containing(address) else { return false };
-        self.unwinder.add_module(module.tables.clone());
-        self.known.push(module.code.clone());
-        true
+        let add = |module: &modules::Module| {
+            self.unwinder.add_module(module.tables.clone());
+            self.known.push(module.code.clone());
+        };
+        fallible::if_there_is_room(|| modules::containing(address).map(add)).flatten().is_some()
     }
 }
 

@@ -11,9 +11,12 @@ pub struct Counters {
     /// Held by the program, with each object rounded up to the size that it really takes.
     #[doc(alias = "allocated")]
     pub in_use: usize,
-    /// What has pages, whether it is in use or cached. It is the sum of the four backings below.
+    /// What may have pages: `in_use` and `cached` together, and also the four backings below together. Like
+    /// jemalloc's figure, it includes capacity that the program has not touched.
     #[doc(alias = "rss")]
     pub resident: usize,
+    /// The part of `resident` that had no pages when the heap last measured it, which may be seconds ago.
+    pub untouched: usize,
     /// The most that `resident` has been.
     pub peak_resident: usize,
     /// Free, and not given back to the kernel.
@@ -29,7 +32,7 @@ pub struct Counters {
     pub thp: usize,
     /// Resident on small pages.
     pub small: usize,
-    /// Set aside for the allocator's own records. It is no part of `resident`, and much of it is never touched.
+    /// The allocator's own records, not all of which have pages. It is no part of `resident`.
     pub metadata: usize,
     /// How many transparent hugepages the heap has split.
     pub splits: usize,
@@ -55,12 +58,13 @@ impl Counters {
 
     /// `own` is the calling thread's cache.
     pub(crate) fn read(heap: &Heap, own: Option<&ThreadCache>) -> Self {
-        let Counts { in_use, cached, resident, on: [huge_1g, huge_2m, thp, small], returned } =
+        let Counts { in_use, cached, resident, on: [huge_1g, huge_2m, thp, small], returned, untouched } =
             heap.counts(own);
         let (splits, collapses) = heap.mblocks.splits_and_collapses();
         Self {
             in_use,
             resident,
+            untouched,
             peak_resident: heap.scavenger.peak(resident),
             cached,
             released: returned,
@@ -68,7 +72,7 @@ impl Counters {
             huge_2m,
             thp,
             small,
-            metadata: heap.mblocks.metadata().taken.get(),
+            metadata: heap.metadata_bytes(),
             splits,
             collapses,
             fallbacks: heap.mblocks.fallbacks.count(),

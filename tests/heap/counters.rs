@@ -45,7 +45,10 @@ fn in_use_and_resident_follow_a_heap_that_grows_thins_out_and_goes() {
             megablock::trim();
             let end = counters();
             assert!(end.in_use < 100 * KIB && end.resident < 10 * MIB && end.released > 250 * MIB, "{end:?}");
-            assert!(end.peak_resident >= full.resident && end.metadata > 0, "{end:?}");
+            assert!(
+                end.peak_resident >= full.resident && (10 * KIB..8 * MIB).contains(&end.metadata),
+                "{end:?}"
+            );
         });
     }
 }
@@ -73,11 +76,15 @@ fn the_caches_of_many_threads_do_not_count_as_in_use() {
 }
 
 #[test]
-fn capacity_that_is_never_touched_is_in_use_and_soon_not_resident() {
+fn untouched_capacity_is_measured_and_resident_is_right_as_soon_as_it_is_filled() {
     isolated().run(|| {
-        let held: Vec<_> = (0..400).map(|_| crate::support::barely_used(MIB)).collect();
-        eventually("it has been measured", || counters().resident < resident() + 40 * MIB);
+        let mut held: Vec<_> = (0..400).map(|_| crate::support::barely_used(MIB)).collect();
+        eventually("it has been measured", || {
+            counters().resident - counters().untouched < resident() + 40 * MIB
+        });
         assert!(is_near(counters().in_use, held.len() * MIB));
+        held.iter_mut().for_each(|buffer| buffer.resize(MIB, 1));
+        assert!(is_near(counters().resident, resident()), "{:?}", counters());
     });
 }
 

@@ -9,6 +9,8 @@ use megablock::profile;
 
 use crate::reader::{Profile, assert_near};
 use crate::support::child::{forked, isolated};
+use crate::support::kernel::status;
+use crate::support::limits::set_limit;
 use crate::support::{KIB, MIB, objects};
 
 /// Runs `body` while nearly every allocation is a sample. The alarm ends it if it deadlocks.
@@ -102,6 +104,33 @@ fn samples_may_be_taken_under_the_loaders_lock_in_destructors_and_while_unwindin
         let profile = Profile::now();
         let [locked, dropped] = ["callback", "Allocates"].map(|name| profile.under(name).bytes);
         assert!(locked > 0 && dropped > 100 * KIB, "{:?}", profile.stacks().collect::<Vec<_>>());
+    });
+}
+
+#[test]
+fn a_program_that_handles_a_lack_of_memory_survives_it() {
+    #[inline(never)]
+    fn fill(depth: usize, size: usize, held: &mut Vec<Vec<u8>>) {
+        let mut object = Vec::new();
+        while held.len() < held.capacity() && object.try_reserve_exact(size).is_ok() {
+            held.push(std::mem::take(&mut object));
+        }
+        // Each depth is a new stack, for which the profiler wants memory.
+        if depth > 0 {
+            held.pop();
+            fill(depth - 1, size, black_box(held));
+            black_box(depth);
+        }
+    }
+    sampling_densely(|| {
+        let mut held = Vec::with_capacity(2_000_000);
+        set_limit(libc::RLIMIT_AS, status("VmSize:") + 100 * MIB);
+        for size in [MIB, 40 * KIB, 4 * KIB, 512, 64, 16, 40 * KIB] {
+            fill(100, size, &mut held);
+        }
+        let had_room = held.len() < held.capacity();
+        drop(held);
+        assert!(had_room, "memory never ran out");
     });
 }
 

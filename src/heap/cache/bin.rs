@@ -28,6 +28,8 @@ use crate::tuning::{MAX_BATCH, PROFILES};
 const SLOT: usize = size_of::<AtomicUsize>();
 /// With this in the floor, `top - floor` is negative only if the bin is open and has an object.
 const COUNTS: usize = (1 << 63) + 1;
+/// The top of a bin that was never opened. Pops that race on a shared one lower it, and it must stay positive.
+const UNOPENED: usize = 1 << 62;
 
 /// Each field is the address of a slot.
 #[repr(C, align(32))]
@@ -60,7 +62,7 @@ macro_rules! constructors {
     ($($constness:ident)?; $all:expr) => {
         impl Bin {
             $($constness)? fn closed() -> Self {
-                Self { top: AtomicUsize::new(0), floor: AtomicUsize::new(usize::MAX), ceiling: AtomicUsize::new(0) }
+                Self { top: AtomicUsize::new(UNOPENED), floor: AtomicUsize::new(usize::MAX), ceiling: AtomicUsize::new(0) }
             }
         }
 
@@ -210,5 +212,19 @@ impl Bin {
     /// The position of `top` in the slots that the bin was last opened on.
     pub(super) fn height(&self, slots: &[AtomicUsize]) -> usize {
         (self.top.load(Acquire).saturating_sub(slots.as_ptr() as usize) / SLOT).min(slots.len())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pops_that_race_on_a_shared_bin_never_count() {
+        let bin = Bin::closed();
+        // What a pop that has yet to back off leaves for another to see.
+        bin.top.fetch_sub(2 * SLOT, Relaxed);
+        // SAFETY: the bin is never opened.
+        assert_eq!(unsafe { bin.pop(|| panic!("it counted")) }, None);
     }
 }

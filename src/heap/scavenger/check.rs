@@ -20,6 +20,7 @@ impl Scavenger {
 
     pub(super) fn check(&self, check: Check, now_ms: u64) {
         let (shared, footprint) = (self.shared, self.shared.footprint());
+        self.peak(footprint.resident() + shared.untouched());
         self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());
         let has_grown = check != Check::Changed;
         match self.limit.excess(footprint, has_grown, now_ms) {

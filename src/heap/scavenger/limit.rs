@@ -51,7 +51,6 @@ pub(super) struct Limit {
     peak: Word,
     peak_ms: U64,
     most_used: Word,
-    pub most_resident: Word,
     /// For searches after growth, and for the more thorough ones that the limit demands.
     floors: [Floor; 2],
 }
@@ -108,7 +107,6 @@ impl Limit {
         if footprint.used > self.most_used.get() {
             self.most_used.set(footprint.used);
         }
-        self.most_resident.raise_to(resident);
         let step = (resident / RECLAIM_STEP_DIVISOR).max(MIN_RECLAIM_STEP);
         let [may_search, may_press] =
             self.floors.each_ref().map(|floor| floor.is_exceeded(slack, step, now_ms));

@@ -84,6 +84,7 @@ pub(crate) struct Scavenger {
     policy: Policy,
     limit: Limit,
     delay: Delay,
+    most_resident: Word,
     last_tick_ms: U64,
     /// Set while a call waits for the lock, so that a tick ends early.
     is_wanted: Flag,
@@ -129,6 +130,7 @@ impl Scavenger {
             policy,
             limit: Limit::new(policy.limit.or(default_limit(arenas.shared))),
             delay: Delay::default(),
+            most_resident: Word::new(0),
             last_tick_ms: U64::new(0),
             is_wanted: Flag::new(false),
             is_trimming: Flag::new(false),
@@ -142,9 +144,9 @@ impl Scavenger {
         Some(self.limit.bytes()).filter(|&bytes| bytes != NO_LIMIT)
     }
 
-    /// The highest footprint so far, of which `resident` is the newest.
+    /// The highest footprint so far with untouched capacity, of which `resident` is the newest.
     pub fn peak(&self, resident: usize) -> usize {
-        self.limit.most_resident.raise_to(resident)
+        self.most_resident.raise_to(resident)
     }
 
     /// Changes how long free memory stays. `None` adapts to the program. The next poll acts on that.

@@ -15,7 +15,6 @@ mod waiting;
 use core::alloc::Layout;
 
 use super::*;
-use crate::meta::MBLOCK;
 use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, new_heap};
 use crate::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP, TICK_MS};
 
