@@ -6,7 +6,7 @@ use megablock::{dma, gpu, pmem, rdma, storage};
 fn the_types_cross_threads() {
     fn shareable<T: Send + Sync + 'static>() {}
     fn sendable<T: Send + 'static>() {}
-    shareable::<(megablock::Megablock, megablock::Stats, dma::Buffers)>();
+    shareable::<(megablock::Megablock, megablock::Stats, megablock::Counters, dma::Buffers)>();
     shareable::<(
         storage::DirectFile,
         storage::Request,

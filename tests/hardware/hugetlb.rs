@@ -34,6 +34,8 @@ guest_tests! {
                 assert!(held.iter().all(|object| huge.iter().any(|mapping| mapping.range.contains(&addr(&**object)))));
                 let stats = megablock::stats();
                 assert_eq!((stats.kernel.unwrap().hugetlb, stats.fallbacks.len()), (status("HugetlbPages:"), 0));
+                let counters = megablock::counters();
+                assert_eq!([counters.on(stats.preferred.unwrap()), counters.resident], [status("HugetlbPages:"); 2]);
             });
         }
     }

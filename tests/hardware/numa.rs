@@ -30,6 +30,7 @@ guest_tests! {
                 assert_eq!(strays(&from_node_1, 1), 0);
                 let stats = megablock::stats();
                 assert!(stats.node(1).in_use >= 48 * MIB && stats.node(0).in_use < MIB, "{stats}");
+                assert!(megablock::counters().in_use.abs_diff(stats.total.in_use) < MIB);
                 assert_eq!(strays(&on_cpu(0, assortment), 0), 0);
             });
         }
