@@ -114,8 +114,8 @@ impl<'a> Image<'a> {
 
     /// A library may be unloaded, so its bytes are copied.
     fn keep(&self, bytes: &'a [u8]) -> Option<&'static [u8]> {
-        // SAFETY: the program is never unloaded.
         Some(if self.is_program {
+            // SAFETY: the program is never unloaded.
             unsafe { &*std::ptr::from_ref(bytes) }
         } else {
             fallible::copy(bytes)?.leak()
