@@ -27,8 +27,8 @@ fn no_size_is_favoured_in_a_pattern_that_repeats_exactly() {
     isolated().run(|| {
         profile::start().unwrap();
         let rounds = 1500;
-        let sites: [(_, fn() -> Vec<u8>, _); 5] = [
-            ("make_tiny", make_tiny, 43_690),
+        let sites = [
+            ("make_tiny", make_tiny as fn() -> Vec<u8>, 43_690),
             ("make_small", make_small, 1000),
             ("make_medium", make_medium, 50),
             ("make_large", make_large, 4),
