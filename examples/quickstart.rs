@@ -1,5 +1,5 @@
 //! Indexes a few hundred MiB of generated text, and shows where that memory lies. Then reads a
-//! file through a DMA pool.
+//! file through a DMA pool, where the platform has pools.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ fn line(number: u64) -> String {
 
 fn main() {
     index_text();
-    #[cfg(feature = "dma")]
+    #[cfg(all(feature = "dma", target_os = "linux", target_pointer_width = "64"))]
     if let Err(error) = read_through_a_pool() {
         eprintln!("{error}");
         std::process::exit(1);
@@ -55,7 +55,7 @@ fn index_text() {
 }
 
 /// 2 MiB fits the usual locked-memory limit of 8 MiB.
-#[cfg(feature = "dma")]
+#[cfg(all(feature = "dma", target_os = "linux", target_pointer_width = "64"))]
 fn read_through_a_pool() -> Result<(), Box<dyn std::error::Error>> {
     let pool = megablock::dma::DmaPool::builder().capacity(2 * MIB).build()?;
     let (mut buf, path) = (pool.get(256 << 10)?, std::env::current_exe()?);

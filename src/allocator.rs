@@ -1,14 +1,13 @@
-//! The public face of the heap.
+//! The public face of the global heap, on any platform.
 #![allow(unsafe_code, reason = "implements GlobalAlloc")]
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::time::Duration;
 
-use crate::heap::Caller;
-use crate::process::{self, ThisThread, controls};
+use crate::backing::Backing;
+use crate::process::{self, Caller as _, ThisThread, controls};
 use crate::settings::Settings;
 use crate::stats::{Counters, Stats};
-use crate::sys::Backing;
 
 /// The global allocator.
 ///
@@ -24,6 +23,9 @@ use crate::sys::Backing;
 ///
 /// A process has one heap, which every `Megablock` value shares. It takes its settings from the
 /// value that allocates first. Each setting has an environment variable, which wins.
+///
+/// Anywhere but on 64-bit Linux it forwards to the system allocator. The settings then have no effect, all
+/// figures are zero, and [`Stats::uses_system`] is true.
 #[derive(Clone, Copy, Debug)]
 pub struct Megablock(Settings);
 
@@ -126,15 +128,18 @@ impl Default for Megablock {
 
 // SAFETY: the heap lends each object, with the size and alignment asked for, to one caller at a
 // time, and never unwinds.
+#[allow(unused_unsafe, reason = "the heap takes any layout, and the system allocator does not")]
 unsafe impl GlobalAlloc for Megablock {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ThisThread(&self.0).alloc(layout)
+        // SAFETY: the caller's promise.
+        unsafe { ThisThread(&self.0).alloc(layout) }
     }
 
     #[inline(always)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ThisThread(&self.0).alloc_zeroed(layout)
+        // SAFETY: the caller's promise.
+        unsafe { ThisThread(&self.0).alloc_zeroed(layout) }
     }
 
     #[inline(always)]
@@ -168,7 +173,7 @@ unsafe impl GlobalAlloc for Megablock {
 #[must_use]
 #[doc(alias = "mallinfo", alias = "mallctl")]
 pub fn counters() -> Counters {
-    process::heap().map(|heap| Counters::read(heap, process::own_cache())).unwrap_or_default()
+    process::counters()
 }
 
 /// What the heap holds, in which sizes and on how full hugepages, and what the kernel really gave it.

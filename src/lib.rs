@@ -51,60 +51,90 @@
 #![deny(unsafe_code)]
 #![cfg_attr(loom, allow(dead_code, unused_imports, reason = "the models run the heap without a process"))]
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("megablock needs 64-bit Linux; on other targets, leave it out with #[cfg]");
+/// The one choice of platform. A macro of this name is one whose modules rustfmt follows.
+macro_rules! cfg_if {
+    (if #[cfg($condition:meta)] { $($then:item)* } else { $($otherwise:item)* }) => {
+        $(#[cfg($condition)] $then)*
+        $(#[cfg(not($condition))] $otherwise)*
+    };
+}
 
 #[cfg(not(loom))]
 mod allocator;
-#[cfg(feature = "dma")]
-pub mod dma;
-#[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
-mod dynamic;
-#[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
-mod failure;
-#[cfg(all(feature = "gpu", not(loom)))]
-pub mod gpu;
-mod heap;
-mod mblock;
-mod meta;
-#[cfg(all(feature = "metrics", not(loom)))]
-pub mod metrics;
-#[cfg(all(feature = "pmem", not(loom)))]
-pub mod pmem;
-#[cfg(not(loom))]
-mod process;
-#[cfg(all(feature = "profile", not(loom)))]
-pub mod profile;
-#[cfg(all(feature = "rdma", not(loom)))]
-pub mod rdma;
-mod settings;
-mod stats;
-#[cfg(all(feature = "storage", not(loom)))]
-pub mod storage;
-mod sync;
-mod sys;
-#[cfg(feature = "dma")]
-mod sysfs;
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod testing;
-mod tuning;
+
+cfg_if! {
+    if #[cfg(all(target_os = "linux", target_pointer_width = "64"))] {
+        const HAS_HEAP: bool = true;
+
+        mod backing;
+        #[cfg(feature = "dma")]
+        pub mod dma;
+        #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
+        mod dynamic;
+        #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
+        mod failure;
+        #[cfg(all(feature = "gpu", not(loom)))]
+        pub mod gpu;
+        mod heap;
+        mod mblock;
+        mod meta;
+        #[cfg(all(feature = "metrics", not(loom)))]
+        pub mod metrics;
+        #[cfg(all(feature = "pmem", not(loom)))]
+        pub mod pmem;
+        #[cfg(not(loom))]
+        mod process;
+        #[cfg(all(feature = "profile", not(loom)))]
+        pub mod profile;
+        #[cfg(all(feature = "rdma", not(loom)))]
+        pub mod rdma;
+        mod settings;
+        mod stats;
+        #[cfg(all(feature = "storage", not(loom)))]
+        pub mod storage;
+        mod sync;
+        mod sys;
+        #[cfg(feature = "dma")]
+        mod sysfs;
+        #[cfg(any(test, fuzzing))]
+        #[doc(hidden)]
+        pub mod testing;
+        mod text;
+        mod tuning;
+
+        /// For the `megablock` command alone. It is no part of the API.
+        #[cfg(feature = "cli")]
+        #[doc(hidden)]
+        pub mod __cli {
+            pub use crate::pmem::ranges::{check_range, cut};
+            pub use crate::settings::{parse_pages, parse_size};
+            pub use crate::stats::Size;
+            pub use crate::storage::preflight::{has_room, is_mistyped_device, remove_own};
+            pub use crate::sysfs::{entries, name_of, text};
+        }
+    } else {
+        const HAS_HEAP: bool = false;
+
+        #[allow(dead_code, reason = "the heap uses more of it")]
+        mod backing;
+        #[path = "forwarding.rs"]
+        mod process;
+        #[path = "settings/values.rs"]
+        mod settings;
+        #[allow(unused_imports, reason = "the heap uses more of it")]
+        mod stats;
+        #[allow(dead_code, reason = "the heap uses more of it")]
+        mod text;
+
+        #[cfg(feature = "cli")]
+        compile_error!("the `megablock` command needs 64-bit Linux; leave the feature `cli` out");
+    }
+}
 
 #[cfg(not(loom))]
 pub use allocator::{
     Megablock, counters, flush_thread_cache, reset_limit, reset_release_delay, set_limit, set_release_delay,
     stats, trim, trim_splitting_hugepages,
 };
+pub use backing::{Backing, FallbackCause};
 pub use stats::{Counters, Fallback, Hugepages, Part, Resident, SizeClass, Stats, Usage};
-pub use sys::{Backing, FallbackCause};
-
-/// For the `megablock` command alone. It is no part of the API.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod __cli {
-    pub use crate::pmem::ranges::{check_range, cut};
-    pub use crate::settings::{parse_pages, parse_size};
-    pub use crate::stats::Size;
-    pub use crate::storage::preflight::{has_room, is_mistyped_device, remove_own};
-    pub use crate::sysfs::{entries, name_of, text};
-}

@@ -2,6 +2,7 @@
 
 pub(crate) mod controls;
 mod fork;
+mod gather;
 mod helper;
 mod load;
 mod thread;
@@ -11,11 +12,12 @@ use std::sync::OnceLock;
 use controls::Changes;
 pub(crate) use thread::{ThisThread, own_cache};
 
+pub(crate) use crate::heap::Caller;
 use crate::heap::{Heap, Policy};
 use crate::mblock::MBlocks;
 use crate::meta::{Flag, Link};
 use crate::settings::Settings;
-use crate::stats::{self, Size, Stats};
+use crate::stats::{Counters, Size, Stats};
 use crate::sync::{SlowMutex, Wait};
 use crate::sys::{Linux, process, report};
 
@@ -130,8 +132,12 @@ pub(crate) fn unless_loader_is_busy<R>(work: impl FnOnce() -> R) -> Option<R> {
     load::origin().is_none_or(|origin| !origin.loader.is_busy()).then(work)
 }
 
+pub(crate) fn counters() -> Counters {
+    heap().map(|heap| gather::counters(heap, own_cache())).unwrap_or_default()
+}
+
 pub(crate) fn stats() -> Stats {
-    heap().map_or(Stats { uses_system: uses_system(), ..Stats::default() }, stats::gather)
+    heap().map_or(Stats { uses_system: uses_system(), ..Stats::default() }, gather::stats)
 }
 
 extern "C" fn print_stats() {

@@ -2,44 +2,20 @@
 
 pub(crate) mod names;
 mod parse;
+mod values;
 
 use core::ffi::CStr;
-use core::time::Duration;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use names::nearest as nearest_name;
 use parse::bare;
 pub(crate) use parse::{parse_delay, parse_limit, parse_switch};
 pub use parse::{parse_pages, parse_size};
+pub(crate) use values::Settings;
 
-use crate::sys::{Backing, process, report};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Settings {
-    pub pages: Backing,
-    pub reserve: usize,
-    pub print_stats: bool,
-    pub background: bool,
-    pub split: bool,
-    pub system: bool,
-    /// `None` follows the cgroup, and `usize::MAX` is no limit.
-    pub limit: Option<usize>,
-    /// `None` adapts to the program.
-    pub release_delay: Option<Duration>,
-}
+use crate::sys::{process, report};
 
 impl Settings {
-    pub const DEFAULT: Self = Self {
-        pages: Backing::Thp,
-        reserve: 0,
-        print_stats: false,
-        background: true,
-        split: true,
-        system: false,
-        limit: None,
-        release_delay: None,
-    };
-
     /// This also reports each variable that will have no effect.
     pub fn overridden_by_environment(self) -> Self {
         names::report_unknown();

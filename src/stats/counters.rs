@@ -1,7 +1,6 @@
 //! The figures that are cheap enough to read at any time.
 
-use crate::heap::{Counts, Heap, ThreadCache};
-use crate::sys::Backing;
+use crate::backing::Backing;
 
 /// The heap's totals, as [`counters`](crate::counters()) estimates them. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,30 +52,6 @@ impl Counters {
             Backing::Huge2M => self.huge_2m,
             Backing::Thp => self.thp,
             Backing::Small => self.small,
-        }
-    }
-
-    /// `own` is the calling thread's cache.
-    pub(crate) fn read(heap: &Heap, own: Option<&ThreadCache>) -> Self {
-        let Counts { in_use, cached, resident, on: [huge_1g, huge_2m, thp, small], returned, untouched } =
-            heap.counts(own);
-        let (splits, collapses) = heap.mblocks.splits_and_collapses();
-        Self {
-            in_use,
-            resident,
-            untouched,
-            peak_resident: heap.scavenger.peak(resident),
-            cached,
-            released: returned,
-            huge_1g,
-            huge_2m,
-            thp,
-            small,
-            metadata: heap.metadata_bytes(),
-            splits,
-            collapses,
-            fallbacks: heap.mblocks.fallbacks.count(),
-            limit: heap.scavenger.limit(),
         }
     }
 }

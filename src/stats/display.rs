@@ -4,7 +4,7 @@ use core::cmp::Reverse;
 use core::fmt::{self, Display, Formatter, Write};
 
 use super::{Fallback, Hugepages, SizeClass, Stats, Usage};
-use crate::sys::report::Line;
+use crate::text::Line;
 
 /// A number of bytes that prints in a fitting unit, without allocating.
 #[derive(Clone, Copy)]
@@ -60,7 +60,11 @@ fn hugepages(f: &mut Formatter<'_>, kinds: &[Hugepages]) -> fmt::Result {
 
 impl Display for Stats {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.uses_system {
+        if self.uses_system && !crate::HAS_HEAP {
+            return f.write_str(
+                "megablock: the heap is not in use, since it needs 64-bit Linux; the system allocator has every call",
+            );
+        } else if self.uses_system {
             return f.write_str(
                 "megablock: the system allocator has every call; unset MEGABLOCK_SYSTEM to use the heap",
             );

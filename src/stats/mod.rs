@@ -8,10 +8,7 @@ pub use counters::Counters;
 pub use display::Size;
 pub use occupancy::{Hugepages, SizeClass};
 
-use crate::heap::Heap;
-use crate::meta::{MBLOCK, MBLOCK_SHIFT};
-use crate::sys::smaps::{self, Mapping};
-use crate::sys::{Backing, FallbackCause};
+use crate::backing::{Backing, FallbackCause};
 
 /// The heap's state, as [`stats`](crate::stats()) found it. `Display` prints it as tables,
 /// with only the size classes that take the most memory. `{:#}` prints them all.
@@ -35,7 +32,8 @@ pub struct Stats {
     pub size_classes: Vec<SizeClass>,
     /// One entry for each kind of hugepage that the heap has now.
     pub hugepages: Vec<Hugepages>,
-    /// Whether [`Megablock::system`](crate::Megablock::system) is in force. There is no heap then.
+    /// Whether the system allocator has every call, because [`Megablock::system`](crate::Megablock::system) is
+    /// in force or the platform is not 64-bit Linux. There is no heap then.
     pub uses_system: bool,
 }
 
@@ -122,62 +120,11 @@ impl Stats {
         self.sum(|part| part.backing == backing)
     }
 
-    fn sum(&self, wanted: impl Fn(&&Part) -> bool) -> Usage {
+    pub(crate) fn sum(&self, wanted: impl Fn(&&Part) -> bool) -> Usage {
         self.parts.iter().filter(wanted).fold(Usage::default(), |sum, Part { usage, .. }| Usage {
             in_use: sum.in_use + usage.in_use,
             cached: sum.cached + usage.cached,
             returned: sum.returned.wrapping_add(usage.returned),
         })
     }
-}
-
-/// This allocates, so it is never called with a lock of the heap held.
-pub(crate) fn gather(heap: &Heap) -> Stats {
-    let nodes = heap.mblocks.nodes().iter();
-    let parts =
-        nodes.flat_map(|node| Backing::ALL.map(|backing| (node, backing))).filter_map(|(node, backing)| {
-            let crate::mblock::Usage { in_use, cached, returned } = heap.usage(node, backing);
-            let usage = Usage { in_use, cached, returned };
-            (usage != Usage::default()).then_some(Part { node: node.id, backing, usage })
-        });
-    let steps = Backing::ALL.into_iter().flat_map(|from| FallbackCause::ALL.map(|cause| (from, cause)));
-    let fallbacks = steps.filter_map(|(from, cause)| {
-        let (count, bytes) = heap.mblocks.fallbacks.get(from, cause);
-        (count > 0).then_some(Fallback { from, to: from.next_down()?, cause, count, bytes })
-    });
-    // Counting the parts empties the depots, whose objects would otherwise seem to be in use.
-    let (parts, occupancy) = (parts.collect(), heap.occupancy());
-    let stats = Stats {
-        preferred: Some(heap.backing()),
-        total: Usage::default(),
-        parts,
-        fallbacks: fallbacks.collect(),
-        kernel: resident(heap),
-        limit: heap.scavenger.limit(),
-        size_classes: occupancy::size_classes(&occupancy),
-        hugepages: occupancy::hugepages(&occupancy, heap),
-        uses_system: false,
-    };
-    Stats { total: stats.sum(|_| true), ..stats }
-}
-
-fn resident(heap: &Heap) -> Option<Resident> {
-    /// Only its ends are looked at in a longer mapping, such as a sanitizer's shadow.
-    const WORTH_SEARCHING: usize = 1 << 40;
-    let mut resident = Resident::default();
-    smaps::for_each(|Mapping { extent, rss, thp, hugetlb }| {
-        let Some(whole) = extent.aligned_within(MBLOCK).filter(|_| rss + hugetlb > 0) else { return };
-        let mblocks = whole.addr >> MBLOCK_SHIFT..whole.end() >> MBLOCK_SHIFT;
-        let is_ours = |mblock: &usize| heap.mblocks.page_heap_of(*mblock).is_some();
-        if whole.len > WORTH_SEARCHING && ![mblocks.start, mblocks.end - 1].iter().any(is_ours) {
-            return;
-        }
-        // The kernel merges like mappings that touch, so part of this one may be someone else's.
-        let ours = (mblocks.filter(is_ours).count() * MBLOCK) as u128;
-        let share = |bytes: usize| (bytes as u128 * ours / extent.len as u128) as usize;
-        resident.small += share(rss.saturating_sub(thp));
-        resident.thp += share(thp);
-        resident.hugetlb += share(hugetlb);
-    })?;
-    Some(resident)
 }

@@ -1,8 +1,6 @@
 //! Where the heap's memory is: by size of object, and by how full the hugepages are.
 
-use crate::heap::{Heap, Occupancy};
-use crate::meta::MBLOCK;
-use crate::sys::Backing;
+use crate::backing::Backing;
 
 /// The objects of one size class. Above 32 KiB, each doubling of sizes counts as a class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,24 +31,4 @@ pub struct Hugepages {
     pub is_split: bool,
     /// How many have under 10% in use, how many under 20%, and so on. Thread caches count as use.
     pub by_fullness: [usize; 10],
-}
-
-pub(super) fn size_classes(occupancy: &Occupancy) -> Vec<SizeClass> {
-    let classes = occupancy.sizes().filter(|(_, tally)| tally.bytes + tally.free > 0).map(|(size, tally)| {
-        let cached = tally.cached.min(tally.objects);
-        let (objects, in_use) = (tally.objects - cached, tally.bytes.saturating_sub(cached * size));
-        SizeClass { size, objects, in_use, free: tally.free + cached * size }
-    });
-    classes.collect()
-}
-
-pub(super) fn hugepages(occupancy: &Occupancy, heap: &Heap) -> Vec<Hugepages> {
-    let backings = Backing::ALL.into_iter().filter(|&backing| backing != Backing::Small);
-    let kinds =
-        backings.flat_map(|backing| [(backing, false), (backing, true)]).map(|(backing, is_split)| {
-            let size = backing.hugetlb_size().unwrap_or(heap.mblocks.kernel().thp_size().max(MBLOCK));
-            let by_fullness = occupancy.hugepages[backing as usize][usize::from(is_split)];
-            Hugepages { backing, size, is_split, by_fullness }
-        });
-    kinds.filter(|kind| kind.by_fullness != [0; 10]).collect()
 }

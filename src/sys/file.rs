@@ -8,7 +8,7 @@ use core::fmt::{self, Write};
 
 use super::Errno;
 use super::errno::checked;
-use super::report::Text;
+use crate::text::Text;
 
 /// Room for the deep cgroup paths of container runtimes. A longer path counts as missing.
 const MAX_PATH: usize = 1024;

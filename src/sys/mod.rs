@@ -2,7 +2,6 @@
 //! found it, because a drop may run between a caller's failed call and its look at `errno`.
 //! None is a cancellation point.
 
-mod backing;
 pub(crate) mod cgroup;
 pub(crate) mod errno;
 pub(crate) mod file;
@@ -21,8 +20,9 @@ pub(crate) mod smaps;
 pub(crate) mod thp;
 pub(crate) mod thread;
 
-pub use backing::{Backing, FallbackCause};
 pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};
 pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;
+
+pub(crate) use crate::backing::{Backing, FallbackCause};

@@ -2,7 +2,7 @@
 
 use super::Extent;
 use super::file::File;
-use super::report::Line;
+use crate::text::Line;
 
 /// One mapping, with its sizes in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,32 @@
+//! What the builder of the global allocator collects, on any platform.
+
+use core::time::Duration;
+
+use crate::backing::Backing;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Settings {
+    pub pages: Backing,
+    pub reserve: usize,
+    pub print_stats: bool,
+    pub background: bool,
+    pub split: bool,
+    pub system: bool,
+    /// `None` follows the cgroup, and `usize::MAX` is no limit.
+    pub limit: Option<usize>,
+    /// `None` adapts to the program.
+    pub release_delay: Option<Duration>,
+}
+
+impl Settings {
+    pub const DEFAULT: Self = Self {
+        pages: Backing::Thp,
+        reserve: 0,
+        print_stats: false,
+        background: true,
+        split: true,
+        system: false,
+        limit: None,
+        release_delay: None,
+    };
+}
