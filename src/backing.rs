@@ -84,12 +84,14 @@ pub enum FallbackCause {
     Refused,
     /// The kernel found too few transparent hugepages. Only a DMA pool checks that.
     Fragmented,
-    /// The NUMA node that a DMA pool demands has too few free pages of this kind.
+    /// The NUMA node that a DMA pool or an explicit heap demands has too few free pages of this kind.
     NodeFull,
+    /// An explicit heap's hard limit has no room for more pages of this size.
+    OverLimit,
 }
 
 impl FallbackCause {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::PoolEmpty,
         Self::LimitReached,
         Self::Unsupported,
@@ -99,6 +101,7 @@ impl FallbackCause {
         Self::Refused,
         Self::Fragmented,
         Self::NodeFull,
+        Self::OverLimit,
     ];
 }
 
@@ -124,6 +127,7 @@ impl fmt::Display for FallbackCause {
             Self::NodeFull => {
                 "the node has too few such pages free; raise its nr_hugepages or free memory on it"
             }
+            Self::OverLimit => "the heap's limit has no room for more pages of this size; raise the limit",
             Self::Refused => {
                 "the kernel refused the mapping; check `ulimit -v`, vm.overcommit_memory and seccomp"
             }

@@ -12,10 +12,17 @@
 //! It needs no set-up and no privilege. [`Megablock`] has the settings, [`counters()`] the totals, and
 //! [`stats()`] says where the memory is and what the kernel gave. [`trim`] gives memory back at once.
 //!
+//! A `Heap` is a heap with its own pages, nodes and hard limit, beside any global allocator. The module `mblock`
+//! gives out the MBlocks themselves.
+//!
+//! On any platform but 64-bit Linux, [`Megablock`] forwards to the system allocator. Explicit heaps and all
+//! modules are then absent.
+//!
 //! | Feature | What it adds |
 //! |---|---|
 //! | `dma` (default) | the module `dma`: pools of locked, aligned buffers for devices |
-//! | `bytes` | turns those buffers into `bytes::Bytes` without a copy |
+//! | `allocator-api2` | lets a `Heap` serve that crate's `Vec` and `Box`, and hashbrown |
+//! | `bytes` | turns a pool's buffers into `bytes::Bytes` without a copy |
 //! | `storage` | the module `storage`: direct file I/O, blocking or through io_uring |
 //! | `gpu` | the module `gpu`: files to and from GPU memory, on NVIDIA and AMD |
 //! | `rdma` | the module `rdma`: reliable connections, and flow-controlled reads from many peers |
@@ -27,6 +34,7 @@
 
 // The layers. Each uses only those above it.
 //
+//   backing     the kinds of page; `text` builds messages on the stack
 //   tuning      the tunables of `mblock` and `heap`, with their reasons
 //   sys, sync   system calls and kernel facts; the loom switch and futex locks
 //   meta        the allocator's own records and lists
@@ -34,9 +42,10 @@
 //   heap        size classes, spans, thread caches, large objects, scavenging
 //   settings    the builder's values and the environment
 //   stats       the figures, and how they print
-//   process     the one heap of the process: loading, threads, fork, the helper thread
+//   process     ties heaps to the process: loading, threads, fork, helpers; off Linux, `forwarding`
 //   profile     sampled heap profiles; the heap reaches it through hooks
-//   allocator   the public functions
+//   allocator   the global heap's public face
+//   explicit    the public face of explicit heaps and of raw MBlocks
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
 //   metrics     exports the figures of the heap and of pools
@@ -47,7 +56,7 @@
 //   pmem        durable remote writes
 //   testing     the simulated kernel, and the drivers that tests and fuzzers share
 //
-// From `tuning` to `settings`, nothing allocates or unwinds.
+// From `backing` to `settings`, nothing allocates or unwinds.
 #![deny(unsafe_code)]
 #![cfg_attr(loom, allow(dead_code, unused_imports, reason = "the models run the heap without a process"))]
 
@@ -71,12 +80,14 @@ cfg_if! {
         pub mod dma;
         #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
         mod dynamic;
+        #[cfg(not(loom))]
+        mod explicit;
         #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
         mod failure;
         #[cfg(all(feature = "gpu", not(loom)))]
         pub mod gpu;
         mod heap;
-        mod mblock;
+        pub mod mblock;
         mod meta;
         #[cfg(all(feature = "metrics", not(loom)))]
         pub mod metrics;
@@ -101,6 +112,9 @@ cfg_if! {
         pub mod testing;
         mod text;
         mod tuning;
+
+        #[cfg(not(loom))]
+        pub use explicit::{Heap, HeapBuilder, HeapError};
 
         /// For the `megablock` command alone. It is no part of the API.
         #[cfg(feature = "cli")]

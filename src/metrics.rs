@@ -14,6 +14,7 @@
 
 use metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
 
+use crate::stats::Counters;
 use crate::sys::Backing;
 
 /// Records metrics that have the same labels. Each is described every time, since the recorder may be new.
@@ -41,14 +42,23 @@ impl Series {
 
 /// Records [`counters`](crate::counters()) under names that start with `megablock_heap_`.
 pub fn record_heap() {
-    let (heap, all) = (crate::counters(), Series(Vec::new()));
+    record_counters(&crate::counters(), &Series(Vec::new()));
+}
+
+/// Records the counters of a [`Heap`](crate::Heap) or an [`MBlockAllocator`](crate::mblock::MBlockAllocator)
+/// under the same names, with `name` as the label `heap`.
+pub fn record_explicit_heap(name: &str, counters: &Counters) {
+    record_counters(counters, &Series(vec![Label::new("heap", name.to_owned())]));
+}
+
+fn record_counters(heap: &Counters, all: &Series) {
     all.gauge("megablock_heap_in_use_bytes", heap.in_use, "Memory that the program holds");
     all.gauge("megablock_heap_resident_bytes", heap.resident, "Memory in use or cached");
     all.gauge("megablock_heap_untouched_bytes", heap.untouched, "The part of that which lately had no pages");
     all.gauge("megablock_heap_peak_resident_bytes", heap.peak_resident, "The most that has been resident");
     all.gauge("megablock_heap_cached_bytes", heap.cached, "Free memory that has not gone back to the kernel");
     all.gauge("megablock_heap_metadata_bytes", heap.metadata, "The allocator's own records");
-    all.gauge("megablock_heap_limit_bytes", heap.limit.unwrap_or(0), "The soft limit, or 0 for none");
+    all.gauge("megablock_heap_limit_bytes", heap.limit.unwrap_or(0), "The limit, or 0 for none");
     for backing in Backing::ALL {
         let help = "Resident memory, by the kind of page";
         all.with("backing", backing.name()).gauge("megablock_heap_backing_bytes", heap.on(backing), help);

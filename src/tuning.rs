@@ -257,6 +257,19 @@ pub(crate) const COUNTED_ARENAS: usize = 32;
 pub(crate) const COUNTED_CACHES: usize = 8;
 pub(crate) const SEARCHED_CACHES: usize = 32;
 
+// Explicit heaps.
+
+/// Under a hard limit below this, small and large objects share hugepages.
+pub(crate) const TIGHT_LIMIT: usize = 32 * MIB;
+/// A hard limit below this is too small to count in MBlocks, so it counts each object. Its memory lies on
+/// small pages, in no more addresses than the second figure.
+pub(crate) const METERED_LIMIT: usize = 4 * MIB;
+pub(crate) const METERED_ADDRESSES: usize = 16 * MIB;
+/// This many threads at a time may have caches in explicit heaps. Any more take a lock for each call.
+pub(crate) const MAX_NUMBERED_THREADS: usize = 1 << 15;
+/// Threads count their handles on this many cache lines.
+pub(crate) const COUNT_SHARDS: usize = if cfg!(loom) { 2 } else { 16 };
+
 // Profiles.
 
 /// Whether the heap has the code that samples allocations.

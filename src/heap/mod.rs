@@ -25,7 +25,8 @@
 //! | `scavenger` | what to release, split and collapse, and when; the limit |
 //! | `profiled` | chooses a profile's samples, and recognises their frees |
 //! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
-//! | `entry` | the four calls of an allocator |
+//! | `meter` | counts objects against a tiny hard limit |
+//! | `entry`, `raw` | the four calls of an allocator; whole MBlocks |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
 //! that tests, loom and the fuzzer run this same code on a simulated kernel.
@@ -49,6 +50,7 @@ mod exclusion;
 mod large;
 #[cfg(debug_assertions)]
 mod marks;
+mod meter;
 #[cfg(all(test, loom))]
 mod models;
 mod occupancy;
@@ -56,6 +58,7 @@ mod pacer;
 mod page_map;
 #[cfg_attr(not(feature = "profile"), allow(dead_code, reason = "only the profiler starts it"))]
 mod profiled;
+mod raw;
 mod scavenger;
 mod shared;
 mod span;
@@ -71,6 +74,7 @@ pub(crate) use class::Class;
 pub(crate) use counts::Counts;
 pub(crate) use entry::{Caller, Context};
 use large::LargeObjects;
+pub(crate) use meter::Meter;
 pub(crate) use occupancy::Occupancy;
 use profiled::Profiled;
 pub(crate) use scavenger::Policy;

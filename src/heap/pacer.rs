@@ -105,7 +105,12 @@ impl Pacer {
 
     /// Follows `try_start` when no helper could be started.
     pub fn leave_to_callers(&self) {
-        self.0.fetch_xor(TICKERS, Relaxed);
+        // A helper that serves many heaps may have taken the ticks and ended them meanwhile.
+        let _ = self.0.fetch_update(Relaxed, Relaxed, |state| Some(state & !TICKERS | CALLERS_TICK));
+    }
+
+    pub fn is_left_to_helper(&self) -> bool {
+        self.0.load(Relaxed) & HELPER_TICKS != 0
     }
 
     pub fn is_left_to_callers(&self) -> bool {

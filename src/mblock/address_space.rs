@@ -40,8 +40,10 @@ pub(super) struct AddressSpace {
     pub retained: FreeRuns,
     pub advice: Advice,
     pub mapped: usize,
-    /// The first MBlock of the addresses that this page heap asks for, or zero.
-    window: usize,
+    /// What it has taken from the budget. Between calls, that is what it has open.
+    charged: usize,
+    /// The first MBlock of the addresses that this page heap asks for, or zero. It is chosen at the first need.
+    window: Option<usize>,
     /// No MBlock of the window below this one is unmapped.
     first_gap: usize,
     starter: Starter,
@@ -49,17 +51,14 @@ pub(super) struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(context: Context, id: u32, has_starter: bool) -> Self {
-        let window = match context.kernel().window(usize::from(context.owner) - 1, context.shared.windows) {
-            0 if context.is_of_profile_node() => SPARE_WINDOW,
-            window => window,
-        } >> MBLOCK_SHIFT;
         Self {
             context,
             retained: FreeRuns::new(id, context.granule, &context.shared.descriptors),
             advice: Advice::new(context),
             mapped: 0,
-            window,
-            first_gap: window,
+            charged: 0,
+            window: None,
+            first_gap: 0,
             starter: if has_starter && context.backing == Backing::Thp {
                 Starter::Due
             } else {
@@ -70,6 +69,29 @@ impl AddressSpace {
 
     pub fn is_starting(&self) -> bool {
         self.starter != Starter::Over
+    }
+
+    /// The MBlocks that may have pages.
+    pub fn open_len(&self) -> usize {
+        self.mapped - self.retained.len()
+    }
+
+    /// Makes sure that the limit has room for `len` more open MBlocks. That holds until `settle`.
+    pub fn make_sure_of(&mut self, len: usize) -> Result<(), FallbackCause> {
+        let Context { shared, backing, .. } = self.context;
+        let Some(budget) = &shared.budget else { return Ok(()) };
+        let more = (self.open_len() + len).saturating_sub(self.charged);
+        let is_allowed = shared.terms.allows_hugepages || backing == Backing::Small;
+        (is_allowed && budget.try_take(more)).then(|| self.charged += more).ok_or(FallbackCause::OverLimit)
+    }
+
+    /// Gives the budget back what was not opened after all, or is no longer open.
+    pub fn settle(&mut self) {
+        if let Some(budget) = &self.context.shared.budget {
+            invariant!(self.charged >= self.open_len());
+            budget.give_back(self.charged - self.open_len());
+            self.charged = self.open_len();
+        }
     }
 
     /// Maps at least `len` MBlocks. They are retained; or if they are hugetlb, returned as by `map`.
@@ -210,6 +232,8 @@ impl AddressSpace {
         };
         if backing == Backing::Thp {
             kernel.thp_available()?;
+        } else if is_hugetlb {
+            self.make_sure_of(len)?;
         }
         let access = if kernel.locks_new_mappings() { Access::Later } else { Access::Now };
         let addr =
@@ -270,6 +294,7 @@ impl AddressSpace {
         let populated = if context.is_hugetlb() { kernel.populate(extent) } else { Ok(()) };
         populated.map_err(|errno| match errno {
             Errno(libc::EINVAL) => FallbackCause::KernelTooOld,
+            Errno(libc::EFAULT | libc::ENOMEM) if context.shared.terms.is_bound => FallbackCause::NodeFull,
             Errno(libc::EFAULT | libc::ENOMEM) => FallbackCause::LimitReached,
             _ => FallbackCause::Refused,
         })
@@ -314,7 +339,7 @@ impl AddressSpace {
         };
         self.mapped -= run.len;
         context.territory.mapped.add(-(run.len as isize));
-        if run.start >= self.window {
+        if self.window.is_some_and(|window| run.start >= window) {
             self.first_gap = self.first_gap.min(run.start);
         }
         Some(result)
@@ -337,6 +362,7 @@ impl AddressSpace {
     /// The caller holds the run, and after success nothing uses its old addresses.
     pub unsafe fn remap(&mut self, old: Run, (len, align): (usize, usize), is_sparse: bool) -> Option<Run> {
         let (context, kernel) = (self.context, self.context.kernel());
+        self.make_sure_of(len - old.len).ok()?;
         self.end_starter(Placement::Dense);
         // Only a single mapping can move, so all of it needs the same advice.
         self.advice.set(old, is_sparse).ok()?;
@@ -371,7 +397,16 @@ impl AddressSpace {
     /// The lowest place in the window where `len` MBlocks may fit. Mapping upwards lets runs grow in
     /// place, and reusing addresses keeps the descriptors from spreading.
     fn find_gap(&mut self, len: usize, align: usize) -> usize {
-        if self.window == 0 {
+        if self.window.is_none() {
+            let context = self.context;
+            self.first_gap =
+                match context.kernel().window(usize::from(context.owner) - 1, context.shared.windows) {
+                    0 if context.is_of_profile_node() => SPARE_WINDOW,
+                    window => window,
+                } >> MBLOCK_SHIFT;
+            self.window = Some(self.first_gap);
+        }
+        if self.window == Some(0) {
             return 0;
         }
         while self.is_mapped(self.first_gap) {

@@ -3,6 +3,7 @@
 use super::descriptor::{Descriptor, Hugepage, State};
 use super::run::Run;
 use super::stalls::Stalls;
+use super::terms::{Budget, Terms};
 use super::territory::Territory;
 use crate::meta::{AddressMap, Gauge, MetadataAllocator};
 use crate::sys::{Backing, Errno, Kernel, OrAbort};
@@ -12,6 +13,9 @@ pub(super) struct SharedContext {
     pub metadata: &'static MetadataAllocator,
     pub descriptors: AddressMap<Descriptor>,
     pub stalls: Stalls,
+    pub terms: Terms,
+    /// Only with a limit.
+    pub budget: Option<Budget>,
     /// Counts the mappings that were ever made.
     pub maps: Gauge,
     /// Count the THPs that were split on purpose, and the hugepages that were collapsed.

@@ -1,17 +1,22 @@
-//! The MBlock layer: address space, the state of each hugepage, free lists for each node, and release.
+//! MBlocks for a program that shares memory out itself, as a language runtime does.
 //!
-//! | Word | Meaning |
-//! |---|---|
-//! | MBlock | 1 MiB of address space, aligned |
-//! | page heap, shard | some of one node's MBlocks of one backing, with locks of its own |
-//! | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
-//! | dirty run | free MBlocks that may be resident |
-//! | retained run | free hugepages that are mapped and not resident |
-//! | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
-//! | split | said of a transparent hugepage that may lie on small pages |
-//!
-//! Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `context`,
-//! `free_runs`, `demand`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
+//! An MBlock is 1 MiB, aligned. Memory comes from the kernel in whole hugepages, and the excess waits on a free
+//! list of its NUMA node. Start with [`MBlockAllocator`].
+
+// The MBlock layer: address space, the state of each hugepage, free lists for each node, and release.
+//
+// | Word | Meaning |
+// |---|---|
+// | MBlock | 1 MiB of address space, aligned |
+// | page heap, shard | some of one node's MBlocks of one backing, with locks of its own |
+// | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
+// | dirty run | free MBlocks that may be resident |
+// | retained run | free hugepages that are mapped and not resident |
+// | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
+// | split | said of a transparent hugepage that may lie on small pages |
+//
+// Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `terms`, `context`,
+// `free_runs`, `demand`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 mod address_space;
@@ -26,6 +31,7 @@ mod node;
 mod page_heap;
 mod run;
 mod stalls;
+mod terms;
 mod territory;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -40,7 +46,12 @@ pub(crate) use node::{Home, MAX_BYTES, Node, Order};
 pub(crate) use page_heap::{Hints, PageHeap, Releaser, Usage};
 pub(crate) use run::{Run, round_up};
 use stalls::Stalls;
+use terms::Budget;
+pub(crate) use terms::Terms;
 
+// These need a process around the layer, so they are made above it. Nothing here uses them.
+#[cfg(not(loom))]
+pub use crate::explicit::{MBLOCK_SIZE, MBlockAllocator, MBlockRun};
 pub(crate) use crate::meta::Reach;
 use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Slot, Stack};
 use crate::sync::HeldLocks;
@@ -61,17 +72,36 @@ impl MBlocks {
     /// What this layer keeps for each MBlock.
     pub const RECORD_BYTES: usize = size_of::<descriptor::Descriptor>();
 
+    #[cfg(any(feature = "dma", test, fuzzing))]
     pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        Self::with_profile_shards(kernel, 0)
+        Self::with_terms(kernel, Terms::NONE)
+    }
+
+    pub fn with_terms(kernel: &'static dyn Kernel, terms: Terms) -> Option<&'static Self> {
+        Self::with_profile_shards(kernel, terms, 0)
     }
 
     /// With a profile node, if the heap can sample allocations.
     pub fn for_heap(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        if PROFILES { Self::with_profile_shards(kernel, PROFILE_SHARDS) } else { Self::new(kernel) }
+        Self::with_profile_shards(kernel, Terms::NONE, if PROFILES { PROFILE_SHARDS } else { 0 })
     }
 
-    fn with_profile_shards(kernel: &'static dyn Kernel, extra: usize) -> Option<&'static Self> {
+    fn with_profile_shards(kernel: &'static dyn Kernel, terms: Terms, extra: usize) -> Option<&'static Self> {
         let metadata = MetadataAllocator::new(kernel)?;
+        let placed = Self::place(metadata, kernel, terms, extra);
+        if placed.is_none() {
+            // SAFETY: nothing knows of the records.
+            unsafe { MetadataAllocator::destroy(metadata) };
+        }
+        placed
+    }
+
+    fn place(
+        metadata: &'static MetadataAllocator,
+        kernel: &'static dyn Kernel,
+        terms: Terms,
+        extra: usize,
+    ) -> Option<&'static Self> {
         let (descriptors, stalls) = (AddressMap::new(metadata)?, Stalls::default());
         let count = (0..).map_while(|position| kernel.node(position)).count();
         let shards = MAX_SHARDS.min((usize::from(u16::MAX) / Backing::COUNT - extra) / count.max(1));
@@ -81,6 +111,8 @@ impl MBlocks {
             metadata,
             descriptors,
             stalls,
+            terms,
+            budget: terms.limit.map(Budget::new),
             maps: Gauge::default(),
             splits: Gauge::default(),
             collapses: Gauge::default(),
@@ -110,6 +142,10 @@ impl MBlocks {
 
     pub fn stalls(&self) -> &'static Stalls {
         &self.shared.stalls
+    }
+
+    pub fn terms(&self) -> &'static Terms {
+        &self.shared.terms
     }
 
     pub fn nodes(&self) -> &'static [Node] {
@@ -267,15 +303,14 @@ impl MBlocks {
     /// # Safety
     ///
     /// Nothing uses any of them again.
-    #[cfg(any(test, fuzzing))]
     pub unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise.
         unsafe {
             let (shared, mut from) = ((*this).shared, 0);
             while let Some(start) = shared.descriptors.find_from(from, |one| one.owner.get() != 0) {
-                let granule = (*this).page_heap_of(start).map_or(1, |heap| heap.context.granule);
-                let _ = shared.kernel.unmap(Run::new(start, granule).extent());
-                from = start + granule;
+                let len = (start..).take_while(|&mblock| (*this).page_heap_of(mblock).is_some()).count();
+                shared.kernel.get_rid_of(Run::new(start, len).extent());
+                from = start + len;
             }
             MetadataAllocator::destroy(shared.metadata);
         }

@@ -119,7 +119,8 @@ impl Node {
                 if backing == Backing::Thp { Some(shared.kernel.thp_size()) } else { backing.hugetlb_size() };
             let (owner, granule) =
                 ((self.first_owner + index) as u16, page.map_or(1, |size| size.div_ceil(MBLOCK)));
-            let has_starter = self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
+            let has_starter = shared.terms.has_starter
+                && self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
             let context = Context { shared, territory, owner, node, backing, granule };
             let page_heap = shared.metadata.place(|| PageHeap::new(context, has_starter))?;
             self.slots.get(index)?.publish(page_heap);
@@ -136,6 +137,7 @@ impl Node {
     fn is_too_small_for_thp(&self, len: usize) -> bool {
         let (thp, small) = (self.page_heap(Backing::Thp), self.page_heap(Backing::Small));
         thp.context.granule > STARTER / MBLOCK
+            && self.shared.terms.has_starter
             && thp.hints.in_use() + thp.hints.dirty.get() + thp.hints.free_in_reserve.get() == 0
             && small.hints.in_use() + len <= thp.context.granule / 2
     }
@@ -149,8 +151,11 @@ impl Node {
         if order.backing == Backing::Thp && self.is_too_small_for_thp(len) {
             order.backing = Backing::Small;
         }
-        let listed =
-            order.backing.and_below().find_map(|backing| self.take_listed(Order { backing, ..order }));
+        let listed = self
+            .shared
+            .terms
+            .backings(order.backing)
+            .find_map(|backing| self.take_listed(Order { backing, ..order }));
         if listed.is_some() || reach == Reach::Lists { listed } else { self.grow(order) }
     }
 
@@ -187,7 +192,8 @@ impl Node {
     fn grow(&self, order: Order<'_>) -> Option<Run> {
         let mut refusals = [None; Backing::COUNT];
         order.home.borrowed.set_if_changed(0);
-        for backing in order.backing.and_below() {
+        let backings = || self.shared.terms.backings(order.backing);
+        for backing in backings() {
             match self.grow_on(Order { backing, ..order }) {
                 Ok(run) => {
                     let granule = self.page_heap(backing).context.granule;
@@ -197,8 +203,9 @@ impl Node {
                 Err(cause) => refusals[backing as usize] = Some(cause),
             }
         }
+        self.fallbacks.record_failure(&refusals);
         // The kernel has nothing, so the shards that were passed over are worth waiting for.
-        let mut all = order.backing.and_below().flat_map(|backing| self.page_heaps(backing));
+        let mut all = backings().flat_map(|backing| self.page_heaps(backing));
         all.find_map(|page_heap| page_heap.take_listed(order.placement, order.shape, Wait::Forever))
     }
 
@@ -224,7 +231,7 @@ impl Node {
     /// Faults in and keeps about `wanted` MBlocks, and returns how many it got.
     pub(super) fn reserve(&self, wanted: usize, backing: Backing) -> usize {
         let (mut got, mut refusals) = (0, [None; Backing::COUNT]);
-        for heap in backing.and_below().map(|backing| self.page_heap(backing)) {
+        for heap in self.shared.terms.backings(backing).map(|backing| self.page_heap(backing)) {
             // Take what a short pool has before stepping down.
             let (mut piece, granule) = (wanted, heap.context.granule);
             while got < wanted {
@@ -241,6 +248,9 @@ impl Node {
                     }
                 }
             }
+        }
+        if got < wanted {
+            self.fallbacks.record_failure(&refusals);
         }
         got
     }

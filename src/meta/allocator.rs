@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::{Gauge, Link, Zeroable, written};
-use crate::sys::Kernel;
+use crate::sys::{Extent, Kernel};
 use crate::tuning::{FIRST_METADATA_STEP, METADATA_STEP};
 
 /// How far a request may go for memory.
@@ -148,15 +148,14 @@ impl MetadataAllocator {
     /// # Safety
     ///
     /// Nothing uses the allocator or any of its records again.
-    #[cfg(any(test, fuzzing))]
     pub unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise. Each header is read before its mapping goes.
         unsafe {
             let (kernel, mut next) = ((*this).kernel, (*this).newest.load(Relaxed));
             while !next.is_null() {
-                let extent = crate::sys::Extent::new(next.addr(), (*next).end - next.addr());
+                let extent = Extent::new(next.addr(), (*next).end - next.addr());
                 next = (*next).older.load(Relaxed);
-                let _ = kernel.unmap(extent);
+                kernel.get_rid_of(extent);
             }
         }
     }

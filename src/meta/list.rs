@@ -16,9 +16,20 @@ pub(crate) struct Links<T> {
 unsafe impl<T: 'static> Zeroable for Links<T> {}
 
 impl<T> Links<T> {
+    pub const fn new() -> Self {
+        Self { previous: Link::new(), next: Link::new() }
+    }
+
     /// A link that is free for other uses while the member is on no list.
     pub fn spare(&self) -> &Link<T> {
         &self.next
+    }
+}
+
+impl<T: Sync> Links<T> {
+    /// The member after this one. After the last comes the first.
+    pub fn next(&self) -> Option<&'static T> {
+        self.next.get()
     }
 }
 

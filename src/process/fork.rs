@@ -1,10 +1,11 @@
-//! Holds every lock across `fork`, so that the child finds the heap whole.
+//! Holds every lock across `fork`, so that the child finds every heap whole.
 //!
 //! The caches of the threads that the child lacks stay registered. To a sweep they are threads
 //! that never run again, so their objects come back like those of any quiet thread.
 #![allow(unsafe_code, reason = "registers hooks")]
 
-use crate::sync::{HeldLocks, SlowMutex};
+use super::explicit;
+use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::process::at_fork;
 
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
@@ -22,6 +23,7 @@ extern "C" fn before() {
         heap.scavenger.before_fork();
         heap.hold_locks(&mut held);
     }
+    explicit::registry::hold_locks(&mut held);
     *HELD.lock() = held;
 }
 
@@ -33,9 +35,11 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     in_parent();
     super::helper::forget();
+    explicit::helper::forget();
     if let Some(heap) = super::heap() {
         let owners = &heap.caches.owners;
         owners.add(isize::from(super::own_cache().is_some()) - owners.get() as isize);
         heap.scavenger.after_fork();
     }
+    explicit::registry::for_each(Wait::Forever, |heap| heap.scavenger.after_fork());
 }

@@ -55,7 +55,7 @@ pub(super) fn stats(heap: &Heap) -> Stats {
         limit: heap.scavenger.limit(),
         size_classes: size_classes(&occupancy),
         hugepages: hugepages(&occupancy, heap),
-        uses_system: false,
+        ..Stats::default()
     };
     Stats { total: stats.sum(|_| true), ..stats }
 }

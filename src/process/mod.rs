@@ -1,6 +1,7 @@
-//! The process's one heap, and its ties to threads, `fork` and exit.
+//! The global heap, and its ties to threads, `fork` and exit. `explicit` has the same for other heaps.
 
 pub(crate) mod controls;
+pub(crate) mod explicit;
 mod fork;
 mod gather;
 mod helper;
@@ -57,19 +58,10 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
         settings.print_stats.then(|| process::at_exit(print_stats));
         return None;
     }
-    let kernel = || {
-        let kernel =
-            if settings.background { Linux::detect() } else { Linux::detect().with_memory_calls_only() };
-        if settings.split { kernel } else { kernel.without_mincore() }
-    };
-    let mblocks = MBlocks::for_heap(KERNEL.get_or_init(kernel))?;
+    let mblocks = MBlocks::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)))?;
     let start_helper = if settings.background { helper::start } else { || false };
-    let policy = Policy {
-        may_split: settings.split,
-        is_confined: !settings.background,
-        limit: settings.limit,
-        start_helper,
-    };
+    let policy =
+        Policy { may_split: settings.split, is_confined: !settings.background, limit: None, start_helper };
     let heap = Heap::new(mblocks, settings.pages, policy)?;
     changes.apply(heap, settings);
     reserve(mblocks, settings);
@@ -79,6 +71,11 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
     thread::create_exit_hook();
     HEAP.set(Some(heap));
     Some(heap)
+}
+
+fn detect_kernel(settings: &Settings) -> Linux {
+    let kernel = if settings.background { Linux::detect() } else { Linux::detect().with_memory_calls_only() };
+    if settings.split { kernel } else { kernel.without_mincore() }
 }
 
 fn reserve(mblocks: &MBlocks, settings: &Settings) {

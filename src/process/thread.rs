@@ -10,7 +10,7 @@ use crate::settings::Settings;
 use crate::sys::thread::ExitHook;
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
-static CLOSED: Bins = Bins::closed();
+pub(super) static CLOSED: Bins = Bins::closed();
 static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
 
 #[derive(Clone, Copy)]

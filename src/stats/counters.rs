@@ -39,7 +39,7 @@ pub struct Counters {
     pub collapses: usize,
     /// How often it has passed over a backing that could not be had. [`stats`](crate::stats()) says why.
     pub fallbacks: usize,
-    /// The soft limit that is in force.
+    /// An explicit heap's hard limit, or else the soft limit that is in force.
     pub limit: Option<usize>,
 }
 

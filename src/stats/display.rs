@@ -73,7 +73,11 @@ impl Display for Stats {
             return f
                 .write_str("megablock: the heap is unused; install `Megablock` with #[global_allocator]");
         };
-        writeln!(f, "megablock: the heap prefers {preferred}")?;
+        writeln!(
+            f,
+            "megablock: the heap {} {preferred}",
+            if self.is_required { "requires" } else { "prefers" }
+        )?;
         writeln!(f, "  node  asked for          in use      cached    returned")?;
         self.parts.iter().try_for_each(|part| row(f, part.node, part.backing, part.usage))?;
         if self.parts.len() != 1 {
@@ -90,7 +94,8 @@ impl Display for Stats {
             let times = if count == 1 { "time" } else { "times" };
             writeln!(f, "  fell back from {from} to {to} {count} {times}, for {}: {cause}", Size(bytes))?;
         }
-        self.limit.map_or(Ok(()), |limit| writeln!(f, "  the soft limit is {}", Size(limit)))?;
+        let kind = if self.is_limit_hard { "hard" } else { "soft" };
+        self.limit.map_or(Ok(()), |limit| writeln!(f, "  the {kind} limit is {}", Size(limit)))?;
         let Some(kernel) = self.kernel else {
             return f.write_str("  the kernel's figures are unknown: /proc/self/smaps cannot be read");
         };

@@ -26,8 +26,14 @@ pub struct Stats {
     pub fallbacks: Vec<Fallback>,
     /// What the kernel says of the heap's memory, or `None` if `/proc` cannot be read.
     pub kernel: Option<Resident>,
-    /// The soft limit that is in force, in bytes, whether it was set or comes from a cgroup.
+    /// The limit that is in force, in bytes, whether it was set or comes from a cgroup.
     pub limit: Option<usize>,
+    /// Whether that is an explicit heap's hard limit. Otherwise it is soft.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub is_limit_hard: bool,
+    /// Whether an explicit heap uses no other backing than `preferred`.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub is_required: bool,
     /// One entry for each size class that has memory, smallest first.
     pub size_classes: Vec<SizeClass>,
     /// One entry for each kind of hugepage that the heap has now.

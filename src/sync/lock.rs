@@ -203,8 +203,18 @@ impl HeldLocks {
 
     pub fn hold<T, const IS_BRIEF: bool>(&mut self, mutex: &'static Lock<T, IS_BRIEF>) {
         mutex.raw.lock(Wait::Forever);
-        let before = self.0.replace(&mutex.raw).map_or(ptr::null(), ptr::from_ref);
-        mutex.raw.held_before.store(before.cast_mut(), Relaxed);
+        self.chain(&mutex.raw);
+    }
+
+    /// Takes over a lock that the caller has.
+    pub fn keep<T>(&mut self, guard: SlowGuard<'static, T>) {
+        observe(Event::Unlocks { is_brief: false });
+        self.chain(&core::mem::ManuallyDrop::new(guard).0.raw);
+    }
+
+    fn chain(&mut self, lock: &'static RawLock) {
+        let before = self.0.replace(lock).map_or(ptr::null(), ptr::from_ref);
+        lock.held_before.store(before.cast_mut(), Relaxed);
     }
 }
 

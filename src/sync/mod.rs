@@ -1,14 +1,18 @@
-//! The one switch between real and loom primitives, and the futex locks built on it.
+//! The one switch between real and loom primitives, and the locks and counts built on it.
 //!
 //! Whatever orders memory between threads comes from here. Counters, hints and fields that a lock
 //! guards use `core`'s atomics directly.
 
 #[cfg(feature = "dma")]
 pub(crate) mod blocking;
+mod count;
+mod duty;
 mod lock;
 pub(crate) mod observer;
 mod switch;
 
+pub(crate) use count::ShardedCount;
+pub(crate) use duty::Duty;
 pub(crate) use lock::{Guard, HeldLocks, Mutex, SlowGuard, SlowMutex, Wait};
 #[cfg(feature = "dma")]
 pub(crate) use switch::UnsafeCell;

@@ -80,6 +80,16 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The caller owns the range and has no use for its contents.
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno>;
 
+    /// Unmaps a range. At `vm.max_map_count` that may fail, and then at least its pages go.
+    ///
+    /// # Safety
+    ///
+    /// As for `unmap`.
+    unsafe fn get_rid_of(&self, extent: Extent) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { self.unmap(extent).or_else(|_| self.discard(extent)) };
+    }
+
     /// Grows a range by moving its pages, and returns its new address. On failure it is unchanged.
     ///
     /// # Safety

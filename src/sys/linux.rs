@@ -3,27 +3,23 @@
 
 use core::cell::Cell;
 use core::ffi::CStr;
-use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::numa::{self, Topology};
+use super::numa::{NodePolicy, PolicyError, Topology};
 use super::scheduling::Rank;
+use super::windows::Windows;
 use super::{
     Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, names, process, residency,
     thp, thread,
 };
 
-const WINDOW_LEN: usize = 256 << 30;
-/// How far below the libraries the windows lie. All are above a position-independent program.
-const HEAP_WINDOWS: Range<usize> = 1 << 40..37 << 40;
-#[cfg(feature = "dma")]
-const POOL_WINDOWS: Range<usize> = 37 << 40..39 << 40;
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
 /// How long the kernel's word on THP, and on a thread's priority, is trusted.
 const ANSWER_LIFE_MS: u64 = 20;
 const STRICT_OVERCOMMIT: usize = 2;
 
 /// What a sandbox would not let the heap ask again after its start.
+#[derive(Clone, Copy)]
 struct Fixed {
     memory_limit: usize,
     thp: Result<(), FallbackCause>,
@@ -36,7 +32,7 @@ pub(crate) struct Linux {
     swap: usize,
     topology: Topology,
     main_rank: Rank,
-    windows: Range<usize>,
+    windows: Windows,
     mapping_name: &'static CStr,
     max_mappings: usize,
     is_overcommit_strict: bool,
@@ -60,7 +56,7 @@ impl Linux {
             swap,
             topology: Topology::detect(),
             main_rank: Rank::of_thread(process::id()),
-            windows: HEAP_WINDOWS,
+            windows: Windows::Heap,
             mapping_name: names::HEAP,
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
@@ -101,11 +97,26 @@ impl Linux {
         Ok(())
     }
 
+    /// For an explicit heap, which keeps what the process has found out, and has nodes and addresses of its own.
+    pub fn for_explicit_heap(&self, policy: NodePolicy) -> Result<Self, PolicyError> {
+        Ok(Self {
+            topology: self.topology.with_policy(policy)?,
+            windows: Windows::Scattered,
+            discard_worked_ms: AtomicU64::new(u64::MAX),
+            has_thp_until_ms: AtomicU64::new(0),
+            ..*self
+        })
+    }
+
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
     /// For the pools' MBlock layer, which must leave the heap's addresses to the heap. In a window the
     /// kernel places nothing of its own accord, not even in the gap that a pool leaves in a forked child.
     #[cfg(feature = "dma")]
     pub fn for_pools(self) -> Self {
-        Self { windows: POOL_WINDOWS, mapping_name: names::POOL, ..self }
+        Self { windows: Windows::Pools, mapping_name: names::POOL, ..self }
     }
 }
 
@@ -141,12 +152,7 @@ unsafe impl Kernel for Linux {
     }
 
     fn window(&self, index: usize, count: usize) -> usize {
-        // The kernel places mappings downwards from near the libraries, so far below them there is
-        // room to grow upwards, and the distance keeps their randomisation. A window starts on a
-        // multiple of 4 GiB, so that a small heap needs one leaf in each address map.
-        let libraries = (libc::mmap as *const ()).addr();
-        let len = WINDOW_LEN.min(self.windows.len() / count);
-        libraries.saturating_sub(self.windows.start + index * len) & !((4 << 30) - 1)
+        self.windows.start(index, count)
     }
 
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
@@ -221,9 +227,7 @@ unsafe impl Kernel for Linux {
     }
 
     fn prefer_node(&self, extent: Extent, node: u32) {
-        if self.topology.is_numa() {
-            let _ = numa::prefer(extent, node);
-        }
+        self.topology.place(extent, node);
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {

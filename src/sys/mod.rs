@@ -19,6 +19,7 @@ pub(crate) mod scheduling;
 pub(crate) mod smaps;
 pub(crate) mod thp;
 pub(crate) mod thread;
+mod windows;
 
 pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};

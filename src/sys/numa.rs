@@ -1,11 +1,11 @@
-//! Which node a thread should take memory from. It asks system calls only, so `/sys` may be absent.
+//! Which node a thread should take memory from, and the policy of a mapping. `/sys` may be absent.
 #![allow(unsafe_code, reason = "system calls")]
 
 use core::ffi::{c_int, c_uint};
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use super::errno::checked;
-use super::{Access, Backing, Errno, Extent, memory, thread};
+use super::{Access, Backing, Errno, Extent, file, memory, thread};
 
 /// The most nodes that Linux can be built for.
 const MAX_NODES: usize = 1024;
@@ -14,6 +14,8 @@ const REMEMBERED_CPUS: usize = 1024;
 
 const MPOL_DEFAULT: c_int = 0;
 const MPOL_PREFERRED: usize = 1;
+const MPOL_BIND: usize = 2;
+const MPOL_INTERLEAVE: usize = 3;
 const MPOL_LOCAL: c_int = 4;
 const MPOL_F_NODE: usize = 1;
 const MPOL_F_ADDR: usize = 2;
@@ -35,8 +37,12 @@ impl NodeSet {
         self.0.get(node as usize / 64).is_some_and(|word| word >> (node % 64) & 1 == 1)
     }
 
-    fn iter(&self) -> impl Iterator<Item = u32> {
-        (0..MAX_NODES as u32).filter(|&node| self.contains(node))
+    fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    fn iter(self) -> impl Iterator<Item = u32> {
+        (0..MAX_NODES as u32).filter(move |&node| self.contains(node)).take(self.len())
     }
 }
 
@@ -50,14 +56,39 @@ fn get_mempolicy(addr: usize, flags: usize) -> Result<(c_int, NodeSet), Errno> {
     Ok((mode, nodes))
 }
 
-pub(super) fn prefer(extent: Extent, node: u32) -> Result<(), Errno> {
-    let nodes = NodeSet::only(node);
+fn mbind(extent: Extent, mode: usize, nodes: &NodeSet) -> Result<(), Errno> {
     let set = nodes.0.as_ptr();
     // SAFETY: the set is live and has the stated size; a policy does not change contents.
     checked(|| unsafe {
-        libc::syscall(libc::SYS_mbind, extent.addr, extent.len, MPOL_PREFERRED, set, NodeSet::BITS, 0usize)
+        libc::syscall(libc::SYS_mbind, extent.addr, extent.len, mode, set, NodeSet::BITS, 0usize)
     } as isize)
     .map(drop)
+}
+
+fn may_set_policy(allowed: &NodeSet) -> bool {
+    mbind(Extent::new(0, 0), MPOL_PREFERRED, allowed).is_ok()
+}
+
+/// The nodes of the process's cpuset. Without the call, only a machine of one node is known.
+fn allowed_now() -> Option<NodeSet> {
+    let has_one_node = || {
+        let path = format_args!("/sys/devices/system/node/has_memory");
+        file::read_line(path, &mut [0; 32]).is_none_or(|nodes| nodes == "0")
+    };
+    let asked = get_mempolicy(0, MPOL_F_MEMS_ALLOWED).ok().map(|(_, nodes)| nodes);
+    asked.or_else(|| has_one_node().then(|| NodeSet::only(0)))
+}
+
+/// The size of a node's memory, if it is known.
+pub(crate) fn memory_of(node: u32) -> Option<usize> {
+    // The first line is "Node 0 MemTotal: 4096 kB".
+    let (path, buffer) = (format_args!("/sys/devices/system/node/node{node}/meminfo"), &mut [0; 64]);
+    file::read_line(path, buffer)?.split_ascii_whitespace().nth(3)?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// The nodes that memory may come from now, if the kernel will say.
+pub(crate) fn usable_nodes() -> impl Iterator<Item = u32> {
+    allowed_now().unwrap_or(NodeSet::EMPTY).iter()
 }
 
 fn cpu_and_node() -> Option<(usize, u32)> {
@@ -85,30 +116,89 @@ fn node_of_a_fresh_page() -> Option<u32> {
     node
 }
 
+/// Which nodes a heap takes its memory from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NodePolicy {
+    /// The calling thread's, or any other when that is full.
+    Local,
+    /// This one, or any other when it is full.
+    Preferred(u32),
+    Bound(u32),
+    /// Every usable one, a page at a time.
+    Interleaved,
+}
+
+pub(crate) enum PolicyError {
+    NoSuchNode(u32),
+    /// The process may not set memory policies, as in a container with the default seccomp filter.
+    Refused,
+}
+
 /// The nodes that the process may use, as they were at start.
-pub(super) struct Topology {
+pub(crate) struct Topology {
     allowed: NodeSet,
     /// Set when there is nothing to choose: the node that all memory is counted on.
     only_node: Option<u32>,
+    /// `None` leaves placement to the kernel.
+    policy: Option<NodePolicy>,
     /// Each CPU's node plus one, or zero until it is known.
     node_of_cpu: [AtomicU16; REMEMBERED_CPUS],
 }
 
 impl Topology {
+    fn new(allowed: NodeSet, only_node: Option<u32>, policy: Option<NodePolicy>) -> Self {
+        Self { allowed, only_node, policy, node_of_cpu: [const { AtomicU16::new(0) }; REMEMBERED_CPUS] }
+    }
+
     pub fn detect() -> Self {
         let allowed = get_mempolicy(0, MPOL_F_MEMS_ALLOWED).map_or(NodeSet::EMPTY, |(_, nodes)| nodes);
         // A policy from `numactl` is the user's choice, and `mbind` would override it.
         let (mode, chosen) = get_mempolicy(0, 0).unwrap_or((MPOL_DEFAULT, NodeSet::EMPTY));
-        let choice = allowed.0.iter().map(|word| word.count_ones()).sum::<u32>() > 1
-            && matches!(mode, MPOL_DEFAULT | MPOL_LOCAL)
-            && prefer(Extent::new(0, 0), allowed.iter().next().unwrap_or(0)).is_ok();
-        let named = if matches!(mode, MPOL_DEFAULT | MPOL_LOCAL) { &allowed } else { &chosen };
-        let only_node = (!choice).then(|| named.iter().next().unwrap_or(0));
-        Self { allowed, only_node, node_of_cpu: [const { AtomicU16::new(0) }; REMEMBERED_CPUS] }
+        let is_default = matches!(mode, MPOL_DEFAULT | MPOL_LOCAL);
+        let choice = allowed.len() > 1 && is_default && may_set_policy(&allowed);
+        let only_node =
+            (!choice).then(|| if is_default { allowed } else { chosen }.iter().next().unwrap_or(0));
+        Self::new(allowed, only_node, choice.then_some(NodePolicy::Local))
     }
 
-    pub fn is_numa(&self) -> bool {
-        self.only_node.is_none()
+    /// The topology of a heap that the program places itself. That wins over `numactl`, but not over a cpuset.
+    pub fn with_policy(&self, policy: NodePolicy) -> Result<Self, PolicyError> {
+        let node = match policy {
+            NodePolicy::Local => return Ok(Self::new(self.allowed, self.only_node, self.policy)),
+            NodePolicy::Preferred(node) | NodePolicy::Bound(node) => Some(node),
+            NodePolicy::Interleaved => None,
+        };
+        let allowed = allowed_now().ok_or(PolicyError::Refused)?;
+        if let Some(node) = node.filter(|&node| !allowed.contains(node)) {
+            return Err(PolicyError::NoSuchNode(node));
+        }
+        let choice = allowed.len() > 1;
+        if choice && !may_set_policy(&allowed) {
+            return Err(PolicyError::Refused);
+        }
+        Ok(Self::new(allowed, node.or(allowed.iter().next()), choice.then_some(policy)))
+    }
+
+    /// Gives a new mapping its policy. `node` is the one that it is counted on.
+    pub fn place(&self, extent: Extent, node: u32) {
+        let _ = match self.policy {
+            None => Ok(()),
+            Some(NodePolicy::Local | NodePolicy::Preferred(_)) => {
+                mbind(extent, MPOL_PREFERRED, &NodeSet::only(node))
+            }
+            Some(NodePolicy::Bound(_)) => mbind(extent, MPOL_BIND, &NodeSet::only(node)),
+            Some(NodePolicy::Interleaved) => mbind(extent, MPOL_INTERLEAVE, &self.allowed),
+        };
+    }
+
+    /// The nodes that memory is spread over, if it is interleaved over more than one.
+    pub fn interleaved(&self) -> impl Iterator<Item = u32> {
+        if self.policy == Some(NodePolicy::Interleaved) { self.allowed } else { NodeSet::EMPTY }.iter()
+    }
+
+    /// Whether pages that other nodes have free are out of reach.
+    pub fn is_bound(&self) -> bool {
+        matches!(self.policy, Some(NodePolicy::Bound(_)))
     }
 
     pub fn node(&self, position: usize) -> Option<u32> {

@@ -66,7 +66,7 @@ pub(super) struct LargeObjects {
 impl LargeObjects {
     pub fn new(arenas: &'static Arenas, may_predict: bool) -> Option<&'static Self> {
         let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
-        let predicts = may_predict && shared.backing == Backing::Thp;
+        let predicts = may_predict && shared.backing == Backing::Thp && !shared.mblocks.terms().is_tight();
         shared.mblocks.metadata().place(|| Self { shared, arenas, sampler, predicts })
     }
 

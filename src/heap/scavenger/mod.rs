@@ -198,6 +198,15 @@ impl Scavenger {
         has_work || !self.shared.pacer.try_stop(Ticker::Helper)
     }
 
+    pub fn has_work(&self) -> bool {
+        self.shared.pacer.has_work()
+    }
+
+    /// For a helper that serves many heaps: whether it must tick this one. It takes over from the callers.
+    pub fn wants_helper(&self) -> bool {
+        self.shared.pacer.is_left_to_helper() || self.shared.pacer.try_relieve_callers()
+    }
+
     /// For a helper thread that ends before its work does.
     pub fn helper_quits(&self) {
         self.shared.pacer.stop(Ticker::Helper);

@@ -75,7 +75,9 @@ impl Scavenger {
     #[cold]
     pub fn make_room_for(&self, bytes: usize) -> bool {
         let missing = bytes.saturating_sub(self.shared.unused_address_space() + WORTH_FINISHING);
-        (missing == 0 || self.shared.kernel.could_map(missing)).then(|| self.make_room()).is_some()
+        let may_fit = self.shared.mblocks.terms().limit.is_none_or(|limit| bytes <= limit)
+            && (missing == 0 || self.shared.kernel.could_map(missing));
+        may_fit.then(|| self.make_room()).is_some()
     }
 
     /// Under strict overcommit, a child is charged again for every address that is mapped.

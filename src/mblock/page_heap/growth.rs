@@ -85,8 +85,11 @@ impl PageHeap {
         // Sparse memory comes in whole strides, so that its advice does not spill onto dense memory.
         let granule = self.context.granule;
         let units = [if placement == Placement::Sparse { space.advice.stride } else { granule }, granule];
-        let whole =
-            units.into_iter().find_map(|unit| space.retained.take(round_up(len, unit), align.max(unit)));
+        space.make_sure_of(round_up(len, granule)).map_err(Failure::Refused)?;
+        let whole = units.into_iter().find_map(|unit| {
+            space.make_sure_of(round_up(len, unit)).ok()?;
+            space.retained.take(round_up(len, unit), align.max(unit))
+        });
         Ok(whole.map(|whole| self.open(space, whole, placement, len)))
     }
 
@@ -130,6 +133,13 @@ impl PageHeap {
             return None;
         }
         let end = self.with_lists(Wait::Long, |lists| free_until(lists, space, like, from, part.end()))?;
+        if context.shared.budget.is_some() {
+            let closed = part.widened(context.granule).indices().take_while(|&mblock| mblock < end);
+            let retained = closed.filter(|&mblock| context.state(mblock) == State::Retained).count();
+            let unmapped =
+                round_up(part.end(), context.granule).saturating_sub(round_up(end, context.granule));
+            space.make_sure_of(retained + unmapped).ok()?;
+        }
         if end < part.end() {
             self.map_step(space, part.end() - end, Place::At(end), placement).ok()?;
         }

@@ -123,12 +123,13 @@ impl PageHeap {
         let space = &mut *self.space.try_lock(wait)?;
         space.advice.follow_size();
         let result = change(space);
+        space.settle();
         self.update_hints(space);
         Some(result)
     }
 
     fn update_hints(&self, space: &AddressSpace) {
-        self.hints.open.set(space.mapped - space.retained.len());
+        self.hints.open.set(space.open_len());
         self.hints.split.set(space.advice.split * self.context.granule);
         self.hints.is_starting.set(space.is_starting());
     }
@@ -184,6 +185,7 @@ impl PageHeap {
             Placement::Spans => {
                 (2..=MAX_GRANULE_APART / MBLOCK).contains(&self.context.granule)
                     && !self.hints.is_starting.get()
+                    && !self.context.shared.terms.is_tight()
             }
             Placement::Sparse => self.context.backing == Backing::Thp,
         };
@@ -240,6 +242,7 @@ impl PageHeap {
     /// Faults in `len` MBlocks, a whole number of granules. They are never released or split.
     pub(super) fn reserve(&self, len: usize) -> Result<(), FallbackCause> {
         self.in_space(|space| {
+            space.make_sure_of(len)?;
             let run = space.map(len, Place::Aligned(1), false)?;
             // SAFETY: the run was just mapped, and is on no list.
             let is_resident = unsafe { self.fault_in(run) }.is_ok();

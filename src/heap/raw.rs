@@ -1,0 +1,38 @@
+//! Whole MBlocks for a program that shares them out itself. The scavenger and the limit work as for objects.
+#![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
+
+use super::Heap;
+use super::pacer::Check;
+use crate::mblock::{Home, Node, Order, Placement, Reach, Run};
+use crate::meta::MBLOCK;
+
+impl Heap {
+    /// Takes a run of this length and alignment. With no `node` it is the calling thread's, or as a last resort
+    /// any other.
+    pub fn take_mblocks(&self, node: Option<&Node>, shape: (usize, usize)) -> Option<Run> {
+        let (home, bytes) = (&Home::default(), shape.0 * MBLOCK);
+        let order = Order { backing: self.shared.backing, placement: Placement::Dense, shape, home };
+        let first = node.unwrap_or_else(|| self.arenas.current_node().node);
+        let grow = |node: &Node| {
+            node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth(Check::Grew))
+        };
+        let last_resort = || {
+            let others = self.mblocks.nodes().iter().filter(|other| node.is_none() && other.id != first.id);
+            self.scavenger.make_room_for(bytes).then(|| [first].into_iter().chain(others).find_map(grow))?
+        };
+        let run = first.allocate(order, Reach::Lists).or_else(|| {
+            (!self.shared.is_beyond_the_machine(bytes)).then(|| grow(first).or_else(last_resort))?
+        });
+        self.scavenger.poll();
+        run
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the run, which is all or part of one from `take_mblocks`. Nothing uses it again.
+    pub unsafe fn give_mblocks(&self, run: Run) {
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.free_mblocks(run) };
+        self.scavenger.poll();
+    }
+}

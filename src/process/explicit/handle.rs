@@ -1,0 +1,111 @@
+//! A counted reference to an explicit heap. The last one destroys it.
+#![allow(unsafe_code, reason = "owns the heap")]
+
+use core::ops::Deref;
+use core::ptr::NonNull;
+use std::sync::OnceLock;
+
+use super::instance::{Instance, Plan};
+use super::{helper, numbers, registry};
+use crate::heap::Policy;
+use crate::process::{self, KERNEL, SETTINGS, STARTING, load};
+use crate::settings::Settings;
+use crate::sync::ShardedCount;
+use crate::sys::Linux;
+use crate::sys::numa::{NodePolicy, PolicyError};
+use crate::tuning::COUNT_SHARDS;
+
+/// The instance's address, with the shard that this reference is counted on in its low bits.
+pub(crate) struct Handle(NonNull<Instance>);
+
+const _: () = assert!(COUNT_SHARDS.is_power_of_two() && COUNT_SHARDS <= align_of::<Instance>());
+
+// SAFETY: it is a shared reference to a value that is `Sync`, and any thread may destroy that.
+unsafe impl Send for Handle where Instance: Sync {}
+// SAFETY: as above.
+unsafe impl Sync for Handle where Instance: Sync {}
+
+/// The process's settings, and what it has found out about the kernel. A sandbox concerns every heap, so
+/// these are the global heap's if that has started.
+fn host() -> (&'static Settings, &'static Linux) {
+    /// It is only set with `STARTING` held, so nothing waits on it in a forked child.
+    static WITHOUT_GLOBAL_HEAP: OnceLock<(Settings, Linux)> = OnceLock::new();
+    load::keep_linked();
+    let _starting = STARTING.lock();
+    numbers::create_exit_hook();
+    SETTINGS.get().zip(KERNEL.get()).unwrap_or_else(|| {
+        let (settings, kernel) = WITHOUT_GLOBAL_HEAP.get_or_init(|| {
+            let settings =
+                SETTINGS.get().copied().unwrap_or_else(|| Settings::DEFAULT.overridden_by_environment());
+            (settings, process::detect_kernel(&settings))
+        });
+        (settings, kernel)
+    })
+}
+
+impl Handle {
+    /// `Ok(None)` means that there is no memory for the heap's records.
+    pub fn new(nodes: NodePolicy, plan: Plan) -> Result<Option<Self>, PolicyError> {
+        // This comes first, since it starts the global heap if that is the program's allocator.
+        let room = core::hint::black_box(Box::new_uninit());
+        let (settings, kernel) = host();
+        let kernel = Box::write(room, kernel.for_explicit_heap(nodes)?);
+        let policy = Policy {
+            may_split: settings.split && plan.may_use_small_pages,
+            is_confined: !settings.background,
+            limit: None,
+            start_helper: if settings.background { helper::start } else { || false },
+        };
+        let instance = Instance::new(kernel, plan, policy).inspect(|instance| registry::add(instance));
+        Ok(instance.map(|instance| Self(instance.into())))
+    }
+
+    #[inline(always)]
+    fn instance(&self) -> *const Instance {
+        self.0.as_ptr().map_addr(|addr| addr & !(COUNT_SHARDS - 1))
+    }
+
+    /// # Safety
+    ///
+    /// The last reference has gone.
+    #[cold]
+    unsafe fn destroy(instance: *const Instance) {
+        // SAFETY: the caller's promise, and after the removal nothing else finds the heap.
+        unsafe {
+            registry::remove(&*instance);
+            Instance::destroy(instance);
+        }
+    }
+}
+
+impl Deref for Handle {
+    type Target = Instance;
+
+    #[inline(always)]
+    fn deref(&self) -> &Instance {
+        // SAFETY: this reference keeps the instance alive.
+        unsafe { &*self.instance() }
+    }
+}
+
+impl Clone for Handle {
+    #[inline]
+    fn clone(&self) -> Self {
+        let shard = numbers::current_or_new() % COUNT_SHARDS;
+        self.handles.add(shard);
+        Self(NonNull::from(&**self).map_addr(|addr| addr | shard))
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        let (instance, shard) = (self.instance(), self.0.addr().get() % COUNT_SHARDS);
+        // SAFETY: this reference is counted on that shard, and is not used again.
+        unsafe {
+            if ShardedCount::remove(&raw const (*instance).handles, shard) {
+                Self::destroy(instance);
+            }
+        }
+    }
+}

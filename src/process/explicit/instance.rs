@@ -1,0 +1,205 @@
+//! One explicit heap: the same parts as the global heap, with a kernel and a table of caches of its own.
+#![allow(unsafe_code, reason = "vouches that a thread's cache is its own, and unmaps the heap")]
+
+use core::ptr;
+use core::time::Duration;
+
+use super::numbers;
+use crate::heap::{Bins, Caller, Context, Heap, Meter, Policy, ThreadCache};
+use crate::mblock::{MBlocks, Terms};
+use crate::meta::{Link, Linked, Links, U8, Word};
+use crate::process::gather;
+use crate::process::thread::CLOSED;
+use crate::stats::{Counters, Part, Stats, Usage};
+use crate::sync::{ShardedCount, Wait};
+use crate::sys::{Backing, FallbackCause, Linux};
+use crate::tuning::{MAX_NUMBERED_THREADS, METERED_ADDRESSES};
+
+/// What a builder has chosen.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub backing: Backing,
+    /// Whether no other backing will do.
+    pub is_required: bool,
+    /// Whether the heap may put memory on small pages where that saves some.
+    pub may_use_small_pages: bool,
+    pub limit: Option<usize>,
+    /// Whether the limit counts objects rather than pages.
+    pub is_metered: bool,
+    pub release_delay: Option<Duration>,
+}
+
+/// It is one of its heap's own records.
+#[repr(C)]
+pub(crate) struct Instance {
+    /// The cache of each thread number. Only the number's holder sets its entry.
+    caches: &'static [Link<ThreadCache>; MAX_NUMBERED_THREADS],
+    pub meter: Option<&'static Meter>,
+    pub heap: &'static Heap,
+    pub plan: Plan,
+    /// It comes from a `Box`.
+    pub kernel: &'static Linux,
+    pub(super) handles: ShardedCount,
+    links: Links<Self>,
+    /// The size of the last request that failed, or zero, and its cause. Failures at once may mix these.
+    failed_bytes: Word,
+    failure_cause: U8,
+}
+
+impl Linked for Instance {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
+impl Instance {
+    /// Gives `None`, and leaves nothing behind, if there is no memory for the records.
+    pub(super) fn new(kernel: Box<Linux>, plan: Plan, policy: Policy) -> Option<&'static Self> {
+        let terms = Terms {
+            lowest: if plan.is_required { plan.backing } else { Backing::Small },
+            limit: if plan.is_metered { Some(METERED_ADDRESSES) } else { plan.limit },
+            allows_hugepages: !plan.is_metered,
+            has_starter: plan.may_use_small_pages,
+            is_bound: kernel.topology().is_bound(),
+        };
+        let owned = Box::into_raw(kernel);
+        // SAFETY: the box is freed only after all records that refer to it.
+        let kernel = unsafe { &*owned };
+        let mblocks = MBlocks::with_terms(kernel, terms);
+        let placed = mblocks.and_then(|mblocks| Self::place(mblocks, kernel, plan, policy));
+        if placed.is_none() {
+            // SAFETY: nothing knows of either.
+            unsafe {
+                mblocks.map(ptr::from_ref).into_iter().for_each(|mblocks| MBlocks::destroy(mblocks));
+                drop(Box::from_raw(owned));
+            }
+        }
+        placed
+    }
+
+    fn place(
+        mblocks: &'static MBlocks,
+        kernel: &'static Linux,
+        plan: Plan,
+        policy: Policy,
+    ) -> Option<&'static Self> {
+        let (metadata, heap) = (mblocks.metadata(), Heap::new(mblocks, plan.backing, policy)?);
+        heap.scavenger.set_delay(plan.release_delay);
+        let meter = match plan.limit.filter(|_| plan.is_metered) {
+            Some(limit) => Some(metadata.place(|| Meter::new(limit))?),
+            None => None,
+        };
+        let (caches, handles, links) = (metadata.sparse_table()?, ShardedCount::new(), Links::new());
+        let (failed_bytes, failure_cause) = Default::default();
+        metadata.place(|| Self {
+            caches,
+            meter,
+            heap,
+            plan,
+            kernel,
+            handles,
+            links,
+            failed_bytes,
+            failure_cause,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// Nothing uses the heap or any of its memory again.
+    pub(super) unsafe fn destroy(this: *const Self) {
+        // SAFETY: the caller's promise. Both pointers are read before the records go.
+        unsafe {
+            let (mblocks, kernel) = (ptr::from_ref((*this).heap.mblocks), ptr::from_ref((*this).kernel));
+            MBlocks::destroy(mblocks);
+            drop(Box::from_raw(kernel.cast_mut()));
+        }
+    }
+
+    #[inline(always)]
+    fn own_cache(&self) -> Option<&'static ThreadCache> {
+        self.caches[numbers::current()].get()
+    }
+
+    #[cold]
+    fn start_caching(&self) -> Option<&'static ThreadCache> {
+        let number = Some(numbers::current_or_new()).filter(|&number| number != numbers::NONE)?;
+        let entry = self.caches.get(number)?;
+        entry.get().or_else(|| self.heap.caches.take().inspect(|&cache| entry.set(Some(cache))))
+    }
+
+    /// Notes a request that has failed, and returns why it did.
+    #[cold]
+    pub fn note_failure(&self, bytes: usize, is_by_meter: bool) -> FallbackCause {
+        let (mblocks, is_over) = (self.heap.mblocks, self.plan.limit.is_some_and(|limit| bytes > limit));
+        // The MBlock layer never hears of a request that is beyond the machine.
+        let of_pages = mblocks.fallbacks.last_failure().filter(|_| bytes <= mblocks.kernel().total_memory());
+        let cause = if is_by_meter || is_over {
+            FallbackCause::OverLimit
+        } else {
+            of_pages.unwrap_or(FallbackCause::Refused)
+        };
+        self.failure_cause.set(cause as u8);
+        self.failed_bytes.set(bytes);
+        cause
+    }
+
+    pub fn last_failure(&self) -> Option<(usize, FallbackCause)> {
+        let cause = *FallbackCause::ALL.get(usize::from(self.failure_cause.get()))?;
+        Some((self.failed_bytes.get(), cause)).filter(|&(bytes, _)| bytes > 0)
+    }
+
+    /// Empties the caches, releases free hugepages, and if `splits`, free pages too. Returns the bytes of the
+    /// hugepages.
+    pub fn trim(&self, splits: bool) -> usize {
+        // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
+        self.own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });
+        let released = self.heap.scavenger.trim();
+        if splits {
+            self.heap.scavenger.release_free_pages();
+        }
+        released
+    }
+
+    pub fn counters(&self) -> Counters {
+        let counters = gather::counters(self.heap, self.own_cache());
+        Counters { limit: self.plan.limit.or(counters.limit), ..counters }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (stats, nodes) =
+            (gather::stats(self.heap), self.kernel.topology().interleaved().collect::<Vec<_>>());
+        Stats {
+            parts: if nodes.is_empty() { stats.parts } else { interleave(&stats.parts, &nodes) },
+            limit: self.plan.limit.or(stats.limit),
+            is_limit_hard: self.plan.limit.is_some(),
+            is_required: self.plan.is_required,
+            ..stats
+        }
+    }
+}
+
+/// An interleaved heap counts all of its memory on one node, and asks each for an even share.
+fn interleave(parts: &[Part], nodes: &[u32]) -> Vec<Part> {
+    let on_each = nodes.iter().enumerate().flat_map(|(index, &node)| {
+        let share = move |bytes: usize| bytes / nodes.len() + usize::from(index < bytes % nodes.len());
+        parts.iter().map(move |&Part { backing, usage, .. }| {
+            let [in_use, cached, returned] = [usage.in_use, usage.cached, usage.returned].map(share);
+            Part { node, backing, usage: Usage { in_use, cached, returned } }
+        })
+    });
+    on_each.collect()
+}
+
+// SAFETY: an instance has one heap, and a cache is in the entry of one number, which one thread holds at a time.
+unsafe impl Caller for &Instance {
+    #[inline(always)]
+    fn bins(self) -> &'static Bins {
+        self.own_cache().map_or(&CLOSED, |cache| &cache.bins)
+    }
+
+    #[inline]
+    fn context(self) -> Option<Context> {
+        Some((self.heap, self.own_cache().or_else(|| self.start_caching())))
+    }
+}

@@ -1,0 +1,68 @@
+//! Gives each thread that uses an explicit heap the lowest free number, and takes it back at its exit.
+//!
+//! A thread's caches belong to its number. So an exit visits no heap, and a heap that is dropped visits no
+//! thread. Until the number's next holder comes, a sweep treats its caches like those of any quiet thread.
+//! A forked child never reuses the numbers of the threads that it lacks, which may have been inside a cache.
+
+use core::cell::Cell;
+use core::ffi::c_void;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::OnceLock;
+
+use crate::sys::thread::ExitHook;
+use crate::tuning::MAX_NUMBERED_THREADS;
+
+/// The number of every thread that has none. No cache has it.
+pub(super) const NONE: usize = 0;
+
+/// A bit for each number from one up.
+static TAKEN: [AtomicU64; MAX_NUMBERED_THREADS / 64] = [const { AtomicU64::new(0) }; _];
+static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
+
+// Neither has a destructor, so both work while the thread's other locals are dropped, and after.
+thread_local! {
+    static NUMBER: Cell<u16> = const { Cell::new(NONE as u16) };
+    static HAS_ASKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The caller keeps `fork` out meanwhile.
+pub(super) fn create_exit_hook() {
+    EXIT_HOOK.get_or_init(|| ExitHook::new(give_back));
+}
+
+#[inline(always)]
+pub(super) fn current() -> usize {
+    usize::from(NUMBER.get()) % MAX_NUMBERED_THREADS
+}
+
+/// It is `NONE` for a thread that is exiting, and where all numbers were taken.
+#[inline]
+pub(super) fn current_or_new() -> usize {
+    match current() {
+        NONE => take(),
+        number => number,
+    }
+}
+
+#[cold]
+fn take() -> usize {
+    let will_hear_of_exit = || EXIT_HOOK.get().copied().flatten().is_some_and(ExitHook::arm);
+    if HAS_ASKED.replace(true) || !will_hear_of_exit() {
+        return NONE;
+    }
+    let found = TAKEN.iter().enumerate().find_map(|(index, word)| {
+        // Acquire: the caches are as the number's last holder left them.
+        let before = word.fetch_update(Acquire, Relaxed, |bits| Some(bits | bits.checked_add(1)?)).ok()?;
+        Some(index * 64 + before.trailing_ones() as usize + 1)
+    });
+    // The last bit's number is out of range, so that bit stays set for good.
+    NUMBER.set(found.filter(|&number| number < MAX_NUMBERED_THREADS).unwrap_or(NONE) as u16);
+    current()
+}
+
+extern "C" fn give_back(_: *mut c_void) {
+    if let Some(bit) = usize::from(NUMBER.replace(NONE as u16)).checked_sub(1) {
+        TAKEN[bit / 64].fetch_and(!(1 << (bit % 64)), Release);
+    }
+}

@@ -1,0 +1,75 @@
+//! The explicit heaps that exist. Allocations and frees never wait for its locks.
+
+use core::{iter, ptr};
+
+use super::instance::Instance;
+use crate::heap::Heap;
+use crate::meta::{Linked, List};
+use crate::sync::{HeldLocks, SlowMutex, Wait};
+
+struct Registry {
+    /// A round takes heaps from the front and puts them at the back, so it survives any change meanwhile.
+    heaps: List<Instance>,
+    len: usize,
+    /// The address of the heap that the helper has visited last, and may still be visiting.
+    visited: usize,
+}
+
+/// The helper holds this during a visit, so that the heap outlives that. It is taken before `REGISTRY`.
+static VISITING: SlowMutex<()> = SlowMutex::new(());
+static REGISTRY: SlowMutex<Registry> = SlowMutex::new(Registry { heaps: List::EMPTY, len: 0, visited: 0 });
+
+pub(super) fn add(instance: &'static Instance) {
+    let mut registry = REGISTRY.lock();
+    registry.heaps.push_back(instance);
+    registry.len += 1;
+}
+
+/// Afterwards neither the helper nor `fork` uses the heap.
+pub(super) fn remove(instance: &'static Instance) {
+    let mut registry = REGISTRY.lock();
+    registry.heaps.remove(instance);
+    registry.len -= 1;
+    let may_be_visited = registry.visited == ptr::from_ref(instance).addr();
+    drop(registry);
+    if may_be_visited {
+        drop(VISITING.lock());
+    }
+}
+
+/// Visits each heap that `is_wanted` accepts, while others can be made and dropped.
+pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMut(&Heap)) {
+    let mut left = REGISTRY.lock().len;
+    while left > 0 {
+        let (_visiting, mut registry) = (VISITING.lock(), REGISTRY.lock());
+        let Some(instance) = registry.heaps.front() else { return };
+        registry.heaps.remove(instance);
+        registry.heaps.push_back(instance);
+        left -= 1;
+        if is_wanted(instance.heap) {
+            registry.visited = ptr::from_ref(instance).addr();
+            drop(registry);
+            visit(instance.heap);
+        }
+    }
+}
+
+/// Does nothing if the registry stays taken.
+pub(in crate::process) fn for_each(wait: Wait, mut visit: impl FnMut(&Heap)) {
+    if let Some(registry) = REGISTRY.try_lock(wait) {
+        registry.heaps.iter().for_each(|instance| visit(instance.heap));
+    }
+}
+
+/// Takes every lock of every heap, for `fork`.
+pub(in crate::process) fn hold_locks(held: &mut HeldLocks) {
+    held.hold(&VISITING);
+    let registry = REGISTRY.lock();
+    let (first, len) = (registry.heaps.front(), registry.len);
+    // The registry's lock must be let go after the heaps' locks, or a heap could be dropped with its own held.
+    held.keep(registry);
+    for instance in iter::successors(first, |instance| instance.links().next()).take(len) {
+        instance.heap.scavenger.before_fork();
+        instance.heap.hold_locks(held);
+    }
+}
