@@ -265,6 +265,9 @@ pub(crate) const TIGHT_LIMIT: usize = 32 * MIB;
 /// small pages, in no more addresses than the second figure.
 pub(crate) const METERED_LIMIT: usize = 4 * MIB;
 pub(crate) const METERED_ADDRESSES: usize = 16 * MIB;
+/// A program may have a thousand explicit heaps, so each leaves less alone: the amounts that are worth releasing,
+/// finishing and sweeping, and the idle allowance, are shifted down by this.
+pub(crate) const EXPLICIT_SHIFT: u8 = 4;
 /// This many threads at a time may have caches in explicit heaps. Any more take a lock for each call.
 pub(crate) const MAX_NUMBERED_THREADS: usize = 1 << 15;
 /// Threads count their handles on this many cache lines.

@@ -128,8 +128,7 @@ impl<T> HeapBuilder<T> {
             cause: FallbackCause::Refused,
         })?;
         let mblocks = handle.heap.mblocks;
-        let page =
-            mblocks.nodes().first().map_or(1, |node| node.page_heap(self.pages).context.granule) * MBLOCK;
+        let page = mblocks.nodes().first().map_or(1, |node| node.granule(self.pages)) * MBLOCK;
         let least = if plan.is_metered {
             1
         } else if self.is_required {

@@ -177,7 +177,7 @@ impl Arenas {
     unsafe fn defer(&self, arena: &Arena, all: impl Iterator<Item = Freed>) {
         // SAFETY: the caller's promise.
         unsafe { arena.deferred.push(all) };
-        self.shared.pacer.notice_if(arena.deferred.bytes.get() >= WORTH_RELEASING);
+        self.shared.pacer.notice_if(arena.deferred.bytes.get() >= self.shared.scaled(WORTH_RELEASING));
     }
 
     /// Frees small objects of any classes and arenas. The array is left in disorder.

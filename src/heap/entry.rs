@@ -28,8 +28,8 @@ pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
 /// # Safety
 ///
 /// The heap is always the same. The cache is that heap's, and the calling thread alone uses it.
-/// `bins` gives that cache's bins, or bins that are never opened. After the first `context`, `uses_system`
-/// does not change.
+/// `bins` gives that cache's bins, or bins that are never opened. In that case, the next `context` gives no cache
+/// with an open bin. After the first `context`, `uses_system` does not change.
 pub(crate) unsafe trait Caller: Copy {
     fn bins(self) -> &'static Bins;
 

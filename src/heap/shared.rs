@@ -7,7 +7,7 @@ use super::page_map::PageMap;
 use crate::mblock::{MBlocks, PageHeap, Run};
 use crate::meta::{Flag, Gauge, MBLOCK, U64, Word};
 use crate::sys::{Backing, Kernel};
-use crate::tuning::{WORTH_RELEASING, WORTH_SWEEPING};
+use crate::tuning::{EXPLICIT_SHIFT, WORTH_RELEASING, WORTH_SWEEPING};
 
 /// Numbers of bytes. Threads change them in large steps, and not at all in a steady state.
 #[derive(Default)]
@@ -63,6 +63,8 @@ pub(super) struct Shared {
     pub backing: Backing,
     /// The machine's memory and swap.
     machine_bytes: usize,
+    /// What `scaled` shifts by.
+    shift: u8,
     pub page_map: PageMap,
     /// The mean bytes between a profile's samples, or zero while none are taken.
     pub profile_interval: Word,
@@ -81,12 +83,19 @@ impl Shared {
             mblocks,
             backing,
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
+            shift: if mblocks.terms().is_explicit { EXPLICIT_SHIFT } else { 0 },
             page_map,
             profile_interval: Word::default(),
             exclusion: Exclusion::new(),
             pacer: Pacer::default(),
             gauges,
         })
+    }
+
+    /// An amount that is too small for the global heap's scavenger, as it applies to this heap.
+    #[inline]
+    pub fn scaled(&self, bytes: usize) -> usize {
+        bytes >> self.shift
     }
 
     /// This takes no lock, and its time does not depend on the heap's size.
@@ -121,7 +130,7 @@ impl Shared {
     /// Whether so much is free in the arenas that a few more frees may empty pages.
     #[inline]
     pub fn has_slack(&self) -> bool {
-        self.gauges.dirty.get() >= self.gauges.settled.get() + WORTH_RELEASING
+        self.gauges.dirty.get() >= self.gauges.settled.get() + self.scaled(WORTH_RELEASING)
     }
 
     /// Tells the scavenger that the footprint has changed, if there is a limit to check it against.
@@ -155,7 +164,7 @@ impl Shared {
 
     pub fn change_cache_capacity(&self, bytes: isize) {
         self.gauges.cache_capacity.add(bytes);
-        self.pacer.notice_if(bytes > 0 && self.gauges.cache_capacity.get() > WORTH_SWEEPING);
+        self.pacer.notice_if(bytes > 0 && self.gauges.cache_capacity.get() > self.scaled(WORTH_SWEEPING));
     }
 
     pub fn change_bin_capacity(&self, bytes: isize) {
@@ -176,7 +185,7 @@ impl Shared {
         // SAFETY: the caller's promise.
         if let Some(page_heap) = (run.len > 0).then(|| unsafe { self.mblocks.free(run) }).flatten() {
             let free = page_heap.hints.dirty.get() + page_heap.hints.deferred.get();
-            self.pacer.notice_if(free * MBLOCK >= WORTH_RELEASING);
+            self.pacer.notice_if(free * MBLOCK >= self.scaled(WORTH_RELEASING));
             if free > page_heap.hints.check_above.get() {
                 self.pacer.ask_for(Check::Changed);
             }

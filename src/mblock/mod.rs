@@ -276,9 +276,8 @@ impl MBlocks {
     /// Faults in about `bytes`, spread over the nodes, and keeps them. Returns how much it got.
     pub fn reserve(&self, bytes: usize, backing: Backing) -> usize {
         let (wanted, mut got) = (bytes.min(MAX_BYTES).div_ceil(MBLOCK), 0);
-        if wanted > 0 {
-            // A program with a reserve is not tiny, on any node.
-            self.page_heaps().for_each(PageHeap::end_starter);
+        if wanted == 0 {
+            return 0;
         }
         for (nodes_left, node) in (1..=self.nodes().len()).rev().zip(self.nodes()) {
             got += node.reserve(wanted.saturating_sub(got).div_ceil(nodes_left), backing);

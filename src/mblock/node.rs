@@ -8,7 +8,7 @@ use core::ops::Range;
 use super::context::{Context, SharedContext};
 use super::descriptor::Placement;
 use super::fallbacks::Fallbacks;
-use super::page_heap::{Failure, PageHeap};
+use super::page_heap::{Failure, Hints, PageHeap};
 use super::run::{Run, round_up};
 use super::territory::Territory;
 use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8, U32};
@@ -54,6 +54,7 @@ pub(crate) struct Node {
     slots: &'static [Slot<PageHeap>],
     /// The owner of the MBlocks of the first slot.
     first_owner: usize,
+    thp_granule: usize,
     /// For each backing, how many shards may exist by now.
     reached: [U8; Backing::COUNT],
     all: &'static Stack<PageHeap>,
@@ -77,12 +78,16 @@ impl Node {
             territory: shared.metadata.place(Territory::new)?,
             slots,
             first_owner: first_slot + 1,
+            thp_granule: shared.kernel.thp_size().div_ceil(MBLOCK),
             reached: Default::default(),
             all,
             creating: SlowMutex::new(()),
             fallbacks,
         };
-        Backing::ALL.into_iter().try_for_each(|backing| node.create(backing, 0).map(drop))?;
+        // A page heap's record is 17 KiB, and a small explicit heap uses only one.
+        if !shared.terms.is_explicit {
+            Backing::ALL.into_iter().try_for_each(|backing| node.first_shard(backing).map(drop))?;
+        }
         Some(node)
     }
 
@@ -97,10 +102,18 @@ impl Node {
         self.slots.get(shard * Backing::COUNT + backing as usize)?.get()
     }
 
-    /// The first shard, which holds the reserve.
+    /// The first shard, which holds the reserve. An explicit heap has none until it needs it.
     #[inline]
     pub fn page_heap(&self, backing: Backing) -> &'static PageHeap {
         self.shard(backing, 0).or_abort("a node has a first shard")
+    }
+
+    /// The MBlocks that come from the kernel as one.
+    pub fn granule(&self, backing: Backing) -> usize {
+        match backing {
+            Backing::Thp => self.thp_granule,
+            _ => backing.hugetlb_size().map_or(1, |size| size / MBLOCK),
+        }
     }
 
     #[inline]
@@ -108,17 +121,18 @@ impl Node {
         (0..self.reached[backing as usize].get().into()).filter_map(move |shard| self.shard(backing, shard))
     }
 
+    /// Gives `None` only if there is no memory for it.
+    fn first_shard(&self, backing: Backing) -> Option<&'static PageHeap> {
+        self.shard(backing, 0).or_else(|| self.create(backing, 0, Wait::Forever))
+    }
+
     /// Gives `None` if another thread is making a page heap, or if there is no memory for one.
     #[cold]
-    fn create(&self, backing: Backing, shard: usize) -> Option<&'static PageHeap> {
-        let (_creating, index) =
-            (self.creating.try_lock(Wait::Long)?, shard * Backing::COUNT + backing as usize);
+    fn create(&self, backing: Backing, shard: usize, wait: Wait) -> Option<&'static PageHeap> {
+        let (_creating, index) = (self.creating.try_lock(wait)?, shard * Backing::COUNT + backing as usize);
         self.shard(backing, shard).or_else(|| {
             let Self { shared, territory, id: node, .. } = *self;
-            let page =
-                if backing == Backing::Thp { Some(shared.kernel.thp_size()) } else { backing.hugetlb_size() };
-            let (owner, granule) =
-                ((self.first_owner + index) as u16, page.map_or(1, |size| size.div_ceil(MBLOCK)));
+            let (owner, granule) = ((self.first_owner + index) as u16, self.granule(backing));
             let has_starter = shared.terms.has_starter
                 && self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
             let context = Context { shared, territory, owner, node, backing, granule };
@@ -135,11 +149,13 @@ impl Node {
     /// until it would fill half of one.
     #[inline]
     fn is_too_small_for_thp(&self, len: usize) -> bool {
-        let (thp, small) = (self.page_heap(Backing::Thp), self.page_heap(Backing::Small));
-        thp.context.granule > STARTER / MBLOCK
+        let sum =
+            |backing, figure: fn(&Hints) -> usize| self.shard(backing, 0).map_or(0, |one| figure(&one.hints));
+        self.thp_granule > STARTER / MBLOCK
             && self.shared.terms.has_starter
-            && thp.hints.in_use() + thp.hints.dirty.get() + thp.hints.free_in_reserve.get() == 0
-            && small.hints.in_use() + len <= thp.context.granule / 2
+            && sum(Backing::Thp, |hints| hints.in_use() + hints.dirty.get() + hints.free_in_reserve.get())
+                == 0
+            && sum(Backing::Small, Hints::in_use) + len <= self.thp_granule / 2
     }
 
     /// Takes MBlocks on the order's backing, or on the best one below it.
@@ -161,17 +177,13 @@ impl Node {
 
     /// Each shard would take a page of its own, so 1 GiB pages have only one.
     fn most_shards(&self, backing: Backing) -> usize {
-        if self.page_heap(backing).context.granule > STARTER / MBLOCK {
-            1
-        } else {
-            self.slots.len() / Backing::COUNT
-        }
+        if self.granule(backing) > STARTER / MBLOCK { 1 } else { self.slots.len() / Backing::COUNT }
     }
 
     #[inline]
     fn take_listed(&self, Order { backing, placement, shape, home }: Order<'_>) -> Option<Run> {
         if self.reached[backing as usize].get() == 1 && home.shard == 0 {
-            return self.page_heap(backing).take_listed(placement, shape, Wait::Long);
+            return self.shard(backing, 0)?.take_listed(placement, shape, Wait::Long);
         }
         let own = self.shard(backing, home.shard % self.most_shards(backing));
         own.and_then(|own| own.take_listed(placement, shape, Wait::Long)).or_else(|| {
@@ -196,8 +208,7 @@ impl Node {
         for backing in backings() {
             match self.grow_on(Order { backing, ..order }) {
                 Ok(run) => {
-                    let granule = self.page_heap(backing).context.granule;
-                    self.fallbacks.record(&refusals, round_up(run.len, granule) * MBLOCK);
+                    self.fallbacks.record(&refusals, round_up(run.len, self.granule(backing)) * MBLOCK);
                     return Some(run);
                 }
                 Err(cause) => refusals[backing as usize] = Some(cause),
@@ -215,8 +226,9 @@ impl Node {
         let shards = || (0..count).map(|step| (home.shard + step) % count);
         loop {
             // If no page heap can be made now, any that exists will do.
-            let nearest = shards()
-                .map_while(|shard| self.shard(backing, shard).or_else(|| self.create(backing, shard)));
+            let nearest = shards().map_while(|shard| {
+                self.shard(backing, shard).or_else(|| self.create(backing, shard, Wait::Long))
+            });
             for page_heap in nearest.chain(self.page_heaps(backing)) {
                 match page_heap.take_or_grow(placement, shape) {
                     Ok(run) => return Ok(run),
@@ -224,14 +236,16 @@ impl Node {
                     Err(Failure::Busy) => {}
                 }
             }
-            self.page_heap(backing).wait_a_moment();
+            self.first_shard(backing).ok_or(FallbackCause::Refused)?.wait_a_moment();
         }
     }
 
     /// Faults in and keeps about `wanted` MBlocks, and returns how many it got.
     pub(super) fn reserve(&self, wanted: usize, backing: Backing) -> usize {
         let (mut got, mut refusals) = (0, [None; Backing::COUNT]);
-        for heap in self.shared.terms.backings(backing).map(|backing| self.page_heap(backing)) {
+        for heap in self.shared.terms.backings(backing).filter_map(|backing| self.first_shard(backing)) {
+            // A program with a reserve is not tiny, on any node.
+            heap.end_starter();
             // Take what a short pool has before stepping down.
             let (mut piece, granule) = (wanted, heap.context.granule);
             while got < wanted {

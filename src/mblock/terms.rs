@@ -17,6 +17,8 @@ pub(crate) struct Terms {
     pub has_starter: bool,
     /// Whether the kernel may take pages from one node only.
     pub is_bound: bool,
+    /// Whether it serves an explicit heap, of which a process may have many.
+    pub is_explicit: bool,
 }
 
 impl Terms {
@@ -26,6 +28,7 @@ impl Terms {
         allows_hugepages: true,
         has_starter: true,
         is_bound: false,
+        is_explicit: false,
     };
 
     /// The backings to try, from `first` down.

@@ -66,7 +66,8 @@ pub(super) struct LargeObjects {
 impl LargeObjects {
     pub fn new(arenas: &'static Arenas, may_predict: bool) -> Option<&'static Self> {
         let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
-        let predicts = may_predict && shared.backing == Backing::Thp && !shared.mblocks.terms().is_tight();
+        // A program makes an explicit heap for tables that it will fill, often only after making several.
+        let predicts = may_predict && shared.backing == Backing::Thp && !shared.mblocks.terms().is_explicit;
         shared.mblocks.metadata().place(|| Self { shared, arenas, sampler, predicts })
     }
 
@@ -161,9 +162,9 @@ impl LargeObjects {
     /// For a small object that has outgrown its class. What it holds already makes it dense, unless
     /// the program's objects tend to grow while they are nearly empty.
     pub fn allocate_for_growth(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
-        let (request, thp) = (request_for(layout)?, client.arenas.node.page_heap(Backing::Thp));
+        let request = request_for(layout)?;
         let is_sparse = self.predicts
-            && !thp.fits_starter(1)
+            && !client.arenas.node.page_heap(Backing::Thp).fits_starter(1)
             && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.regrowths);
         let taken = self.arenas.take_blocks(
             client,

@@ -152,7 +152,7 @@ impl Scavenger {
     /// Changes how long free memory stays. `None` adapts to the program. The next poll acts on that.
     pub fn set_delay(&self, delay: Option<Duration>) {
         self.delay.choose(delay);
-        self.shared.pacer.notice_if(self.shared.footprint().slack >= WORTH_FINISHING);
+        self.shared.pacer.notice_if(self.shared.footprint().slack >= self.shared.scaled(WORTH_FINISHING));
     }
 
     /// Acts on what slow paths have asked for. The caller holds no lock.
@@ -237,7 +237,7 @@ impl Scavenger {
             (Wait::Long, CALLER_BUDGET_MS)
         };
         // What the caches and arenas may hold counts before they give it up.
-        let is_holding_much = shared.gauges.cache_capacity.get() > WORTH_SWEEPING;
+        let is_holding_much = shared.gauges.cache_capacity.get() > shared.scaled(WORTH_SWEEPING);
         let is_settled = state.stranded.restore(self.arenas, wait) & self.arenas.settle(wait);
         let noticed = shared.pacer.take_notice();
         let before = state.now;
@@ -260,7 +260,9 @@ impl Scavenger {
         let is_walking = self.policy.may_split && self.walk(state, noticed, wait, &may_go_on);
         state.wants_walk = history.is_some() && (state.wants_walk || is_deferred);
         let surplus = shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
-        let has_more = is_walking || state.wants_walk || (history.is_some() && surplus >= WORTH_FINISHING);
+        let has_more = is_walking
+            || state.wants_walk
+            || (history.is_some() && surplus >= shared.scaled(WORTH_FINISHING));
         noticed || state.is_asking || !is_settled || has_more
     }
 
@@ -306,7 +308,8 @@ impl Scavenger {
         let slack = shared.footprint().slack;
         state.settled_slack =
             slack.saturating_sub(findings.releasable + shared.mblocks.total(|hints| hints.surplus.get()));
-        state.wants_walk |= findings.is_ripening || (findings.has_changed && slack >= WORTH_FINISHING);
+        state.wants_walk |=
+            findings.is_ripening || (findings.has_changed && slack >= shared.scaled(WORTH_FINISHING));
         if state.sweep.looks {
             let watched = findings.watched + self.large.sampler.examine_bodies(may_go_on);
             let is_progressing = findings.collapsed > 0 || !may_go_on();

@@ -1,6 +1,6 @@
 //! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy alone.
 
-use crate::tuning::{IDLE_ALLOWANCE_DIVISOR, MIN_IDLE_ALLOWANCE, SPLIT_SIXTEENTHS};
+use crate::tuning::{IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
 
 /// How much of a hugepage is idle, in sixteenths.
 pub(super) fn sixteenths(idle: usize, len: usize) -> usize {
@@ -26,9 +26,9 @@ pub(super) struct Plan {
 
 impl Plan {
     /// The plan that leaves a heap with `used` bytes in use no more than its allowance.
-    pub fn new(histogram: &Histogram, used: usize) -> Self {
+    pub fn new(histogram: &Histogram, used: usize, min_allowance: usize) -> Self {
         let candidates = histogram.0.iter().enumerate().skip(SPLIT_SIXTEENTHS).rev();
-        let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(MIN_IDLE_ALLOWANCE);
+        let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(min_allowance);
         let quota = candidates.clone().map(|(_, bytes)| bytes).sum::<usize>().saturating_sub(allowance);
         let mut covered = 0;
         let enough = candidates.into_iter().find(|(_, bytes)| {
@@ -54,7 +54,7 @@ mod tests {
         pages
             .iter()
             .for_each(|&(count, percent)| (0..count).for_each(|_| histogram.add(LEN * percent / 100, LEN)));
-        Plan::new(&histogram, used)
+        Plan::new(&histogram, used, crate::tuning::MIN_IDLE_ALLOWANCE)
     }
 
     #[test]

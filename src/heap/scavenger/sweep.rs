@@ -7,7 +7,9 @@ use super::hugepage::{Age, Survey, Visit, Worker};
 use super::plan::{Histogram, Plan, sixteenths};
 use crate::heap::collapse::{collapse_if_dense, is_dense};
 use crate::mblock::Placement;
-use crate::tuning::{COLLAPSE_DELAY_TICKS, COLLAPSE_DIVISOR, RECLAIM_SIXTEENTHS, SPLIT_SIXTEENTHS};
+use crate::tuning::{
+    COLLAPSE_DELAY_TICKS, COLLAPSE_DIVISOR, MIN_IDLE_ALLOWANCE, RECLAIM_SIXTEENTHS, SPLIT_SIXTEENTHS,
+};
 
 /// What a walk has done and found.
 #[derive(Clone, Copy, Default)]
@@ -67,8 +69,8 @@ impl Sweep {
                 return (released, None);
             }
         }
-        let (plan, mut findings) =
-            (Plan::new(&self.histogram, worker.arenas.shared.footprint().used), self.findings);
+        let (shared, mut findings) = (worker.arenas.shared, self.findings);
+        let plan = Plan::new(&self.histogram, shared.footprint().used, shared.scaled(MIN_IDLE_ALLOWANCE));
         findings.releasable += plan.quota;
         // The same plan again would do no more, unless it has pages to wait for.
         findings.is_ripening |= plan.quota > 0 && (plan != self.plan || released > 0);

@@ -61,6 +61,7 @@ impl Instance {
             allows_hugepages: !plan.is_metered,
             has_starter: plan.may_use_small_pages,
             is_bound: kernel.topology().is_bound(),
+            is_explicit: true,
         };
         let owned = Box::into_raw(kernel);
         // SAFETY: the box is freed only after all records that refer to it.
@@ -125,7 +126,9 @@ impl Instance {
     fn start_caching(&self) -> Option<&'static ThreadCache> {
         let number = Some(numbers::current_or_new()).filter(|&number| number != numbers::NONE)?;
         let entry = self.caches.get(number)?;
-        entry.get().or_else(|| self.heap.caches.take().inspect(|&cache| entry.set(Some(cache))))
+        // A cache from the number's last holder may have objects in the very bin that the caller takes to be
+        // empty. So it serves from the next call on.
+        entry.get().is_none().then(|| self.heap.caches.take())?.inspect(|&cache| entry.set(Some(cache)))
     }
 
     /// Notes a request that has failed, and returns why it did.
