@@ -123,11 +123,9 @@ impl Endpoint {
                 format_args!("there are only {names}"),
             )
         };
-        let mut device = all.into_iter().find(is_it).ok_or_else(missing)?;
-        if let Some(forced) = self.settings().device_override {
-            device.info.has_windows = forced.has_windows;
-            device.info.is_iwarp = forced.is_iwarp;
-        }
+        let device = all.into_iter().find(is_it).ok_or_else(missing)?;
+        #[cfg(debug_assertions)]
+        let device = self.settings().overridden(device);
         let ordering = Ordering::choose(self.settings().relaxed_ordering, device.info.has_windows);
         let domain = Domain::new(device, ordering, &self.0.pool)?;
         domains.push(domain.clone());

@@ -17,14 +17,16 @@ pub struct EndpointBuilder {
     pub(super) traffic_class: Option<u8>,
     pub(super) source: Option<IpAddr>,
     pub(super) relaxed_ordering: Option<bool>,
+    #[cfg(debug_assertions)]
     pub(super) device_override: Option<DeviceOverride>,
 }
 
 /// The capabilities that a test substitutes for those that the device reports.
+#[cfg(debug_assertions)]
 #[derive(Clone, Copy, Debug)]
 pub(super) struct DeviceOverride {
-    pub has_windows: bool,
-    pub is_iwarp: bool,
+    has_windows: bool,
+    is_iwarp: bool,
 }
 
 impl Default for EndpointBuilder {
@@ -40,6 +42,7 @@ impl Default for EndpointBuilder {
             traffic_class: None,
             source: None,
             relaxed_ordering: None,
+            #[cfg(debug_assertions)]
             device_override: None,
         }
     }
@@ -108,14 +111,25 @@ impl EndpointBuilder {
     }
 
     /// For the crate's own tests: treats the device as if it had windows, or spoke iWARP.
+    /// A release build does not have it.
     ///
     /// # Safety
     ///
     /// With windows on Soft-RoCE, no peer reaches past its grant.
+    #[cfg(debug_assertions)]
     #[doc(hidden)]
     #[allow(unsafe_code, reason = "passes a duty on to the caller")]
     pub unsafe fn __pretend(self, has_windows: bool, is_iwarp: bool) -> Self {
         Self { device_override: Some(DeviceOverride { has_windows, is_iwarp }), ..self }
+    }
+
+    #[cfg(debug_assertions)]
+    pub(super) fn overridden(&self, mut device: super::device::Device) -> super::device::Device {
+        if let Some(forced) = self.device_override {
+            device.info.has_windows = forced.has_windows;
+            device.info.is_iwarp = forced.is_iwarp;
+        }
+        device
     }
 
     /// How often a connection checks its timeout and its keepalive.
