@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use support::child::isolated;
 use support::kernel::{has_helper_thread, resident};
+use support::libraries::HEAP_PLUGIN;
 use support::{KIB, MIB, eventually, objects};
 
 #[global_allocator]
@@ -25,7 +26,7 @@ fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_
         unsafe { &mut *held.cast::<Vec<Box<[u8]>>>() }.clear();
         1
     }
-    isolated().run(|| {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
         let (mut held, plugin) = (objects(64 * MIB, 64 * MIB), plugin_path());
         eventually("no helper runs", || !has_helper_thread());
         let loader = thread::spawn(move || {
@@ -51,13 +52,12 @@ fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_
 }
 
 fn plugin_path() -> CString {
-    let path = std::env::current_exe().unwrap().with_file_name("libheap_plugin.so");
-    CString::new(path.into_os_string().into_encoded_bytes()).unwrap()
+    CString::new(HEAP_PLUGIN.path().as_os_str().as_encoded_bytes()).unwrap()
 }
 
 #[test]
 fn a_library_can_be_unloaded_while_its_helper_runs_and_threads_have_its_caches() {
-    isolated().run(|| {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
         let use_and_unload = || {
             // SAFETY: the names are C strings, and the function has this type.
             unsafe {

@@ -4,8 +4,8 @@ use megablock::gpu::{DeviceBuf, ErrorKind, Gpu, GpuFile, Policy, Request, Staged
 use megablock::storage::DirectFile;
 
 use crate::rig::{LEN, Rig, direct, staged};
-use crate::support::child::{forked, isolated};
-use crate::support::stand_in::{self, count, fail, folder_with, for_each_vendor};
+use crate::support::child::forked;
+use crate::support::stand_in::{self, count, fail, for_each_vendor};
 use crate::support::{KIB, MIB};
 
 fn by_route(transfer: &Transfer) -> [usize; 3] {
@@ -129,11 +129,11 @@ fn each_vendor_obeys_its_own_variables() {
 
 #[test]
 fn what_is_missing_is_named() {
-    isolated().env("LD_LIBRARY_PATH", folder_with(&[])).run(|| {
+    stand_in::with_only(&[]).run(|| {
         let error = Gpu::builder().vendor(Vendor::Nvidia).open(0).unwrap_err();
         assert!(error.kind() == ErrorKind::NoGpu && error.to_string().contains("libcuda.so.1"), "{error}");
     });
-    isolated().env("LD_LIBRARY_PATH", folder_with(&["libcuda.so.1"])).run(|| {
+    stand_in::with_only(&["libcuda.so.1"]).run(|| {
         let cause = Rig::new().file(direct()).staged_cause().cloned();
         assert!(
             matches!(&cause, Some(StagedCause::Library { reason, .. }) if reason.contains("libcufile.so.0")),

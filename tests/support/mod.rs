@@ -7,6 +7,7 @@ pub mod command;
 #[cfg(feature = "storage")]
 pub mod files;
 pub mod kernel;
+pub mod libraries;
 pub mod limits;
 #[cfg(feature = "gpu")]
 pub mod stand_in;

@@ -6,10 +6,7 @@ use std::path::{Path, PathBuf};
 use megablock::gpu::Vendor;
 
 use super::child::{Isolated, isolated};
-
-fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libgpu_stand_in.so")
-}
+use super::libraries::GPU_STAND_IN;
 
 /// A folder for `LD_LIBRARY_PATH`. The other names there are empty files, which hide any real library.
 pub fn folder_with(names: &[&str]) -> PathBuf {
@@ -18,8 +15,8 @@ pub fn folder_with(names: &[&str]) -> PathBuf {
     for name in ["libcuda.so.1", "libcufile.so.0", "libamdhip64.so", "libhipfile.so.0"] {
         if names.contains(&name) {
             // Tests run side by side, so a link is replaced in one step.
-            let link =
-                tempfile::Builder::new().make_in(&folder, |path| std::os::unix::fs::symlink(library(), path));
+            let link = tempfile::Builder::new()
+                .make_in(&folder, |path| std::os::unix::fs::symlink(GPU_STAND_IN.path(), path));
             link.unwrap().persist(folder.join(name)).unwrap();
         } else {
             std::fs::write(folder.join(name), "").unwrap();
@@ -28,16 +25,25 @@ pub fn folder_with(names: &[&str]) -> PathBuf {
     folder
 }
 
-pub fn folder_of(vendor: Vendor) -> PathBuf {
-    folder_with(if vendor == Vendor::Nvidia {
+fn libraries_of(vendor: Vendor) -> &'static [&'static str] {
+    if vendor == Vendor::Nvidia {
         &["libcuda.so.1", "libcufile.so.0"]
     } else {
         &["libamdhip64.so", "libhipfile.so.0"]
-    })
+    }
+}
+
+pub fn folder_of(vendor: Vendor) -> PathBuf {
+    folder_with(libraries_of(vendor))
+}
+
+/// A process that finds only these of the vendors' libraries.
+pub fn with_only(names: &[&str]) -> Isolated {
+    isolated().with_library(&GPU_STAND_IN).env("LD_LIBRARY_PATH", folder_with(names))
 }
 
 pub fn with(vendor: Vendor) -> Isolated {
-    isolated().env("LD_LIBRARY_PATH", folder_of(vendor))
+    with_only(libraries_of(vendor))
 }
 
 /// Runs `body` once for each vendor, and checks that it gives back all that it took.
@@ -57,7 +63,7 @@ pub fn for_each_vendor(body: impl Fn(Vendor)) {
 /// `F` is the symbol's type.
 pub unsafe fn symbol<F: Copy>(name: &str) -> F {
     // SAFETY: the library is ours and stays loaded, and the type is the caller's promise.
-    unsafe { *Box::leak(Box::new(libloading::Library::new(library()).unwrap())).get(name).unwrap() }
+    unsafe { *Box::leak(Box::new(libloading::Library::new(GPU_STAND_IN.path()).unwrap())).get(name).unwrap() }
 }
 
 /// After `successes` more calls, one fails with `code`. A function goes by NVIDIA's name.
