@@ -1,6 +1,11 @@
 //! Ways for a process to restrict itself. None needs privilege or outlives the process.
 
-pub fn set_limit(resource: libc::__rlimit_resource_t, value: usize) {
+#[cfg(target_env = "gnu")]
+type Resource = libc::__rlimit_resource_t;
+#[cfg(not(target_env = "gnu"))]
+type Resource = libc::c_int;
+
+pub fn set_limit(resource: Resource, value: usize) {
     let limit = libc::rlimit { rlim_cur: value as u64, rlim_max: value as u64 };
     // SAFETY: the input is live.
     assert_eq!(unsafe { libc::setrlimit(resource, &raw const limit) }, 0);
