@@ -18,6 +18,8 @@ macro_rules! guest_tests {
 mod cli;
 #[cfg(feature = "storage")]
 mod disks;
+#[cfg(feature = "allocator-api2")]
+mod explicit;
 #[cfg(feature = "storage")]
 mod failed_syncs;
 #[cfg(feature = "storage")]
