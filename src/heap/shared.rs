@@ -154,12 +154,18 @@ impl Shared {
         }
     }
 
-    /// After growth: asks for a check, and calls for the scavenger if threads may have left collapses to it.
+    /// After growth: asks for a check. It calls for the scavenger if threads may have left collapses to it,
+    /// or if THPs are so large that the unused rest of one is worth releasing.
     pub fn note_growth(&self, check: Check) {
         self.pacer.ask_for(check);
         let stalls = self.mblocks.stalls();
         let is_left = stalls.has_busy_threads(self.kernel) || stalls.is_avoiding(self.kernel);
         self.pacer.notice_if(is_left && self.mblocks.total(|hints| hints.split.get()) > 0);
+        let has_much_unused = |heap: &PageHeap| {
+            heap.context.backing == Backing::Thp && heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING
+        };
+        let has_large_thps = self.kernel.thp_size() > WORTH_RELEASING;
+        self.pacer.notice_if(has_large_thps && self.mblocks.page_heaps().any(has_much_unused));
     }
 
     pub fn change_cache_capacity(&self, bytes: isize) {

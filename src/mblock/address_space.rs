@@ -104,8 +104,9 @@ impl AddressSpace {
         let (granule, kernel) = (self.context.granule, self.context.kernel());
         let least = round_up(len, granule);
         let starting = self.may_start(len);
-        let step = if starting {
-            // The starter begins with one hugepage, since `mlockall` counts address space.
+        let is_tiny = self.context.backing == Backing::Small && self.mapped + least <= STARTER / MBLOCK;
+        let step = if starting || is_tiny {
+            // A heap begins with one granule, since `mlockall` counts address space.
             self.mapped.min(STARTER / MBLOCK)
         } else if self.context.is_hugetlb() || kernel.locks_new_mappings() {
             (self.mapped / RESIDENT_STEP_DIVISOR) & !(granule - 1)

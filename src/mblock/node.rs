@@ -243,6 +243,8 @@ impl Node {
     /// Faults in and keeps about `wanted` MBlocks, and returns how many it got.
     pub(super) fn reserve(&self, wanted: usize, backing: Backing) -> usize {
         let (mut got, mut refusals) = (0, [None; Backing::COUNT]);
+        let is_too_small = backing == Backing::Thp && self.is_too_small_for_thp(wanted);
+        let backing = if is_too_small { Backing::Small } else { backing };
         for heap in self.shared.terms.backings(backing).filter_map(|backing| self.first_shard(backing)) {
             // A program with a reserve is not tiny, on any node.
             heap.end_starter();

@@ -156,7 +156,7 @@ impl Model {
     fn step(&mut self, script: &mut Script<'_>) {
         let (heap, which) = (self.heap, script.below(4));
         let thread = self.threads[which];
-        match script.below(37) {
+        match script.below(38) {
             0..=7 => self.alloc(thread, layout(script), script.below(3) == 0),
             8 => {
                 let size = script.pick(&[33_000, 40_000, 64 << 10, MBLOCK, MBLOCK + 1, 4 << 20]);
@@ -197,9 +197,21 @@ impl Model {
                 );
                 heap.scavenger.set_limit(script.pick(&[None, None, Some(8 * MBLOCK), Some(usize::MAX)]));
             }
+            35 => self.reach_thps(thread),
             _ => self.check_counts(),
         }
         heap.audit();
+    }
+
+    /// A heap takes no THP until it would fill half of one, which a script's objects may never do.
+    fn reach_thps(&self, thread: Thread) {
+        let layout = Layout::from_size_align(self.kernel.machine().thp_size / 4 * 3, 8).unwrap();
+        let object = thread.alloc(layout);
+        if !object.is_null() {
+            self.kernel.machine().check_unused(Extent::new(object as usize, layout.size()));
+            // SAFETY: the object was just taken.
+            unsafe { thread.dealloc(object, layout) };
+        }
     }
 
     /// The statistics count exactly what is lent, and the page map knows each object by its address.

@@ -5,8 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::shape::{self, Shape};
 use crate::meta::MBLOCK;
-use crate::sys::{Backing, Errno, Extent, FallbackCause, memory, residency};
+use crate::sys::{Backing, Errno, Extent, FallbackCause, memory};
 
 const GIB: usize = 1 << 30;
 /// What a process with no limit of its own can map.
@@ -32,6 +33,7 @@ pub(crate) struct Machine {
     pub thp: Result<(), FallbackCause>,
     pub thp_size: usize,
     pub page_size: usize,
+    pub(super) address_bits: u32,
     pub uses_hints: bool,
     /// Each call that can fail takes the lowest bit, and fails if it is set.
     pub failures: u64,
@@ -71,8 +73,9 @@ impl Machine {
             memory_limit: usize::MAX,
             max_mappings: 65_530,
             thp: Ok(()),
-            thp_size: 2 << 20,
+            thp_size: Shape::USUAL.thp_size,
             page_size: memory::page_size(),
+            address_bits: Shape::USUAL.address_bits,
             uses_hints: true,
             failures: 0,
             refuses_discard: false,
@@ -92,6 +95,17 @@ impl Machine {
             measurements: 0,
             fences: 0,
         }
+    }
+
+    /// Call this before anything is mapped. A page cannot be smaller than a real one.
+    pub fn set_shape(&mut self, shape: Shape) {
+        self.page_size = shape.page_size.max(memory::page_size());
+        (self.thp_size, self.address_bits) = (shape.thp_size, shape.address_bits);
+    }
+
+    /// Whether the address space is too small for windows, so that the kernel places every mapping.
+    pub(super) fn is_narrow(&self) -> bool {
+        self.address_bits <= 40
     }
 
     pub(super) fn may_fail(&mut self) -> Result<(), Errno> {
@@ -139,7 +153,7 @@ impl Machine {
     }
 
     fn is_huge(&mut self, hugepage: usize) -> bool {
-        let is_touched = || residency::resident(Extent::new(hugepage, self.thp_size)).unwrap() > 0;
+        let is_touched = || shape::resident(Extent::new(hugepage, self.thp_size), self.thp_size) > 0;
         if !self.huge.contains(&hugepage) && self.advised.contains(&hugepage) && is_touched() {
             self.huge.insert(hugepage);
         }
@@ -198,7 +212,7 @@ impl Machine {
         let part = |hugepage: usize| {
             let start = hugepage.max(extent.addr);
             let part = Extent::new(start, (hugepage + self.thp_size).min(extent.end()) - start);
-            if self.is_huge(hugepage) { part.len } else { residency::resident(part).unwrap() }
+            if self.is_huge(hugepage) { part.len } else { shape::resident(part, self.page_size) }
         };
         hugepages.map(part).sum()
     }

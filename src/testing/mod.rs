@@ -12,6 +12,7 @@ mod pool_driver;
 pub(crate) mod pool_rig;
 pub(crate) mod samples;
 mod script;
+mod shape;
 mod simulated;
 
 pub use heap_driver::drive_heap;
@@ -25,6 +26,8 @@ pub use parsers::{drive_settings, drive_smaps, drive_thp_mode};
 pub use pool_driver::drive_pool;
 #[cfg(test)]
 pub(crate) use script::for_each_seed;
+#[cfg(all(test, not(loom)))]
+pub(crate) use shape::Shape;
 pub(crate) use simulated::Simulated;
 
 #[cfg(all(feature = "pmem", not(loom)))]

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use super::machine::{MOST_ADDRESSES, Machine, NO_MEMORY};
 use super::script::Script;
+use super::shape::Shape;
 use crate::meta::MBLOCK;
 use crate::sync::observer::{Event, observe};
 use crate::sys::{Access, Backing, Errno, Extent, FallbackCause, Kernel, memory};
@@ -66,7 +67,14 @@ impl Simulated {
             kernel.machine().uses_hints = script.below(4) > 0;
             kernel.machine().pools = [script.below(4) * GIB, script.below(64) * 8 * MBLOCK];
             kernel.machine().max_mappings = script.pick(&[65_530, 65_530, 200]);
-            kernel.machine().page_size *= script.pick(&[1, 1, 1, 4]);
+            kernel.machine().set_shape(match script.below(14) {
+                0 => Shape::NARROW,
+                1 | 2 => Shape::PAGES_16K,
+                3 => Shape::PAGES_64K,
+                // No kernel has this shape, but in it a short script splits many THPs into large pages.
+                4 | 5 => Shape { page_size: script.pick(&[16 << 10, 64 << 10]), ..Shape::USUAL },
+                _ => Shape::USUAL,
+            });
             test(kernel, script);
         });
     }
@@ -118,10 +126,7 @@ impl Simulated {
         let inside = (self.base + UNHINTED.start..self.base + LEN - len).contains(&hint);
         if !inside || !hint.is_multiple_of(align) || machine.last_mapped_in(Extent::new(hint, len)).is_some()
         {
-            addr = (self.base + UNHINTED.start).next_multiple_of(align);
-            while let Some(taken) = machine.last_mapped_in(Extent::new(addr, len)) {
-                addr = (taken + MBLOCK).next_multiple_of(align);
-            }
+            addr = self.find_room(machine, len, align).ok_or(NO_MEMORY)?;
         }
         if addr + len > self.base + LEN {
             return Err(NO_MEMORY);
@@ -129,6 +134,17 @@ impl Simulated {
         machine.mapped.extend((addr..addr + len).step_by(MBLOCK).map(|addr| (addr, backing)));
         protect(Extent::new(addr, len), libc::PROT_READ | libc::PROT_WRITE);
         Ok(addr)
+    }
+
+    /// Where a mapping goes if its hint is of no use: downwards as in Linux, or upwards as under valgrind.
+    fn find_room(&self, machine: &Machine, len: usize, align: usize) -> Option<usize> {
+        let (start, end) = (self.base + UNHINTED.start, self.base + UNHINTED.end);
+        let below = |end: usize| Some(end.checked_sub(len)? / align * align).filter(|&addr| addr >= start);
+        let mut addr = if machine.is_narrow() { below(end)? } else { start.next_multiple_of(align) };
+        while let Some(taken) = machine.last_mapped_in(Extent::new(addr, len)) {
+            addr = if machine.is_narrow() { below(taken)? } else { (taken + MBLOCK).next_multiple_of(align) };
+        }
+        Some(addr)
     }
 
     fn remove(machine: &mut Machine, extent: Extent) {
@@ -200,7 +216,8 @@ unsafe impl Kernel for Simulated {
     }
 
     fn window(&self, index: usize, count: usize) -> usize {
-        if self.machine().uses_hints {
+        let machine = self.machine();
+        if machine.uses_hints && !machine.is_narrow() {
             self.base + UNHINTED.end + index * ((LEN - UNHINTED.end) / count / GIB * GIB)
         } else {
             0

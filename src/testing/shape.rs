@@ -1,0 +1,34 @@
+//! The sizes of page, THP and address space that kernels are built with.
+#![allow(unsafe_code, reason = "calls mincore")]
+
+use crate::sys::{Extent, memory};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub page_size: usize,
+    pub thp_size: usize,
+    pub address_bits: u32,
+}
+
+impl Shape {
+    /// x86-64, and most Arm servers.
+    pub const USUAL: Self = Self { page_size: 4 * KIB, thp_size: 2 * MIB, address_bits: 47 };
+    /// Many Arm boards.
+    pub const NARROW: Self = Self { address_bits: 39, ..Self::USUAL };
+    pub const PAGES_16K: Self = Self { page_size: 16 * KIB, thp_size: 32 * MIB, address_bits: 47 };
+    pub const PAGES_64K: Self = Self { page_size: 64 * KIB, thp_size: 512 * MIB, address_bits: 48 };
+}
+
+/// The bytes of a range that lie on resident pages of `page_size`, which may be several real pages.
+pub(super) fn resident(extent: Extent, page_size: usize) -> usize {
+    let (start, real) = (extent.addr / page_size * page_size, memory::page_size());
+    let len = extent.end().next_multiple_of(page_size) - start;
+    let mut flags = vec![0u8; len / real];
+    // SAFETY: the output has a byte for each page, and the call does not touch the range.
+    assert_eq!(unsafe { libc::mincore(start as *mut _, len, flags.as_mut_ptr()) }, 0);
+    let pages = flags.chunks(page_size / real).filter(|parts| parts.iter().any(|flag| flag & 1 == 1));
+    (pages.count() * page_size).min(extent.len)
+}
