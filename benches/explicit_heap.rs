@@ -17,7 +17,7 @@ use fastrand::Rng;
 use megablock::{Heap, Megablock};
 
 static MEGABLOCK: Megablock = Megablock::new();
-const RUNS: usize = 40;
+const RUNS: usize = 25;
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -63,7 +63,8 @@ fn tree<A: Allocator + Clone>(depth: u32, allocator: &A) -> Box<Tree<A>, A> {
     Box::new_in(Tree([child(), child()]), allocator.clone())
 }
 
-fn time<A: Allocator + Clone + Send + Sync>(workload: Workload, threads: usize, allocator: &A) -> Duration {
+/// The workload's objects, or its trees, come from the two allocators by turns.
+fn time<A: Allocator + Clone + Send + Sync>(workload: Workload, threads: usize, both: [&A; 2]) -> Duration {
     let (mut senders, receivers): (Vec<_>, Vec<_>) = (0..threads).map(|_| mpsc::sync_channel(16)).unzip();
     senders.rotate_left(1);
     let start = Instant::now();
@@ -71,14 +72,18 @@ fn time<A: Allocator + Clone + Send + Sync>(workload: Workload, threads: usize, 
         for (seed, (next, received)) in (1..).zip(senders.into_iter().zip(receivers)) {
             scope.spawn(move || {
                 let (mut random, mut places) = (Rng::with_seed(seed), Rng::with_seed(!seed));
-                let mut make = || object(&mut random, allocator.clone());
+                let mut turn = 0;
+                let mut make = || {
+                    turn ^= 1;
+                    object(&mut random, both[turn].clone())
+                };
                 match workload {
                     Workload::Churn => {
                         let mut live: Vec<_> = (0..2000).map(|_| make()).collect();
                         (0..4_000_000).for_each(|_| live[places.usize(..2000)] = make());
                         black_box(live);
                     }
-                    Workload::Trees => (0..60).for_each(|_| drop(black_box(tree(15, allocator)))),
+                    Workload::Trees => (0..60).for_each(|round| drop(black_box(tree(15, both[round % 2])))),
                     Workload::Ring => {
                         let (batches, ahead) = (2000, 8);
                         for step in 0..batches + ahead {
@@ -98,23 +103,26 @@ fn time<A: Allocator + Clone + Send + Sync>(workload: Workload, threads: usize, 
 }
 
 fn small_objects() {
-    println!("| Time / the global heap's | `&Heap` | A clone in each object | System | Global heap, ms |");
-    println!("|---|--:|--:|--:|--:|");
+    println!(
+        "| Time / the global heap's | `&Heap` | A clone in each object | Two heaps | System | Global heap, ms |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
     for workload in [Workload::Churn, Workload::Trees, Workload::Ring] {
         for threads in [1, 2] {
-            let (heap, mut best) = (new_heap(), [Duration::MAX; 4]);
+            let (heap, other, mut best) = (new_heap(), new_heap(), [Duration::MAX; 5]);
             for _ in 0..RUNS {
                 let times = [
-                    time(workload, threads, &GlobalHeap),
-                    time(workload, threads, &&heap),
-                    time(workload, threads, &heap),
-                    time(workload, threads, &System),
+                    time(workload, threads, [&GlobalHeap; 2]),
+                    time(workload, threads, [&&heap; 2]),
+                    time(workload, threads, [&heap; 2]),
+                    time(workload, threads, [&&heap, &&other]),
+                    time(workload, threads, [&System; 2]),
                 ];
                 best = std::array::from_fn(|index| best[index].min(times[index]));
             }
-            let [_, borrowed, cloned, system] = best.map(|time| time.div_duration_f64(best[0]));
+            let [_, borrowed, cloned, two, system] = best.map(|time| time.div_duration_f64(best[0]));
             let (name, ms) = (format!("{workload:?}").to_lowercase(), best[0].as_millis());
-            println!("| {name} on {threads} | {borrowed:.2} | {cloned:.2} | {system:.2} | {ms} |");
+            println!("| {name} on {threads} | {borrowed:.2} | {cloned:.2} | {two:.2} | {system:.2} | {ms} |");
         }
     }
 }

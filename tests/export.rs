@@ -14,8 +14,10 @@ fn metrics_have_the_figures_and_follow_prometheus_conventions() {
     let pools =
         [2, 4].map(|count| DmaPool::builder().capacity(count << 20).pages(Backing::Small).build().unwrap());
     let held = (vec![1u8; 64 << 20], pools[1].get(8192).unwrap());
+    let tables = megablock::Heap::builder().limit(64 << 20).build().unwrap();
     let record = || {
         megablock::metrics::record_heap();
+        megablock::metrics::record_explicit_heap("tables", &tables.counters());
         megablock::metrics::record_pool("disk", &pools[0]);
         megablock::metrics::record_pool("net", &pools[1]);
     };
@@ -31,6 +33,8 @@ fn metrics_have_the_figures_and_follow_prometheus_conventions() {
     assert!((64.0..66.0).contains(&mib("megablock_heap_in_use_bytes")), "{text}");
     assert!((28.0..44.0).contains(&mib("megablock_heap_released_bytes_total")), "{text}");
     assert_eq!(mib("megablock_heap_limit_bytes"), 5120.0);
+    assert_eq!(mib("megablock_heap_limit_bytes{heap=\"tables\"}"), 64.0);
+    assert_eq!(mib("megablock_heap_in_use_bytes{heap=\"tables\"}"), 0.0);
     let on = |backing| mib(&format!("megablock_heap_backing_bytes{{backing=\"{backing}\"}}"));
     assert_eq!(
         ["1g", "2m", "thp", "small"].map(on).iter().sum::<f64>(),
@@ -50,12 +54,17 @@ fn metrics_have_the_figures_and_follow_prometheus_conventions() {
 fn figures_survive_json_under_plain_names() {
     let pool = DmaPool::builder().capacity(1 << 20).pages(Backing::Small).build().unwrap().stats();
     let (stats, counters) = (megablock::stats(), megablock::counters());
-    let json = to_value(&stats).unwrap();
+    let mut json = to_value(&stats).unwrap();
     assert!(
         json["preferred"] == "thp"
             && json["size_classes"][0]["size"].is_u64()
             && json["total"]["in_use"].is_u64()
     );
+    assert_eq!(from_value::<Stats>(json.clone()).unwrap(), stats);
+    // An older program's JSON lacks these.
+    ["is_limit_hard", "is_required"]
+        .iter()
+        .for_each(|key| _ = json.as_object_mut().unwrap().remove(*key).unwrap());
     assert_eq!(from_value::<Stats>(json).unwrap(), stats);
     assert_eq!(from_value::<Counters>(to_value(counters).unwrap()).unwrap(), counters);
     assert_eq!(from_value::<PoolStats>(to_value(&pool).unwrap()).unwrap(), pool);

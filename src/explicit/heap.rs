@@ -88,20 +88,44 @@ impl Heap {
     pub fn last_failure(&self) -> Option<HeapError> {
         self.0.last_failure().map(|(bytes, cause)| HeapError::of_failure(&self.0, bytes, cause))
     }
+}
 
-    /// Runs a call that makes an object with the layout `new`, in place of one with `old`.
-    #[inline(always)]
-    fn replace(&self, old: Option<Layout>, new: Layout, call: impl FnOnce(&Instance) -> *mut u8) -> *mut u8 {
-        let instance = &*self.0;
-        if instance.meter.is_some() {
-            return replace_metered(instance, old, new, call);
-        }
-        let object = call(instance);
-        if object.is_null() {
-            instance.note_failure(new.size(), false);
-        }
-        object
+/// Runs a call that makes an object with the layout `new`, in place of one with `old`.
+#[inline(always)]
+fn replace(instance: &Instance, old: Option<Layout>, new: Layout, call: impl FnOnce() -> *mut u8) -> *mut u8 {
+    if instance.meter.is_some() {
+        replace_metered(instance, old, new, call)
+    } else {
+        noted(instance, new, call())
     }
+}
+
+#[inline(always)]
+fn noted(instance: &Instance, layout: Layout, object: *mut u8) -> *mut u8 {
+    if object.is_null() {
+        instance.note_failure(layout.size(), false);
+    }
+    object
+}
+
+/// Not inlined, so that the code for the thread's recent heap is short enough to be.
+#[cold]
+#[inline(never)]
+fn switch_and_alloc(instance: &Instance, layout: Layout) -> *mut u8 {
+    instance.make_recent();
+    replace(instance, None, layout, || instance.alloc(layout))
+}
+
+/// # Safety
+///
+/// As for `GlobalAlloc::dealloc`.
+#[cold]
+#[inline(never)]
+unsafe fn switch_and_dealloc(instance: &Instance, object: *mut u8, layout: Layout) {
+    instance.make_recent();
+    instance.meter.inspect(|meter| meter.note_freed(layout));
+    // SAFETY: the caller's promise.
+    unsafe { instance.dealloc(object, layout) };
 }
 
 #[cold]
@@ -110,9 +134,9 @@ fn replace_metered(
     instance: &Instance,
     old: Option<Layout>,
     new: Layout,
-    call: impl FnOnce(&Instance) -> *mut u8,
+    call: impl FnOnce() -> *mut u8,
 ) -> *mut u8 {
-    let object = instance.meter.and_then(|meter| meter.replace(old, new, || call(instance)));
+    let object = instance.meter.and_then(|meter| meter.replace(old, new, call));
     if object.is_none_or(<*mut u8>::is_null) {
         instance.note_failure(new.size(), object.is_none());
     }
@@ -124,22 +148,28 @@ fn replace_metered(
 unsafe impl GlobalAlloc for Heap {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.replace(None, layout, move |instance| instance.alloc(layout))
+        let instance = &*self.0;
+        match instance.if_recent() {
+            Some(caller) => noted(instance, layout, caller.alloc(layout)),
+            None => switch_and_alloc(instance, layout),
+        }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        self.replace(None, layout, move |instance| instance.alloc_zeroed(layout))
+        replace(&self.0, None, layout, move || self.0.alloc_zeroed(layout))
     }
 
     #[inline(always)]
     unsafe fn dealloc(&self, object: *mut u8, layout: Layout) {
         let instance = &*self.0;
-        if let Some(meter) = instance.meter {
-            meter.note_freed(layout);
-        }
         // SAFETY: the caller's promise.
-        unsafe { instance.dealloc(object, layout) };
+        unsafe {
+            match instance.if_recent() {
+                Some(caller) => caller.dealloc(object, layout),
+                None => switch_and_dealloc(instance, object, layout),
+            }
+        }
     }
 
     #[inline]
@@ -147,7 +177,7 @@ unsafe impl GlobalAlloc for Heap {
         // SAFETY: the caller's promises, of which one is that the new layout is valid.
         unsafe {
             let new = Layout::from_size_align_unchecked(size, layout.align());
-            self.replace(Some(layout), new, move |instance| instance.realloc(object, layout, size))
+            replace(&self.0, Some(layout), new, move || self.0.realloc(object, layout, size))
         }
     }
 }

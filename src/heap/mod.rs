@@ -150,7 +150,7 @@ impl Heap {
     /// Checks the invariants of every part. No other thread may be using the heap.
     pub fn audit(&self) {
         self.arenas.iter().for_each(|arena| drop(arena.lock()));
-        self.mblocks.page_heaps().for_each(|page_heap| _ = page_heap.audit());
+        self.mblocks.audit();
         let (mut dirty, mut released) = (0usize, 0usize);
         for reported in self.arenas.iter().map(|arena| arena.lock().audit()) {
             dirty = dirty.wrapping_add(reported.all.wrapping_sub(reported.released));

@@ -56,6 +56,11 @@ impl Budget {
         written(&self.0).fetch_update(Relaxed, Relaxed, |left| left.checked_sub(len)).is_ok()
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn left(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
     pub fn give_back(&self, len: usize) {
         written(&self.0).fetch_add(len, Relaxed);
     }

@@ -7,7 +7,7 @@ use core::time::Duration;
 use super::script::Script;
 use super::{Simulated, samples};
 use crate::heap::{Bins, Caller, Class, Context, Heap, Policy, ThreadCache};
-use crate::mblock::MBlocks;
+use crate::mblock::{MBlocks, Terms};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Backing, Extent};
 use crate::tuning::{PROFILES, TICK_MS};
@@ -188,7 +188,7 @@ impl Model {
             28..=29 => self.kernel.disturb(script),
             30..=31 => (0..script.below(12)).for_each(|_| _ = heap.scavenger.helper_tick()),
             32 => heap.scavenger.after_fork(),
-            33 if PROFILES => {
+            33 if PROFILES && heap.mblocks.profile_node.is_some() => {
                 _ = heap.profiled.set_interval(&samples::HOOKS, script.pick(&[0, 500, 20_000, MBLOCK]))
             }
             34 => {
@@ -248,6 +248,18 @@ impl Model {
             assert_eq!(by_size.sum::<usize>(), expected);
         }
         assert!(samples::live() <= self.objects.len(), "a sample outlived its object");
+        self.check_terms();
+    }
+
+    /// The kernel is the witness of an explicit heap's limit and backing.
+    fn check_terms(&self) {
+        let (terms, machine) = (self.heap.mblocks.terms(), &mut *self.kernel.machine());
+        assert!(terms.lowest.and_below().skip(1).all(|backing| machine.mapped(backing) == 0));
+        if let Some(limit) = terms.limit {
+            let resident =
+                machine.charged().0 + machine.mapped(Backing::Huge2M) + machine.mapped(Backing::Huge1G);
+            assert!(resident <= limit, "{resident} bytes are resident under a limit of {limit}");
+        }
     }
 }
 
@@ -269,17 +281,29 @@ fn layout(script: &mut Script<'_>) -> Layout {
     Layout::from_size_align(size(script), 1 << script.below(shifts)).unwrap()
 }
 
+/// What a builder of an explicit heap may ask for.
+fn terms(script: &mut Script<'_>, backing: Backing) -> Terms {
+    let lowest = script.pick(&[Backing::Small, Backing::Small, backing]);
+    let limit =
+        script.pick(&[None, Some(4), Some(9), Some(40), Some(200), Some(1100)]).map(|mib| mib * MBLOCK);
+    Terms { lowest, limit, has_starter: lowest == Backing::Small, is_explicit: true, ..Terms::NONE }
+}
+
 pub fn drive_heap(bytes: &[u8]) {
     Simulated::run_scripted(&mut Script(bytes), |kernel, script| {
         let backing =
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
+        let mblocks = match script.below(3) {
+            0 => MBlocks::with_terms(kernel, terms(script, backing)).unwrap(),
+            _ => MBlocks::for_heap(kernel).unwrap(),
+        };
         let policy = Policy {
-            may_split: script.below(8) > 0,
+            may_split: script.below(8) > 0 && mblocks.terms().has_starter,
             is_confined: false,
             limit: None,
             start_helper: || false,
         };
-        let heap = Heap::new(MBlocks::for_heap(kernel).unwrap(), backing, policy).unwrap();
+        let heap = Heap::new(mblocks, backing, policy).unwrap();
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =
             [false, false, false, true].map(|is_exiting| Thread { is_exiting, ..Thread::new(heap).unwrap() });

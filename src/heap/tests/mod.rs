@@ -103,5 +103,5 @@ fn with_thread(test: impl FnOnce(&'static Simulated, &'static Heap, Thread)) {
 
 #[test]
 fn random_calls_agree_with_the_model() {
-    for_each_seed(140, 2500, drive_heap);
+    for_each_seed(180, 2500, drive_heap);
 }

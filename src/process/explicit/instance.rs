@@ -5,6 +5,7 @@ use core::ptr;
 use core::time::Duration;
 
 use super::numbers;
+use super::recent::{self, Serial};
 use crate::heap::{Bins, Caller, Context, Heap, Meter, Policy, ThreadCache};
 use crate::mblock::{MBlocks, Terms};
 use crate::meta::{Link, Linked, Links, U8, Word};
@@ -34,6 +35,7 @@ pub(crate) struct Plan {
 pub(crate) struct Instance {
     /// The cache of each thread number. Only the number's holder sets its entry.
     caches: &'static [Link<ThreadCache>; MAX_NUMBERED_THREADS],
+    serial: Serial,
     pub meter: Option<&'static Meter>,
     pub heap: &'static Heap,
     pub plan: Plan,
@@ -94,6 +96,7 @@ impl Instance {
         let (failed_bytes, failure_cause) = Default::default();
         metadata.place(|| Self {
             caches,
+            serial: Serial::next(),
             meter,
             heap,
             plan,
@@ -120,6 +123,21 @@ impl Instance {
     #[inline(always)]
     fn own_cache(&self) -> Option<&'static ThreadCache> {
         self.caches[numbers::current()].get()
+    }
+
+    /// The fastest way in, if this is the heap that the thread has last made its recent one.
+    #[inline(always)]
+    pub fn if_recent(&self) -> Option<impl Caller> {
+        // SAFETY: they are those of this thread's cache in this heap, and last as long as the heap.
+        recent::bins_of(self.serial).map(|bins| WithBins(self, unsafe { &*bins }))
+    }
+
+    /// A heap with a meter never becomes recent, since every call must pass that.
+    #[inline]
+    pub fn make_recent(&self) {
+        if let (None, Some(cache)) = (self.meter, self.own_cache()) {
+            recent::remember(self.serial, &cache.bins);
+        }
     }
 
     #[cold]
@@ -204,5 +222,21 @@ unsafe impl Caller for &Instance {
     #[inline]
     fn context(self) -> Option<Context> {
         Some((self.heap, self.own_cache().or_else(|| self.start_caching())))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct WithBins<'a>(&'a Instance, &'static Bins);
+
+// SAFETY: as for the instance, whose bins these are. It is made and used within one call on one thread.
+unsafe impl Caller for WithBins<'_> {
+    #[inline(always)]
+    fn bins(self) -> &'static Bins {
+        self.1
+    }
+
+    #[inline]
+    fn context(self) -> Option<Context> {
+        self.0.context()
     }
 }

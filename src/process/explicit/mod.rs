@@ -2,6 +2,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
+//! | `recent` | remembers the bins that a thread has used last |
 //! | `numbers` | gives each thread a small number, which is its place in every heap's table of caches |
 //! | `instance` | one heap with its kernel and that table; makes and destroys it |
 //! | `registry` | the heaps that exist, for `fork` and for the helper |
@@ -12,6 +13,7 @@ mod handle;
 pub(super) mod helper;
 mod instance;
 mod numbers;
+mod recent;
 pub(super) mod registry;
 
 pub(crate) use handle::Handle;

@@ -10,6 +10,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::OnceLock;
 
+use super::recent;
 use crate::sys::thread::ExitHook;
 use crate::tuning::MAX_NUMBERED_THREADS;
 
@@ -62,6 +63,7 @@ fn take() -> usize {
 }
 
 extern "C" fn give_back(_: *mut c_void) {
+    recent::forget();
     if let Some(bit) = usize::from(NUMBER.replace(NONE as u16)).checked_sub(1) {
         TAKEN[bit / 64].fetch_and(!(1 << (bit % 64)), Release);
     }
