@@ -196,8 +196,8 @@ pub fn stats() -> Stats {
 /// That happens by itself within about two seconds, so few programs need this. It first empties
 /// every thread's cache. A reserve stays, and so does a hugepage with any object on it.
 ///
-/// In a program that has only one thread, it also does the helper thread's remaining work, which may
-/// split mostly empty hugepages, and ends that thread. So `unshare` can follow.
+/// In a program that has only one thread, it also does the helper threads' remaining work, for explicit
+/// heaps too, which may split mostly empty hugepages, and ends those threads. So `unshare` can follow.
 ///
 /// ```
 /// # #[global_allocator]

@@ -18,6 +18,7 @@ const CASES: &[(&str, fn())] = &[
         "after_a_trim_there_is_one_thread_and_little_memory",
         after_a_trim_there_is_one_thread_and_little_memory,
     ),
+    ("a_trim_ends_the_helper_of_explicit_heaps_too", a_trim_ends_the_helper_of_explicit_heaps_too),
 ];
 
 /// With the profiler's symbol reader in it, a program is not tiny. `.ci/run` also runs this without.
@@ -31,6 +32,11 @@ fn an_ordinary_user_can_lock_a_tiny_program() {
     std::hint::black_box((before, support::objects(300, 100 * KIB), support::objects(64 * KIB, 256 * KIB)));
 }
 
+fn is_alone() -> bool {
+    // SAFETY: the call takes no pointer. With this flag it only checks that there is one thread.
+    unsafe { libc::unshare(libc::CLONE_THREAD) == 0 }
+}
+
 fn after_a_trim_there_is_one_thread_and_little_memory() {
     for round in 0..20 {
         let held = survivors(KIB, 32 * MIB, 200);
@@ -39,9 +45,18 @@ fn after_a_trim_there_is_one_thread_and_little_memory() {
             eventually("the helper runs", has_helper_thread);
         }
         megablock::trim();
-        // SAFETY: the call takes no pointer. With this flag it only checks that there is one thread.
-        assert_eq!(unsafe { libc::unshare(libc::CLONE_THREAD) }, 0, "{}", std::io::Error::last_os_error());
+        assert!(is_alone());
         assert!(support::kernel::resident() < 12 * MIB && held.iter().flatten().all(|&byte| byte == 1));
+    }
+}
+
+fn a_trim_ends_the_helper_of_explicit_heaps_too() {
+    let mblocks = megablock::mblock::MBlockAllocator::builder().build().unwrap();
+    for _ in 0..20 {
+        drop([(); 32].map(|()| mblocks.allocate(1).unwrap()));
+        assert!(!is_alone());
+        megablock::trim();
+        assert!(is_alone() && mblocks.counters().resident == 0);
     }
 }
 

@@ -89,10 +89,11 @@ impl<T> HeapBuilder<T> {
     /// A hard limit. An allocation that would exceed it fails, once all free memory has been tried.
     ///
     /// It counts every page that the heap holds, whole, whether it is touched or not. So resident memory
-    /// never exceeds it, and objects may fill less of it. The heap's own records are not counted.
+    /// never exceeds it, and objects may fill less of it. The heap's own records are not counted. A
+    /// small object that shrinks to another size class moves, so at the limit even that can fail.
     ///
-    /// Below 4 MiB, a [`Heap`](crate::Heap)'s limit counts the objects' sizes instead, and it takes only small
-    /// pages. Each call then costs an atomic operation.
+    /// Below 4 MiB, unless hugepages are required, a [`Heap`](crate::Heap)'s limit counts the objects' sizes
+    /// instead, and it takes only small pages. Each call then costs an atomic operation.
     pub fn limit(self, bytes: usize) -> Self {
         Self { limit: Some(bytes).filter(|&bytes| bytes != usize::MAX), ..self }
     }
@@ -143,10 +144,26 @@ impl<T> HeapBuilder<T> {
         if self.is_required && self.reserve == 0 {
             let trial =
                 handle.heap.take_mblocks(None, (1, 1)).ok_or_else(|| HeapError::noted(&handle, page))?;
-            // SAFETY: the run was just taken. Its page stays free for the first allocation.
+            // SAFETY: the run was just taken. It is scavenged like any free memory.
             unsafe { handle.heap.give_mblocks(trial) };
         }
         Ok(handle)
+    }
+
+    fn bound_node(&self) -> Option<u32> {
+        if let NodePolicy::Bound(node) = self.nodes { Some(node) } else { None }
+    }
+
+    /// How much of the reserve could lie on hugetlb pages, which a memory cgroup does not count.
+    fn beyond_cgroup(&self, kernel: &dyn Kernel) -> usize {
+        if self.is_required && self.pages.hugetlb_size().is_some() {
+            return usize::MAX;
+        }
+        let free = |page| {
+            let on_node = self.bound_node().and_then(|node| numa::free_hugetlb_of(node, page));
+            kernel.hugetlb_available(page).unwrap_or(0).min(on_node.unwrap_or(usize::MAX))
+        };
+        self.pages.and_below().filter_map(Backing::hugetlb_size).map(free).sum()
     }
 
     /// `least` is the smallest limit under which anything could be allocated.
@@ -166,9 +183,9 @@ impl<T> HeapBuilder<T> {
         } else if self.reserve == 0 {
             return Ok(());
         }
-        // Faulting in more than one of these has would get the process killed. A cgroup does not count hugetlb.
-        let node = if let NodePolicy::Bound(node) = self.nodes { numa::memory_of(node) } else { None };
-        let cgroup = kernel.memory_limit().filter(|_| self.pages.hugetlb_size().is_none());
+        // Faulting in more than one of these has would get the process killed.
+        let node = self.bound_node().and_then(numa::memory_of);
+        let cgroup = kernel.memory_limit().map(|limit| limit.saturating_add(self.beyond_cgroup(kernel)));
         let owners =
             [("the machine", Some(kernel.total_memory())), ("its node", node), ("the cgroup", cgroup)];
         match owners

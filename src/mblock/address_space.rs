@@ -85,6 +85,17 @@ impl AddressSpace {
         (is_allowed && budget.try_take(more)).then(|| self.charged += more).ok_or(FallbackCause::OverLimit)
     }
 
+    /// Like `make_sure_of`, but holds nothing. Room that was held for hugetlb pages that then cannot be had
+    /// would fail another thread's request meanwhile.
+    fn check_room_for(&self, len: usize) -> Result<(), FallbackCause> {
+        let (shared, more) = (self.context.shared, (self.open_len() + len).saturating_sub(self.charged));
+        let fits = shared
+            .budget
+            .as_ref()
+            .is_none_or(|budget| shared.terms.allows_hugepages && more <= budget.left());
+        fits.then_some(()).ok_or(FallbackCause::OverLimit)
+    }
+
     /// Gives the budget back what was not opened after all, or is no longer open.
     pub fn settle(&mut self) {
         if let Some(budget) = &self.context.shared.budget {
@@ -234,7 +245,7 @@ impl AddressSpace {
         if backing == Backing::Thp {
             kernel.thp_available()?;
         } else if is_hugetlb {
-            self.make_sure_of(len)?;
+            self.check_room_for(len)?;
         }
         let access = if kernel.locks_new_mappings() { Access::Later } else { Access::Now };
         let addr =
@@ -248,8 +259,8 @@ impl AddressSpace {
         let run = Run::new(addr >> MBLOCK_SHIFT, len);
         let ready = match place {
             Place::At(start) if start != run.start => Err(FallbackCause::Refused),
-            _ => self
-                .prepare(run, access, is_small)
+            _ => (if is_hugetlb { self.make_sure_of(len) } else { Ok(()) })
+                .and_then(|()| self.prepare(run, access, is_small))
                 .and_then(|()| self.adopt(run).ok_or(FallbackCause::Refused)),
         };
         if ready.is_err() {
@@ -271,7 +282,7 @@ impl AddressSpace {
 
     fn prepare(&self, run: Run, access: Access, is_small: bool) -> Result<(), FallbackCause> {
         let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
-        kernel.prefer_node(extent, context.node);
+        kernel.set_policy(extent, context.node).map_err(|_| FallbackCause::Refused)?;
         if context.backing == Backing::Thp {
             // Merging with the mapping below, however briefly, lets the two merge again later.
             if !is_small
@@ -372,7 +383,12 @@ impl AddressSpace {
         }
         let last_split = context.hugepages(old).filter(|(_, hugepage)| hugepage.is_split()).last();
         let split_len = if is_sparse { len } else { last_split.map_or(0, |(run, _)| run.end() - old.start) };
-        let hint = self.find_gap(len, align) * MBLOCK;
+        let (gap, shared) = (self.find_gap(len, align), context.shared);
+        if shared.terms.is_explicit && gap != 0 {
+            // A run with no owner would escape the limit, and outlast the heap.
+            shared.descriptors.cover(gap, gap + len - 1, shared.metadata)?;
+        }
+        let hint = gap * MBLOCK;
         // SAFETY: the caller's promise.
         let remap = || unsafe { kernel.remap(old.extent(), len * MBLOCK, hint, align * MBLOCK) };
         let new = Run::new(self.give_up(old, remap)? >> MBLOCK_SHIFT, len);

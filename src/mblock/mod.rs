@@ -320,10 +320,10 @@ impl MBlocks {
 impl MBlocks {
     /// Audits each page heap, and checks that the budget has lost exactly what has pages.
     pub fn audit(&self) {
-        let open =
-            self.page_heaps().map(|page_heap| page_heap.audit() - page_heap.usage().returned).sum::<usize>();
+        self.page_heaps().for_each(|page_heap| _ = page_heap.audit());
+        let open = self.page_heaps().map(PageHeap::open_len).sum::<usize>();
         if let Some((budget, limit)) = self.shared.budget.as_ref().zip(self.terms().limit) {
-            assert_eq!(budget.left() + open / MBLOCK, limit / MBLOCK);
+            assert_eq!(budget.left() + open, limit / MBLOCK);
         }
     }
 }

@@ -56,7 +56,6 @@ impl Budget {
         written(&self.0).fetch_update(Relaxed, Relaxed, |left| left.checked_sub(len)).is_ok()
     }
 
-    #[cfg(any(test, fuzzing))]
     pub fn left(&self) -> usize {
         self.0.load(Relaxed)
     }

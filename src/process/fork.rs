@@ -34,8 +34,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     in_parent();
-    super::helper::forget();
+    super::helper::THREAD.forget();
     explicit::helper::forget();
+    explicit::numbers::forget_other_holders();
     if let Some(heap) = super::heap() {
         let owners = &heap.caches.owners;
         owners.add(isize::from(super::own_cache().is_some()) - owners.get() as isize);

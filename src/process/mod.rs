@@ -5,6 +5,7 @@ pub(crate) mod explicit;
 mod fork;
 mod gather;
 mod helper;
+mod helper_thread;
 mod load;
 mod thread;
 
@@ -97,17 +98,20 @@ fn reserve(mblocks: &MBlocks, settings: &Settings) {
 /// the hugepages. A program that has one thread has only that afterwards.
 #[allow(unsafe_code, reason = "vouches that the thread's cache is its own")]
 pub(crate) fn trim(splits: bool) -> usize {
-    let Some(heap) = heap() else { return 0 };
     // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
     let own = own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });
-    let is_alone = heap.caches.owners.get() <= own.iter().len();
+    let is_alone = heap().is_none_or(|heap| heap.caches.owners.get() <= own.iter().len());
+    if is_alone && explicit::numbers::has_no_other_holder() {
+        explicit::helper::finish();
+    }
+    let Some(heap) = heap() else { return 0 };
     let released = heap.scavenger.trim();
     if splits {
         heap.scavenger.release_free_pages();
     }
     if is_alone {
         heap.scavenger.finish();
-        helper::stop();
+        helper::THREAD.stop();
     }
     released
 }

@@ -134,8 +134,8 @@ pub(crate) unsafe trait Kernel: Sync {
     /// Like `resident`, but slower, and without pages that were only read or that `fork` has shared.
     fn written(&self, extent: Extent) -> Option<usize>;
 
-    /// Tries to make a range prefer a node.
-    fn prefer_node(&self, extent: Extent, node: u32);
+    /// Gives a range the heap's memory policy, for a node. It fails only if that is more than a preference.
+    fn set_policy(&self, extent: Extent, node: u32) -> Result<(), Errno>;
 
     /// Whether advising THP can have any effect now.
     fn thp_available(&self) -> Result<(), FallbackCause>;

@@ -226,8 +226,8 @@ unsafe impl Kernel for Linux {
         self.unless_confined(|| residency::written(extent))
     }
 
-    fn prefer_node(&self, extent: Extent, node: u32) {
-        self.topology.place(extent, node);
+    fn set_policy(&self, extent: Extent, node: u32) -> Result<(), Errno> {
+        self.topology.place(extent, node)
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {

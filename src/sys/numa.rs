@@ -71,12 +71,19 @@ fn may_set_policy(allowed: &NodeSet) -> bool {
 
 /// The nodes of the process's cpuset. Without the call, only a machine of one node is known.
 fn allowed_now() -> Option<NodeSet> {
-    let has_one_node = || {
-        let path = format_args!("/sys/devices/system/node/has_memory");
-        file::read_line(path, &mut [0; 32]).is_none_or(|nodes| nodes == "0")
+    let errno = match get_mempolicy(0, MPOL_F_MEMS_ALLOWED) {
+        Ok((_, nodes)) => return Some(nodes),
+        Err(errno) => errno,
     };
-    let asked = get_mempolicy(0, MPOL_F_MEMS_ALLOWED).ok().map(|(_, nodes)| nodes);
-    asked.or_else(|| has_one_node().then(|| NodeSet::only(0)))
+    let has_one_node =
+        match file::read_line(format_args!("/sys/devices/system/node/has_memory"), &mut [0; 32]) {
+            Some(nodes) => nodes == "0",
+            // A kernel without NUMA lacks the call and the file. A sandbox may hide both, and then all of `/sys`.
+            None => {
+                errno == Errno(libc::ENOSYS) || file::File::open(c"/sys/devices/system/cpu/online").is_ok()
+            }
+        };
+    has_one_node.then(|| NodeSet::only(0))
 }
 
 /// The size of a node's memory, if it is known.
@@ -84,6 +91,13 @@ pub(crate) fn memory_of(node: u32) -> Option<usize> {
     // The first line is "Node 0 MemTotal: 4096 kB".
     let (path, buffer) = (format_args!("/sys/devices/system/node/node{node}/meminfo"), &mut [0; 64]);
     file::read_line(path, buffer)?.split_ascii_whitespace().nth(3)?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// The bytes that a node has free in hugetlb pages of this size, if that is known.
+pub(crate) fn free_hugetlb_of(node: u32, page: usize) -> Option<usize> {
+    let kib = page >> 10;
+    let path = format_args!("/sys/devices/system/node/node{node}/hugepages/hugepages-{kib}kB/free_hugepages");
+    file::read_line(path, &mut [0; 32])?.parse::<usize>().ok()?.checked_mul(page)
 }
 
 /// The nodes that memory may come from now, if the kernel will say.
@@ -172,23 +186,25 @@ impl Topology {
         if let Some(node) = node.filter(|&node| !allowed.contains(node)) {
             return Err(PolicyError::NoSuchNode(node));
         }
-        let choice = allowed.len() > 1;
-        if choice && !may_set_policy(&allowed) {
+        // With one node there is nothing to choose yet, but a bound heap must stay there if its cpuset grows.
+        let is_set =
+            (allowed.len() > 1 || matches!(policy, NodePolicy::Bound(_))) && may_set_policy(&allowed);
+        if allowed.len() > 1 && !is_set {
             return Err(PolicyError::Refused);
         }
-        Ok(Self::new(allowed, node.or(allowed.iter().next()), choice.then_some(policy)))
+        Ok(Self::new(allowed, node.or(allowed.iter().next()), is_set.then_some(policy)))
     }
 
-    /// Gives a new mapping its policy. `node` is the one that it is counted on.
-    pub fn place(&self, extent: Extent, node: u32) {
-        let _ = match self.policy {
+    /// Gives a new mapping its policy. `node` is the one that it is counted on. A mere preference never fails.
+    pub fn place(&self, extent: Extent, node: u32) -> Result<(), Errno> {
+        match self.policy {
             None => Ok(()),
             Some(NodePolicy::Local | NodePolicy::Preferred(_)) => {
-                mbind(extent, MPOL_PREFERRED, &NodeSet::only(node))
+                mbind(extent, MPOL_PREFERRED, &NodeSet::only(node)).or(Ok(()))
             }
             Some(NodePolicy::Bound(_)) => mbind(extent, MPOL_BIND, &NodeSet::only(node)),
             Some(NodePolicy::Interleaved) => mbind(extent, MPOL_INTERLEAVE, &self.allowed),
-        };
+        }
     }
 
     /// The nodes that memory is spread over, if it is interleaved over more than one.
@@ -198,7 +214,7 @@ impl Topology {
 
     /// Whether pages that other nodes have free are out of reach.
     pub fn is_bound(&self) -> bool {
-        matches!(self.policy, Some(NodePolicy::Bound(_)))
+        matches!(self.policy, Some(NodePolicy::Bound(_))) && self.allowed.len() > 1
     }
 
     pub fn node(&self, position: usize) -> Option<u32> {

@@ -55,8 +55,9 @@ mod tests {
                 let mut distances: Vec<_> =
                     (first..first + count).map(|one| scattered(libraries, one)).collect();
                 distances.sort_unstable();
-                assert!(distances.iter().all(|one| (2 * quarter..=3 * quarter).contains(one)));
-                assert!(distances.windows(2).all(|pair| pair[1] - pair[0] >= quarter / count as usize / 2));
+                // Consecutive tickets fall one in each of as many equal cells.
+                let cell = |distance| (distance - 2 * quarter - 1) / (quarter / count as usize);
+                assert!(distances.into_iter().map(cell).eq(0..count as usize));
             }
         }
     }

@@ -256,8 +256,7 @@ impl Model {
         let (terms, machine) = (self.heap.mblocks.terms(), &mut *self.kernel.machine());
         assert!(terms.lowest.and_below().skip(1).all(|backing| machine.mapped(backing) == 0));
         if let Some(limit) = terms.limit {
-            let resident =
-                machine.charged().0 + machine.mapped(Backing::Huge2M) + machine.mapped(Backing::Huge1G);
+            let resident = machine.held();
             assert!(resident <= limit, "{resident} bytes are resident under a limit of {limit}");
         }
     }

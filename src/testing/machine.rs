@@ -216,6 +216,16 @@ impl Machine {
         };
         hugepages.map(part).sum()
     }
+
+    /// The bytes that have pages. A hugetlb page counts whole, touched or not.
+    pub fn held(&mut self) -> usize {
+        let mblocks: Vec<_> = self.mapped.keys().copied().collect();
+        let held = |addr| match self.backing_at(addr).and_then(Backing::hugetlb_size) {
+            Some(_) => MBLOCK,
+            None => self.resident(Extent::new(addr, MBLOCK)),
+        };
+        mblocks.into_iter().map(held).sum()
+    }
 }
 
 #[cfg(all(test, not(loom)))]

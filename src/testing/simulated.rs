@@ -320,9 +320,10 @@ unsafe impl Kernel for Simulated {
         self.resident(extent)
     }
 
-    fn prefer_node(&self, _: Extent, node: u32) {
+    fn set_policy(&self, _: Extent, node: u32) -> Result<(), Errno> {
         drop(self.call());
         assert!(self.nodes.contains(&node));
+        Ok(())
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {

@@ -36,6 +36,16 @@ fn objects_of_any_size_fill_the_limit_and_no_more() {
 }
 
 #[test]
+fn a_try_for_hugetlb_pages_that_fails_takes_no_room_from_other_threads() {
+    for _ in 0..100 {
+        let heap = Heap::builder().pages(Backing::Huge1G).limit(GIB).build().unwrap();
+        let start = std::sync::Barrier::new(4);
+        let allocate = || (start.wait(), drop(objects(&heap, 100 * KIB, 400 * KIB)));
+        thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(allocate)));
+    }
+}
+
+#[test]
 fn a_tiny_limit_counts_objects_and_takes_no_hugepage() {
     for limit in [8 * KIB, 256 * KIB, MIB, 3 * MIB] {
         let heap = limited(limit);

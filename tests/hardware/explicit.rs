@@ -4,10 +4,10 @@ use allocator_api2::vec::Vec as VecIn;
 use megablock::mblock::MBlockAllocator;
 use megablock::{Backing, FallbackCause, Heap, HeapError};
 
-use crate::guest::{pages_taken, set_pools, strays};
+use crate::guest::{hide, pages_taken, set_pools, strays};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{node_at, page_size_at};
-use crate::support::limits::run_on_cpu;
+use crate::support::limits::{refuse, run_on_cpu};
 use crate::support::{GIB, KIB, MIB, addr};
 
 type Object = VecIn<u8, Heap>;
@@ -111,6 +111,32 @@ guest_tests! {
             let error = Heap::builder().node(0).build().unwrap_err();
             assert!(matches!(&error, HeapError::NoSuchNode { node: 0, usable, .. } if *usable == [1]), "{error}");
             assert_eq!(strays(&assortment(&Heap::builder().interleave().build().unwrap()), 1), 0);
+        });
+    }
+
+    fn a_node_that_cannot_be_enforced_is_an_error() {
+        isolated().run(|| {
+            let [bound, spread, preferring] = [Heap::builder().node(1), Heap::builder().interleave(), Heap::builder().prefer_node(1)]
+                .map(|builder| builder.build().unwrap());
+            refuse(libc::SYS_mbind, libc::EPERM);
+            assert!(object(&bound, 8 * MIB).is_none() && object(&spread, 8 * MIB).is_none());
+            assert!(cause_of(bound.last_failure()) == FallbackCause::Refused && object(&preferring, 8 * MIB).is_some());
+
+            // Without `/sys` too, nothing says that there is only one node.
+            refuse(libc::SYS_get_mempolicy, libc::EPERM);
+            hide(c"/sys");
+            assert_eq!(Heap::builder().node(0).build().err(), Some(HeapError::NoMemoryPolicy));
+        });
+    }
+
+    fn a_reserve_that_would_fall_back_into_a_full_cgroup_is_refused() {
+        let _pools = set_pools(2 * MIB, 48);
+        isolated().in_cgroup("memory.max", "64M").run(|| {
+            let builder = Heap::builder().pages(Backing::Huge2M).node(1);
+            let error = builder.clone().reserve(180 * MIB).build().unwrap_err().to_string();
+            assert!(error.contains("the cgroup has 160 MiB"), "{error}");
+            let _heap = builder.reserve(100 * MIB).build().unwrap();
+            assert_eq!(pages_taken(2 * MIB), [0, 48]);
         });
     }
 

@@ -82,6 +82,10 @@ impl PageHeap {
         {
             return Ok(Some(run));
         }
+        if self.context.is_hugetlb() {
+            // Such memory is never retained.
+            return Ok(None);
+        }
         // Sparse memory comes in whole strides, so that its advice does not spill onto dense memory.
         let granule = self.context.granule;
         let units = [if placement == Placement::Sparse { space.advice.stride } else { granule }, granule];
@@ -133,7 +137,7 @@ impl PageHeap {
             return None;
         }
         let end = self.with_lists(Wait::Long, |lists| free_until(lists, space, like, from, part.end()))?;
-        if context.shared.budget.is_some() {
+        if context.shared.budget.is_some() && !context.is_hugetlb() {
             let closed = part.widened(context.granule).indices().take_while(|&mblock| mblock < end);
             let retained = closed.filter(|&mblock| context.state(mblock) == State::Retained).count();
             let unmapped =

@@ -287,6 +287,10 @@ impl PageHeap {
 
 #[cfg(any(test, fuzzing))]
 impl PageHeap {
+    pub fn open_len(&self) -> usize {
+        self.space.lock().open_len()
+    }
+
     /// Checks that the lists, the records and the counts agree, and returns the bytes that are mapped.
     pub fn audit(&self) -> usize {
         self.usage();

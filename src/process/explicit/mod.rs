@@ -12,7 +12,7 @@
 mod handle;
 pub(super) mod helper;
 mod instance;
-mod numbers;
+pub(super) mod numbers;
 mod recent;
 pub(super) mod registry;
 

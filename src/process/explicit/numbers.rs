@@ -6,8 +6,8 @@
 
 use core::cell::Cell;
 use core::ffi::c_void;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::OnceLock;
 
 use super::recent;
@@ -19,6 +19,8 @@ pub(super) const NONE: usize = 0;
 
 /// A bit for each number from one up.
 static TAKEN: [AtomicU64; MAX_NUMBERED_THREADS / 64] = [const { AtomicU64::new(0) }; _];
+/// The threads of this process that have a number.
+static HOLDERS: AtomicUsize = AtomicUsize::new(0);
 static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
 
 // Neither has a destructor, so both work while the thread's other locals are dropped, and after.
@@ -59,12 +61,23 @@ fn take() -> usize {
     });
     // The last bit's number is out of range, so that bit stays set for good.
     NUMBER.set(found.filter(|&number| number < MAX_NUMBERED_THREADS).unwrap_or(NONE) as u16);
+    HOLDERS.fetch_add(usize::from(current() != NONE), Relaxed);
     current()
+}
+
+pub(in crate::process) fn has_no_other_holder() -> bool {
+    HOLDERS.load(Relaxed) <= usize::from(current() != NONE)
+}
+
+/// For a forked child.
+pub(in crate::process) fn forget_other_holders() {
+    HOLDERS.store(usize::from(current() != NONE), Relaxed);
 }
 
 extern "C" fn give_back(_: *mut c_void) {
     recent::forget();
     if let Some(bit) = usize::from(NUMBER.replace(NONE as u16)).checked_sub(1) {
         TAKEN[bit / 64].fetch_and(!(1 << (bit % 64)), Release);
+        HOLDERS.fetch_sub(1, Relaxed);
     }
 }
