@@ -45,18 +45,28 @@ fn join<A: Allocator>(customers: u32, allocator: A) -> Result<Joined<A>, TryRese
     Ok(Joined { table, revenue, build, probe: start.elapsed() - build })
 }
 
+/// Runs a join twice and keeps the second, since a virtual machine's first touch of a page can cost many times more.
+fn warmed<R, E>(join: impl Fn() -> Result<R, E>, give_back: impl Fn()) -> Result<R, E> {
+    drop(join()?);
+    give_back();
+    join()
+}
+
 fn compare(customers: u32) -> Result<(), Box<dyn Error>> {
     // A database might add `.require_pages(Backing::Huge1G).node(1)`.
     let heap = Heap::builder().limit(BUDGET).build()?;
-    let ours = join(customers, &heap).map_err(|error| match heap.last_failure() {
-        Some(cause) => cause.to_string(),
-        None => format!("{error:?}"),
-    })?;
+    let ours =
+        warmed(|| join(customers, &heap), || _ = heap.trim()).map_err(|error| match heap.last_failure() {
+            Some(cause) => cause.to_string(),
+            None => format!("{error:?}"),
+        })?;
     let stats = heap.stats();
     drop(ours.table);
     heap.trim();
 
-    let theirs = join(customers, System).map_err(|error| format!("the system allocator: {error:?}"))?;
+    // The system allocator unmaps so large a table by itself.
+    let theirs = warmed(|| join(customers, System), || ())
+        .map_err(|error| format!("the system allocator: {error:?}"))?;
     assert_eq!(ours.revenue, theirs.revenue);
 
     println!("{stats}\n");
