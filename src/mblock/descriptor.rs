@@ -5,6 +5,7 @@ use crate::meta::{Flag, Link, Linked, Links, Stacked, U8, U16, U32, Zeroable};
 
 /// What memory is for. Each hugepage serves one placement, so that a small object that stays does
 /// not pin the hugepage of a buffer that has gone, and untouched capacity faults in no hugepage.
+/// Only a request that would otherwise fail lies on another placement's hugepage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Placement {
     /// Large objects that are expected to be filled. A hugepage that is all free is `Dense` too.

@@ -215,9 +215,14 @@ impl Node {
             }
         }
         self.fallbacks.record_failure(&refusals);
-        // The kernel has nothing, so the shards that were passed over are worth waiting for.
-        let mut all = backings().flat_map(|backing| self.page_heaps(backing));
-        all.find_map(|page_heap| page_heap.take_listed(order.placement, order.shape, Wait::Forever))
+        // The kernel has nothing, so the shards that were passed over are worth waiting for, and a hugepage that
+        // serves another placement is better than none.
+        let others =
+            Placement::ALL.into_iter().filter(|&other| other != Placement::Spans || order.shape.0 == 1);
+        core::iter::once(order.placement).chain(others).find_map(|placement| {
+            let mut all = backings().flat_map(|backing| self.page_heaps(backing));
+            all.find_map(|page_heap| page_heap.take_listed(placement, order.shape, Wait::Forever))
+        })
     }
 
     /// Grows the first shard from the home onwards that is not busy.

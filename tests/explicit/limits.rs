@@ -36,6 +36,20 @@ fn objects_of_any_size_fill_the_limit_and_no_more() {
 }
 
 #[test]
+fn at_the_limit_free_halves_of_hugepages_serve_objects_of_any_size() {
+    for (first, then) in [(MIB, 256), (256, MIB), (MIB, 100 * KIB)] {
+        let heap = limited(64 * MIB);
+        let mut held = fill(&heap, first);
+        held.retain(|object| (object.addr() / MIB).is_multiple_of(2));
+        let mut more = fill(&heap, then);
+        assert!(more.len() * then >= 28 * MIB && resident_in(&heap) <= 64 * MIB, "{then}: {}", heap.stats());
+        for object in more.iter_mut().filter(|_| then == MIB) {
+            assert!(object.resize(MIB / 2) && object.resize(MIB));
+        }
+    }
+}
+
+#[test]
 fn a_try_for_hugetlb_pages_that_fails_takes_no_room_from_other_threads() {
     for _ in 0..100 {
         let heap = Heap::builder().pages(Backing::Huge1G).limit(GIB).build().unwrap();

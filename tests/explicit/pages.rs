@@ -49,7 +49,10 @@ fn required_thps_serve_the_first_byte_and_are_never_split() {
 
         // Once the backing is gone, an allocation that needs more of it fails.
         disable_thp();
-        crate::support::eventually("the heap notices", || Object::new(&heap, 256 * MIB).is_none());
+        crate::support::eventually("the heap notices", || {
+            heap.trim();
+            Object::new(&heap, 256 * MIB).is_none()
+        });
         let cause = FallbackCause::ThpDisabledForProcess;
         assert!(
             matches!(heap.last_failure(), Some(HeapError::NoPages { cause: found, .. }) if found == cause)

@@ -182,7 +182,9 @@ impl LargeObjects {
             let context = self.shared.mblocks.page_heap_of(tail.mblock())?.context;
             self.shared.page_map.prepare(Run::new(tail.mblock(), 1))?;
             let mut arena = self.arena_on(client, context.node).try_lock(Wait::Long)?;
-            arena.add_chunk(tail, context.hugepage(tail.mblock()).placement(), false)?;
+            // The object may lie on a hugepage that serves spans, but its chunk has none.
+            let is_sparse = context.hugepage(tail.mblock()).placement() == Placement::Sparse;
+            arena.add_chunk(tail, if is_sparse { Placement::Sparse } else { Placement::Dense }, false)?;
             dropped.start = tail.start + BLOCKS_PER_MBLOCK;
         }
         // SAFETY: the caller's promise, and the new end now lies in a chunk or on a boundary.
