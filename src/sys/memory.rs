@@ -5,7 +5,7 @@ use core::ffi::{c_int, c_void};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
-use super::errno::checked;
+use super::errno::{checked, preserving};
 use super::{Access, Backing, Errno, Extent};
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -19,6 +19,12 @@ static LARGEST_MAPPING: AtomicUsize = AtomicUsize::new(0);
 pub(crate) fn page_size() -> usize {
     // SAFETY: the call has no preconditions, and the kernel always supplies this entry.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
+}
+
+/// Where the kernel mapped the vDSO, or zero.
+pub(super) fn vdso() -> usize {
+    // SAFETY: the call has no preconditions.
+    preserving(|| unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) }).0 as usize
 }
 
 /// The sizes of the machine's memory and of its swap space.

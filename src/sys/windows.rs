@@ -25,7 +25,7 @@ impl Windows {
         static TICKETS: AtomicU32 = AtomicU32::new(0);
         // These distances keep the windows above a position-independent program.
         let within = |range: Range<usize>| range.start + index * MAX_LEN.min(range.len() / count);
-        let libraries = (libc::mmap as *const ()).addr();
+        let libraries = libraries();
         let distance = match self {
             Self::Heap => within(1 << 40..37 << 40),
             #[cfg(feature = "dma")]
@@ -33,6 +33,15 @@ impl Windows {
             Self::Scattered => scattered(libraries, TICKETS.fetch_add(1, Relaxed)),
         };
         libraries.saturating_sub(distance) & !(ALIGN - 1)
+    }
+}
+
+/// An address near those that the kernel chooses for mappings.
+fn libraries() -> usize {
+    match (libc::mmap as *const ()).addr() {
+        // A static program that is not position-independent has the C library in itself, at a low address.
+        low if low < ALIGN => super::memory::vdso(),
+        address => address,
     }
 }
 

@@ -29,7 +29,8 @@ fn any_thread_frees_the_objects_of_any_heap() {
 #[test]
 fn threads_that_come_and_go_reuse_their_caches() {
     isolated().run(|| {
-        let heap = new_heap();
+        // Otherwise the helper would change what is resident, where this takes long.
+        let heap = Heap::builder().release_delay(std::time::Duration::MAX).build().unwrap();
         let briefly =
             |_| thread::scope(|scope| scope.spawn(|| drop(objects(&heap, 500, 20 * KIB))).join().unwrap());
         (0..10).for_each(briefly);
