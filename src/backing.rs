@@ -88,10 +88,12 @@ pub enum FallbackCause {
     NodeFull,
     /// An explicit heap's hard limit has no room for more pages of this size.
     OverLimit,
+    /// A DMA pool's region is no multiple of the THP size, which is over 2 MiB on some Arm kernels.
+    PartialThp,
 }
 
 impl FallbackCause {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::PoolEmpty,
         Self::LimitReached,
         Self::Unsupported,
@@ -102,6 +104,7 @@ impl FallbackCause {
         Self::Fragmented,
         Self::NodeFull,
         Self::OverLimit,
+        Self::PartialThp,
     ];
 }
 
@@ -128,6 +131,10 @@ impl fmt::Display for FallbackCause {
                 "the node has too few such pages free; raise its nr_hugepages or free memory on it"
             }
             Self::OverLimit => "the heap's limit has no room for more pages of this size; raise the limit",
+            Self::PartialThp => {
+                "the size would leave a THP partly empty; make it a multiple of \
+                 /sys/kernel/mm/transparent_hugepage/hpage_pmd_size"
+            }
             Self::Refused => {
                 "the kernel refused the mapping; check `ulimit -v`, vm.overcommit_memory and seccomp"
             }

@@ -127,9 +127,9 @@ impl Pages {
         total: usize,
     ) -> Result<Result<Mapped, FallbackCause>, Error> {
         // Only a pool that asked for 1 GiB pages is rounded up to a page that large.
-        if page_heap.context.backing == Backing::Thp && !len.is_multiple_of(self.mblocks.kernel().thp_size())
-        {
-            return Ok(Err(FallbackCause::Unsupported));
+        let kernel = self.mblocks.kernel();
+        if page_heap.context.backing == Backing::Thp && !len.is_multiple_of(kernel.thp_size()) {
+            return Ok(Err(kernel.thp_available().err().unwrap_or(FallbackCause::PartialThp)));
         }
         let mut mapped = match page_heap.map_apart(len / MBLOCK) {
             Ok(run) => Mapped { page_heap, run, dont_fork: None, was_supplied: false },

@@ -5,7 +5,7 @@ use std::thread;
 use megablock::{Backing, FallbackCause, Heap, HeapError};
 
 use crate::support::child::isolated;
-use crate::support::kernel::{resident, status};
+use crate::support::kernel::{resident, status, thp_size};
 use crate::support::limits::set_limit;
 use crate::support::{GIB, KIB, MIB};
 use crate::{Object, churn, fill, new_heap, objects, resident_in, slots};
@@ -71,10 +71,10 @@ fn a_tiny_limit_counts_objects_and_takes_no_hugepage() {
         assert!(!growing.resize(limit + 1) && Object::new(&heap, 1).is_none());
         assert!(growing.resize(limit / 2) && Object::new(&heap, limit / 2).is_some());
         let stats = heap.stats();
-        assert_eq!(
-            (stats.backing(Backing::Small), stats.fallbacks[0].cause),
-            (stats.total, FallbackCause::OverLimit)
-        );
+        assert_eq!(stats.backing(Backing::Small), stats.total);
+        // So small a heap never asks for a larger THP.
+        let cause = (thp_size() == 2 * MIB).then_some(FallbackCause::OverLimit);
+        assert_eq!(stats.fallbacks.first().map(|step| step.cause), cause);
     }
 }
 

@@ -3,7 +3,7 @@
 use megablock::{Backing, FallbackCause, Heap, HeapError};
 
 use crate::support::child::isolated;
-use crate::support::kernel::{mapping_at, node_at, on_thp, thp_is_enabled};
+use crate::support::kernel::{mapping_at, node_at, on_thp, thp_is_enabled, thp_size};
 use crate::support::limits::{disable_thp, refuse};
 use crate::support::{KIB, MIB};
 use crate::{Object, new_heap, objects};
@@ -25,7 +25,7 @@ fn a_table_lies_on_hugepages_and_counts_in_its_own_heap_alone() {
 fn a_preferred_backing_falls_back_and_a_required_one_fails() {
     isolated().before_start(disable_thp).run(|| {
         let heap = new_heap();
-        let _held = objects(&heap, 4 * KIB, 8 * MIB);
+        let _held = objects(&heap, 4 * KIB, thp_size().max(8 * MIB));
         let step = heap.stats().fallbacks[0];
         assert_eq!((step.from, step.to), (Backing::Thp, Backing::Small));
         let error = Heap::builder().require_pages(Backing::Thp).build().unwrap_err();

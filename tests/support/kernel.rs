@@ -94,6 +94,12 @@ pub fn thp_is_enabled() -> bool {
         .is_ok_and(|modes| !modes.contains("[never]"))
 }
 
+/// 2 MiB, except on Arm kernels with larger pages.
+pub fn thp_size() -> usize {
+    const PATH: &str = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size";
+    if fs::exists(PATH).unwrap() { read_number(PATH) } else { 2 << 20 }
+}
+
 /// The kernel's id of the heap's helper thread.
 pub fn helper_thread() -> Option<i32> {
     let is_helper =
