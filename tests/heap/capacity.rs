@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hint::black_box;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{on_thp, resident, thp_is_enabled};
+use crate::support::kernel::{is_on_thp, on_thp, resident, thp_excess, thp_is_enabled};
 use crate::support::limits::{forbid, refuse};
 use crate::support::{KIB, MIB, barely_used, eventually, objects};
 
@@ -18,7 +18,7 @@ fn reserved_buffers_are_small_until_they_are_filled_and_then_become_huge() {
         let mut buffers: Vec<_> = (0..300).map(|index| barely_used(128 * KIB + index * 3000)).collect();
         assert_resident_below(12);
         buffers.iter_mut().for_each(|buffer| buffer.resize(buffer.capacity(), 1));
-        eventually("they are on hugepages", || !thp_is_enabled() || on_thp() * 100 >= resident() * 90);
+        eventually("they are on hugepages", || !thp_is_enabled() || is_on_thp(90));
     });
 }
 
@@ -89,6 +89,6 @@ fn where_nothing_can_be_measured_buffers_get_hugepages() {
     isolated().run(|| {
         refuse(libc::SYS_mincore, libc::EPERM);
         let _buffers = objects(MIB, 100 * MIB);
-        assert!(!thp_is_enabled() || on_thp() >= 96 * MIB, "{} MiB", on_thp() / MIB);
+        assert!(!thp_is_enabled() || on_thp() >= 96 * MIB - 2 * thp_excess(), "{} MiB", on_thp() / MIB);
     });
 }

@@ -7,7 +7,7 @@ use std::thread;
 use megablock::{Backing, counters};
 
 use crate::support::child::{forked, isolated};
-use crate::support::kernel::{on_thp, resident};
+use crate::support::kernel::{mappings, on_thp, resident, thp_excess};
 use crate::support::limits::allow_these;
 use crate::support::{KIB, MIB, eventually, objects, survivors};
 
@@ -45,8 +45,10 @@ fn in_use_and_resident_follow_a_heap_that_grows_thins_out_and_goes() {
             megablock::trim();
             let end = counters();
             assert!(end.in_use < 100 * KIB && end.resident < 10 * MIB && end.released > 250 * MIB, "{end:?}");
+            // Each MBlock of small objects has a page of records.
+            let most = 2048 * mappings()[0].page_size;
             assert!(
-                end.peak_resident >= full.resident && (10 * KIB..8 * MIB).contains(&end.metadata),
+                end.peak_resident >= full.resident && (10 * KIB..most).contains(&end.metadata),
                 "{end:?}"
             );
         });
@@ -131,7 +133,12 @@ fn the_statistics_say_which_sizes_have_the_memory_and_how_full_the_hugepages_are
         assert!(by_size.abs_diff(stats.total.in_use) < 8 * KIB);
         let with =
             |tenths: usize| stats.hugepages.iter().map(|kind| kind.by_fullness[tenths] * kind.size).sum();
-        assert!(with(2) >= 64 * MIB && is_near(with(9), 60 * MIB), "{stats}");
+        if thp_excess() == 0 {
+            assert!(with(2) >= 64 * MIB && is_near(with(9), 60 * MIB), "{stats}");
+        } else {
+            // Both kinds of object share the few larger THPs.
+            assert!(with(2) > 0 && with(9) > 0 && (0..10).map(with).sum::<usize>() >= 116 * MIB, "{stats}");
+        }
         let (short, long) = (stats.to_string(), format!("{stats:#}"));
         assert!(
             short.contains("\n  1152 B ") && short.contains("other sizes") && short.contains("90%"),

@@ -3,7 +3,7 @@
 use megablock::{Backing, FallbackCause};
 
 use crate::support::child::isolated;
-use crate::support::kernel::{mapping_at, on_thp, resident, thp_is_enabled};
+use crate::support::kernel::{is_on_thp, mapping_at, on_thp, resident, thp_is_enabled};
 use crate::support::limits::disable_thp;
 use crate::support::{MIB, addr, objects};
 
@@ -13,7 +13,7 @@ fn a_512_mib_heap_lies_on_hugepages_or_says_why_not() {
         let _held = [48, 1000, 300_000, 5 * MIB].map(|size| objects(size, 128 * MIB));
         let (stats, on_thp, resident) = (megablock::stats(), on_thp(), resident());
         if thp_is_enabled() {
-            assert!(on_thp * 100 >= resident * 95, "{on_thp} of {resident}");
+            assert!(is_on_thp(95), "{on_thp} of {resident}");
         } else {
             assert!(stats.fallbacks[0].from == Backing::Thp && on_thp == 0, "{stats}");
         }

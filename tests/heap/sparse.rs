@@ -1,7 +1,9 @@
 //! A heap that has become sparse gives its free pages back, and gets hugepages again once it is dense.
 
 use crate::support::child::{forked, isolated};
-use crate::support::kernel::{has_helper_thread, mappings, minor_faults, on_thp, resident, thp_is_enabled};
+use crate::support::kernel::{
+    has_helper_thread, is_on_thp, mappings, minor_faults, on_thp, resident, thp_excess, thp_is_enabled,
+};
 use crate::support::limits::{forbid, ignore_dontneed};
 use crate::support::{KIB, MIB, eventually, objects, survivors};
 
@@ -13,7 +15,7 @@ fn the_pages_between_survivors_go_back_unasked_and_a_refilled_heap_is_huge_again
         eventually("the memory is back", || resident() <= 24 * MIB);
         assert!(mappings().len() < 200 && held.iter().flatten().flatten().all(|&byte| byte == 1));
         let _refilled = sizes.map(|(size, _)| objects(size, 96 * MIB));
-        eventually("the heap is on hugepages", || !thp_is_enabled() || on_thp() * 100 >= resident() * 90);
+        eventually("the heap is on hugepages", || !thp_is_enabled() || is_on_thp(90));
         eventually("the helper has exited", || !has_helper_thread());
     });
 }
@@ -37,10 +39,10 @@ fn with_splitting_off_hugepages_stay_whole() {
         forbid(libc::SYS_mincore);
         let _held = survivors(32 * KIB, 64 * MIB, 32);
         drop(objects(MIB, 64 * MIB));
-        eventually("the whole hugepages are back", || resident() < 72 * MIB);
+        eventually("the whole hugepages are back", || resident() < 72 * MIB + thp_excess());
         // Pages inside hugepages would have gone by the next ticks.
         std::thread::sleep(std::time::Duration::from_secs(1));
-        assert!(resident() >= 64 * MIB && (!thp_is_enabled() || on_thp() >= 62 * MIB));
+        assert!(resident() >= 64 * MIB && (!thp_is_enabled() || on_thp() >= 62 * MIB - thp_excess()));
     });
 }
 
@@ -68,7 +70,9 @@ fn near_the_limit_free_memory_goes_back_at_once_and_beyond_it_nothing_fails() {
 fn an_idle_child_releases_what_its_parent_freed() {
     isolated().run(|| {
         drop(objects(MIB, 128 * MIB));
-        let has_nothing_left = || assert!(resident() < 16 * MIB && !has_helper_thread());
+        // One larger THP that is still in use is worth a helper.
+        let has_nothing_left =
+            || assert!(resident() < 16 * MIB + thp_excess() && (thp_excess() > 0 || !has_helper_thread()));
         assert!(forked(has_nothing_left).success());
         let _held = survivors(32 * KIB, 128 * MIB, 32);
         // Nothing here calls the heap.

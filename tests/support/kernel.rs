@@ -100,6 +100,16 @@ pub fn thp_size() -> usize {
     if fs::exists(PATH).unwrap() { read_number(PATH) } else { 2 << 20 }
 }
 
+/// What a bound in whole hugepages is off by on such a kernel, for each of them. Elsewhere it is zero.
+pub fn thp_excess() -> usize {
+    thp_size() - (2 << 20)
+}
+
+/// Whether this share of the process lies on THPs. A heap's first half THP and its last one need not.
+pub fn is_on_thp(percent: usize) -> bool {
+    (on_thp() + thp_excess() * 3 / 2) * 100 >= resident() * percent
+}
+
 /// The kernel's id of the heap's helper thread.
 pub fn helper_thread() -> Option<i32> {
     let is_helper =

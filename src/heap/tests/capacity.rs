@@ -13,7 +13,7 @@ fn reserved_buffers_cost_little_and_filled_ones_beside_them_get_hugepages() {
             let count = 200 * MBLOCK / size;
             reserved(thread, size, count);
             let (sparse, _) = charged(kernel);
-            assert!(sparse <= count / 256 + 6, "{size}: {sparse} MiB");
+            assert!(sparse <= count * kernel.machine().page_size / MBLOCK + 6, "{size}: {sparse} MiB");
             filled(thread, 150_000, 700);
             assert!(charged(kernel).1 >= 97, "{size}: {:?}", charged(kernel));
         });
