@@ -271,10 +271,14 @@ unsafe impl Kernel for Simulated {
         let addr = self.place(machine, hint, len, align, backing)?;
         machine.advise(Extent::new(addr, len), advice);
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
-        // SAFETY: both ranges are the caller's, and they are apart.
-        unsafe {
-            if libc::mremap(old.addr as _, old.len, old.len, flags, addr as *mut c_void) == libc::MAP_FAILED {
-                core::ptr::copy_nonoverlapping(old.addr as *const u8, addr as *mut u8, old.len);
+        // Older kernels refuse to move several mappings at once, and by then have unmapped the target.
+        for offset in (0..old.len).step_by(MBLOCK) {
+            let [from, to] = [old.addr, addr].map(|start| (start + offset) as *mut c_void);
+            // SAFETY: both ranges are the caller's, and they are apart.
+            unsafe {
+                if libc::mremap(from, MBLOCK, MBLOCK, flags, to) == libc::MAP_FAILED {
+                    core::ptr::copy_nonoverlapping(from, to, MBLOCK);
+                }
             }
         }
         Self::remove(machine, old);

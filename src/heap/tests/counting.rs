@@ -63,7 +63,7 @@ fn the_totals_follow_splits_and_collapses() {
         };
         let objects = filled(thread, 512, 256 << 10);
         agrees();
-        thin_out(kernel, thread, 512, objects, 101);
+        thin_out(kernel, thread, 512, objects, sparse_stride(kernel));
         wait(kernel, heap, 4000);
         agrees();
         assert!(heap.counts(None).returned > 100 * MBLOCK && heap.scavenger.peak(0) >= 128 * MBLOCK);

@@ -96,6 +96,11 @@ fn charged(kernel: &Simulated) -> (usize, usize) {
     (all / MBLOCK, huge / MBLOCK)
 }
 
+/// A stride for `thin_out` that leaves an object of 512 bytes on about one page in twelve.
+fn sparse_stride(kernel: &Simulated) -> usize {
+    101 * kernel.machine().page_size / 4096
+}
+
 /// Runs `test` on one node and one thread, and plays the helper thread only when it asks.
 fn with_thread(test: impl FnOnce(&'static Simulated, &'static Heap, Thread)) {
     with_heap(&[0], true, |kernel, heap| test(kernel, heap, Thread::new(heap).unwrap()));

@@ -14,7 +14,8 @@ fn free_pages_between_survivors_go_back_and_the_helper_then_stops() {
             let kept = thin_out(kernel, thread, size, filled(thread, size, 64 * MBLOCK / size), stride);
             assert!(wait(kernel, heap, 1000) && charged(kernel).0 >= 62, "{size}: too eager");
             assert!(!wait(kernel, heap, 8000), "{size}: the helper never stops");
-            let pinned = kept.len() * (size + 4 * KIB).next_multiple_of(4 * KIB).min(size * 16) / MBLOCK;
+            let page = kernel.machine().page_size;
+            let pinned = kept.len() * (size + page).next_multiple_of(page).min(page.max(size * 16)) / MBLOCK;
             assert!(charged(kernel).0 <= pinned + 8, "{size}: {:?} for {pinned}", charged(kernel));
         });
     }
@@ -33,7 +34,7 @@ fn small_holes_split_nothing() {
 #[test]
 fn a_heap_that_is_partly_refilled_is_dense_on_as_few_hugepages_as_it_needs() {
     with_thread(|kernel, heap, thread| {
-        thin_out(kernel, thread, 512, filled(thread, 512, 256 * KIB), 101);
+        thin_out(kernel, thread, 512, filled(thread, 512, 256 * KIB), sparse_stride(kernel));
         wait(kernel, heap, 4000);
         let (all, huge) = charged(kernel);
         assert!(all < 24 && huge < 10, "{all} MiB, {huge} huge");
