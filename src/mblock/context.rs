@@ -5,8 +5,9 @@ use super::run::Run;
 use super::stalls::Stalls;
 use super::terms::{Budget, Terms};
 use super::territory::Territory;
-use crate::meta::{AddressMap, Gauge, MetadataAllocator};
+use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator};
 use crate::sys::{Backing, Errno, Kernel, OrAbort};
+use crate::tuning::STARTER;
 
 pub(super) struct SharedContext {
     pub kernel: &'static dyn Kernel,
@@ -48,6 +49,11 @@ impl Context {
 
     pub fn is_hugetlb(&self) -> bool {
         self.backing.hugetlb_size().is_some()
+    }
+
+    /// Whether a hugepage is too large to fault in on a guess, as THPs are on some Arm kernels.
+    pub fn is_coarse(&self) -> bool {
+        self.granule > STARTER / MBLOCK
     }
 
     pub(super) fn is_of_profile_node(&self) -> bool {

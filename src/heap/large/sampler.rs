@@ -109,14 +109,17 @@ impl Sampler {
     }
 
     /// Makes a sample of a large object that lies on THPs, by freeing the pages of a window in its
-    /// first whole hugepage. The rest of that is faulted in as a THP, which costs far less.
+    /// first whole hugepage. The rest of that is faulted in as a THP, which takes far less time, unless
+    /// it would waste too much.
     ///
     /// # Safety
     ///
     /// The caller has just taken the object, and has no use for its contents.
     pub(super) unsafe fn add_by_window(&self, history: &History, object: Blocks) {
         let (kernel, Some(hugepages)) = (self.shared.kernel, self.hugepages_of(object)) else { return };
-        let _ = kernel.populate(Extent::new(hugepages.head.extent().addr, kernel.page_size()));
+        if !hugepages.page_heap.context.is_coarse() {
+            let _ = kernel.populate(Extent::new(hugepages.head.extent().addr, kernel.page_size()));
+        }
         // SAFETY: the caller's promise.
         let discard = || unsafe { kernel.discard(hugepages.window()) };
         if hugepages.page_heap.make_small(hugepages.head, Wait::Long) && discard().is_ok() {

@@ -9,7 +9,7 @@ use crate::mblock::run::{Run, round_up};
 use crate::meta::{MBLOCK, Reach};
 use crate::sync::Wait;
 use crate::sys::{Backing, Extent, FallbackCause, OrAbort};
-use crate::tuning::{MOST_TO_WARM, STARTER};
+use crate::tuning::MOST_TO_WARM;
 
 pub(in crate::mblock) enum Failure {
     /// Another thread holds one of the page heap's locks.
@@ -240,8 +240,8 @@ impl PageHeap {
         if !stalls.is_watching.get() || self.hints.is_starting.get() || kernel.is_background_thread() {
             return;
         }
-        // The program may never touch so long a run, and Arm's larger THPs are too much to risk on that.
-        if context.granule > STARTER / MBLOCK && run.len >= context.granule {
+        // The program may never touch so long a run.
+        if context.is_coarse() && run.len >= context.granule {
             return;
         }
         for hugepage in self.dense_hugepages(run).take(2).filter(is_new) {
