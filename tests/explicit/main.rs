@@ -33,8 +33,8 @@ fn bytes(size: usize) -> Layout {
 impl Object {
     fn new(heap: &Heap, size: usize) -> Option<Self> {
         // SAFETY: no test asks for zero bytes.
-        let object =
-            Self { start: NonNull::new(unsafe { heap.alloc(bytes(size)) })?, size, heap: heap.clone() };
+        let start = NonNull::new(unsafe { heap.alloc(bytes(size)) })?;
+        let object = Self { start, size, heap: heap.clone() };
         object.stamp();
         Some(object)
     }
