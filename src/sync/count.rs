@@ -55,7 +55,7 @@ impl ShardedCount {
 #[cfg(all(test, loom))]
 #[allow(unsafe_code, reason = "gives references up")]
 mod models {
-    use std::sync::Arc;
+    use std::rc::Rc;
 
     use loom::cell::UnsafeCell;
 
@@ -64,7 +64,7 @@ mod models {
     #[test]
     fn exactly_one_reference_is_the_last_and_it_follows_every_use() {
         loom::model(|| {
-            let shared = Arc::new((ShardedCount::new(), UnsafeCell::new(())));
+            let shared = Rc::new((ShardedCount::new(), UnsafeCell::new(())));
             let give_up = |shared: &(ShardedCount, UnsafeCell<()>), shard| {
                 shared.1.with(|_| ());
                 // SAFETY: each call follows an addition on that shard.
