@@ -3,6 +3,7 @@
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{
     has_helper_thread, is_on_thp, mappings, minor_faults, on_thp, resident, thp_excess, thp_is_enabled,
+    thread_count,
 };
 use crate::support::limits::{forbid, ignore_dontneed};
 use crate::support::{KIB, MIB, eventually, objects, survivors};
@@ -70,9 +71,7 @@ fn near_the_limit_free_memory_goes_back_at_once_and_beyond_it_nothing_fails() {
 fn an_idle_child_releases_what_its_parent_freed() {
     isolated().run(|| {
         drop(objects(MIB, 128 * MIB));
-        // One larger THP that is still in use is worth a helper.
-        let has_nothing_left =
-            || assert!(resident() < 16 * MIB + thp_excess() && (thp_excess() > 0 || !has_helper_thread()));
+        let has_nothing_left = || assert_eq!((resident() / (16 * MIB), thread_count()), (0, 1));
         assert!(forked(has_nothing_left).success());
         let _held = survivors(32 * KIB, 128 * MIB, 32);
         // Nothing here calls the heap.

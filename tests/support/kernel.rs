@@ -121,6 +121,13 @@ pub fn has_helper_thread() -> bool {
     helper_thread().is_some()
 }
 
+/// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
+pub fn thread_count() -> usize {
+    parse_file("/proc/self/status", |text| {
+        text.lines().find_map(|line| line.strip_prefix("Threads:")).unwrap().trim().parse().unwrap()
+    })
+}
+
 /// The node that the page at `addr` lies on.
 pub fn node_at(addr: usize) -> u32 {
     const NODE_OF_ADDRESS: usize = 3;
