@@ -9,6 +9,12 @@ use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator};
 use crate::sys::{Backing, Errno, Kernel, OrAbort};
 use crate::tuning::STARTER;
 
+/// Whether a page of `granule` MBlocks is too large to take on a guess, like 1 GiB pages and some Arm kernels' THPs.
+#[inline]
+pub(super) fn is_coarse(granule: usize) -> bool {
+    granule > STARTER / MBLOCK
+}
+
 pub(super) struct SharedContext {
     pub kernel: &'static dyn Kernel,
     pub metadata: &'static MetadataAllocator,
@@ -51,9 +57,8 @@ impl Context {
         self.backing.hugetlb_size().is_some()
     }
 
-    /// Whether a hugepage is too large to fault in on a guess, as THPs are on some Arm kernels.
     pub fn is_coarse(&self) -> bool {
-        self.granule > STARTER / MBLOCK
+        is_coarse(self.granule)
     }
 
     pub(super) fn is_of_profile_node(&self) -> bool {

@@ -5,7 +5,7 @@
 
 use core::ops::Range;
 
-use super::context::{Context, SharedContext};
+use super::context::{Context, SharedContext, is_coarse};
 use super::descriptor::Placement;
 use super::fallbacks::Fallbacks;
 use super::page_heap::{Failure, Hints, PageHeap};
@@ -14,7 +14,7 @@ use super::territory::Territory;
 use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8, U32};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::{Backing, FallbackCause, OrAbort};
-use crate::tuning::{MAX_BORROWED, STARTER};
+use crate::tuning::MAX_BORROWED;
 
 /// No request or alignment may be larger, so sums of a few of them cannot overflow.
 pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
@@ -151,7 +151,7 @@ impl Node {
     fn is_too_small_for_thp(&self, len: usize) -> bool {
         let sum =
             |backing, figure: fn(&Hints) -> usize| self.shard(backing, 0).map_or(0, |one| figure(&one.hints));
-        self.thp_granule > STARTER / MBLOCK
+        is_coarse(self.thp_granule)
             && self.shared.terms.has_starter
             && sum(Backing::Thp, |hints| hints.in_use() + hints.dirty.get() + hints.free_in_reserve.get())
                 == 0
@@ -177,7 +177,7 @@ impl Node {
 
     /// Each shard would take a page of its own, so 1 GiB pages have only one.
     fn most_shards(&self, backing: Backing) -> usize {
-        if self.granule(backing) > STARTER / MBLOCK { 1 } else { self.slots.len() / Backing::COUNT }
+        if is_coarse(self.granule(backing)) { 1 } else { self.slots.len() / Backing::COUNT }
     }
 
     #[inline]
