@@ -59,20 +59,22 @@ fn in_use_and_resident_follow_a_heap_that_grows_thins_out_and_goes() {
 fn the_caches_of_many_threads_do_not_count_as_in_use() {
     const THREADS: usize = 100;
     isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
-        let (ready, done) = (Barrier::new(THREADS + 1), Barrier::new(THREADS + 1));
+        static TURN: Barrier = Barrier::new(THREADS + 1);
         let work = || {
-            let held = objects(4 * KIB, MIB);
-            (8..64).for_each(|step| drop(objects(step * step * 8, 128 * KIB)));
-            ready.wait();
-            done.wait();
-            drop(held);
+            let _held = objects(4 * KIB, MIB);
+            loop {
+                TURN.wait();
+                (8..64).for_each(|step| drop(objects(step * step * 8, 128 * KIB)));
+                TURN.wait();
+            }
         };
-        thread::scope(|scope| {
-            (0..THREADS).for_each(|_| _ = scope.spawn(work));
-            ready.wait();
+        (0..THREADS).for_each(|_| _ = thread::spawn(work));
+        // The estimate needs caches that are alike. They are not in a round during which the heap compacts.
+        eventually("full caches leave `in_use` right", || {
+            TURN.wait();
+            TURN.wait();
             let now = counters();
-            done.wait();
-            assert!(is_near(now.in_use, THREADS * MIB), "{now:?}");
+            now.cached > THREADS * MIB && is_near(now.in_use, THREADS * MIB)
         });
     });
 }

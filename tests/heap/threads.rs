@@ -172,7 +172,8 @@ fn thirty_thousand_threads_that_allocate_in_their_destructors_leave_memory_flat(
             set_key(rounds - 1);
         }
     }
-    isolated().run(|| {
+    // A small heap moves to hugepages in one step of several MiB, whenever enough threads happen to overlap.
+    isolated().env("MEGABLOCK_PAGES", "small").run(|| {
         // SAFETY: the output is live.
         assert_eq!(unsafe { libc::pthread_key_create(KEY.as_ptr(), Some(drop_key)) }, 0);
         let body = || {
