@@ -13,7 +13,7 @@ use std::time::Duration;
 use megablock::dma::{Batch, Buffer, DmaBuf, DmaPool, Error, PoolBuilder};
 use megablock::{Backing, FallbackCause};
 use support::child::{forked, isolated};
-use support::kernel::{mapping_at, status};
+use support::kernel::{mapping_at, status, thp_is_enabled, thp_size};
 use support::limits::{allow_only, disable_thp, forbid, limit_locked_memory, refuse};
 use support::{GIB, KIB, MIB, addr, eventually};
 
@@ -153,6 +153,16 @@ fn a_fallback_is_reported_and_a_demand_fails() {
         let error = unlocked(MIB).require_pages(Backing::Thp).build().unwrap_err();
         assert!(error.to_string().contains("PR_SET_THP_DISABLE"), "{error}");
     });
+}
+
+#[test]
+fn only_a_region_that_is_smaller_than_a_thp_is_told_so() {
+    for len in [2 * MIB, thp_size()] {
+        let stats = unlocked(len).pages(Backing::Thp).build().unwrap().stats();
+        let mut causes = stats.regions[0].fallbacks.iter().map(|fallback| fallback.cause);
+        let is_partial = thp_is_enabled() && len < thp_size();
+        assert_eq!(causes.any(|cause| cause == FallbackCause::PartialThp), is_partial, "{stats}");
+    }
 }
 
 #[test]
