@@ -15,7 +15,11 @@ pub struct Mapping {
 }
 
 fn kib(text: &str) -> usize {
-    text.split_whitespace().next().unwrap().parse::<usize>().unwrap() * 1024
+    first_number(text) * 1024
+}
+
+fn first_number(text: &str) -> usize {
+    text.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 pub fn mappings() -> Vec<Mapping> {
@@ -51,9 +55,7 @@ pub fn is_only_reserved(range: Range<usize>) -> bool {
 
 /// The calls by which this thread has read from a file so far.
 pub fn read_calls() -> usize {
-    parse_file("/proc/thread-self/io", |text| {
-        text.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
-    })
+    field("/proc/thread-self/io", "syscr:")
 }
 
 pub fn page_size_at(addr: usize) -> usize {
@@ -69,9 +71,14 @@ fn parse_file<T>(path: &str, parse: impl FnOnce(&str) -> T) -> T {
     parse(str::from_utf8(&text[..len]).unwrap())
 }
 
+/// The number on the line that starts with `key`.
+fn field(path: &str, key: &str) -> usize {
+    parse_file(path, |text| first_number(text.lines().find_map(|line| line.strip_prefix(key)).unwrap()))
+}
+
 /// A size from `/proc/self/status`, such as `VmHWM:`.
 pub fn status(key: &str) -> usize {
-    parse_file("/proc/self/status", |text| kib(text.lines().find_map(|line| line.strip_prefix(key)).unwrap()))
+    field("/proc/self/status", key) * 1024
 }
 
 /// The process's anonymous memory, with hugetlb pages.
@@ -123,9 +130,7 @@ pub fn has_helper_thread() -> bool {
 
 /// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
 pub fn thread_count() -> usize {
-    parse_file("/proc/self/status", |text| {
-        text.lines().find_map(|line| line.strip_prefix("Threads:")).unwrap().trim().parse().unwrap()
-    })
+    field("/proc/self/status", "Threads:")
 }
 
 /// The node that the page at `addr` lies on.
