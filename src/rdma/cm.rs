@@ -212,6 +212,8 @@ impl Id {
     /// The error of an event that ends a connection, or the attempt at one.
     pub fn explain(&self, event: &Event, action: impl Display) -> Error {
         const NO_LISTENER: i32 = 8;
+        /// The peer's kernel also sends this, with no data, for a request that is destroyed unanswered.
+        const CONSUMER_REJECT: i32 = 28;
         let said = event.data.split(|&byte| byte == 0).next().unwrap_or_default().escape_ascii();
         let (kind, problem) = match (event.kind, event.status) {
             (abi::RDMA_CM_EVENT_DISCONNECTED, _) => {
@@ -226,6 +228,10 @@ impl Id {
             {
                 (ErrorKind::Unreachable, "nothing listens there; start the server, or check the port".into())
             }
+            (abi::RDMA_CM_EVENT_REJECTED, CONSUMER_REJECT) => (
+                ErrorKind::Rejected,
+                "the peer refuses without a reason; it may have stopped listening or reached a limit, so see its log".into(),
+            ),
             (abi::RDMA_CM_EVENT_REJECTED, status) => {
                 (ErrorKind::Rejected, format!("the peer refuses, with code {status}"))
             }

@@ -2,7 +2,7 @@
 
 use megablock::rdma::{Access, ErrorKind, Request};
 
-use super::{ADDRESS, Rig};
+use super::{ADDRESS, LONG, Rig};
 use crate::support::MIB;
 use crate::support::command::{Running, column, megablock, megablock_json};
 
@@ -52,6 +52,30 @@ guest_tests! {
         let (status, stdout, stderr) = client("-n 3").finish();
         assert!(status == 1 && stdout.matches("10 MiB").count() == 2 && stderr.contains("raise -n"), "{stdout}{stderr}");
         assert_eq!(serving.finish().0, 0);
+    }
+
+    fn a_client_keeps_its_results_if_the_server_ends_without_answering_one_connection_too_many() {
+        let rig = Rig::new();
+        let done = [&b"D"[..], &(3 * MIB as u64).to_le_bytes()].concat();
+        for (notice, closes) in [(&done[..], true), (&done, false), (b"A", false)] {
+            let mut listener = rig.endpoint.listen((ADDRESS, 0)).unwrap();
+            let client = client(&format!("-n 3 --peer-timeout 2s -p {}", listener.local_addr().port()));
+            let mut first = listener.incoming(LONG).unwrap().unwrap().accept(&[], [rig.filled(512, 0)]).unwrap();
+            first.wait().unwrap().result.unwrap();
+            let mut message = rig.filled(notice.len(), 0);
+            message.copy_from_slice(notice);
+            super::run(&mut first, Request::send(message)).unwrap();
+            if closes {
+                super::close_on_a_request(listener);
+            }
+            let (status, stdout, stderr) = client.finish();
+            if notice == done {
+                assert!(status == 1 && stdout.contains("3 MiB") && stderr.matches("raise -n").count() == 2, "{stdout}{stderr}");
+            } else {
+                // This server would wait for the other connections for ever.
+                assert!(status == 1 && stdout.is_empty() && stderr.contains("no answer came"), "{stdout}{stderr}");
+            }
+        }
     }
 
     fn verify_finds_a_wrong_byte() {

@@ -30,6 +30,16 @@ guest_tests! {
         assert!(rig.endpoint.listen(deaf.local_addr()).unwrap_err().to_string().contains("another port"));
     }
 
+    fn a_listener_that_closes_on_a_request_is_explained() {
+        let rig = Rig::new();
+        let listener = rig.endpoint.listen((ADDRESS, 0)).unwrap();
+        let address = listener.local_addr();
+        let closer = std::thread::spawn(|| super::close_on_a_request(listener));
+        let error = rig.endpoint.connect(address, b"").unwrap_err();
+        assert!(error.kind() == ErrorKind::Rejected && error.to_string().contains("stopped listening"), "{error}");
+        closer.join().unwrap();
+    }
+
     fn either_side_finds_a_peer_that_has_closed_or_crashed_and_keeps_its_last_message() {
         let rig = impatient();
         for (is_swapped, has_crashed) in [(false, false), (false, true), (true, false), (true, true)] {

@@ -7,10 +7,12 @@ mod failures;
 mod grants;
 mod reader;
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use megablock::dma::{DmaBuf, DmaPool};
-use megablock::rdma::{Connection, Endpoint, EndpointBuilder, Error, Request};
+use megablock::rdma::{Connection, Endpoint, EndpointBuilder, Error, Listener, Request};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::support::MIB;
 use crate::support::files::pool;
@@ -57,6 +59,12 @@ impl Rig {
 pub fn run(connection: &mut Connection, request: Request) -> Result<DmaBuf, Error> {
     connection.push(request);
     connection.wait().unwrap().into_buffer()
+}
+
+/// Waits until a request has reached the listener, and closes that without an answer.
+pub fn close_on_a_request(listener: Listener) {
+    let requests = &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+    assert_eq!(poll(requests, PollTimeout::try_from(LONG).unwrap()), Ok(1));
 }
 
 /// Makes a connection drop every packet without a word, as a host that has crashed does.

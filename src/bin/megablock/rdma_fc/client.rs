@@ -84,12 +84,26 @@ impl Offering {
     }
 }
 
-/// Fails only if no connection can be opened. Otherwise each has its own outcome.
+/// Says why the connections from this one on were not opened, or gives up on the run.
+fn why_unopened(error: Error, has_run: bool) -> Result<String, Error> {
+    match error.kind() {
+        // A short run can end before the server has seen the request, so the error may be any.
+        _ if has_run => Ok("the server has finished with the connections that it had; raise -n there".into()),
+        // A full server rejects us and runs with the connections that it has.
+        ErrorKind::Rejected => Ok(error.to_string()),
+        // The server would wait for this connection for ever.
+        _ => Err(error),
+    }
+}
+
+/// Fails only if the server does not get its connections. Otherwise each has its own outcome.
 pub fn offer(common: &Common<'_>, server: &[SocketAddr]) -> Result<Vec<Outcome>, Error> {
     let (mut client, start) =
         (Client { common, endpoint: common.endpoint(1)?, target: None }, Instant::now());
     let (mut open, mut outcomes, mut listened) = (Vec::new(), Vec::new(), start);
+    let mut has_run = false;
     while outcomes.len() < common.connections || !open.is_empty() {
+        let mut failure = None;
         // Pause to serve the open connections, or they could time out while the rest are being opened.
         while outcomes.len() < common.connections && listened.elapsed() < common.peer_timeout / 8 {
             match client.open(server, outcomes.len()) {
@@ -98,15 +112,11 @@ pub fn offer(common: &Common<'_>, server: &[SocketAddr]) -> Result<Vec<Outcome>,
                         .push(Outcome { peer: Some(offering.connection.peer_addr()), ..Outcome::default() });
                     open.push((outcomes.len() - 1, offering));
                 }
-                // A full server rejects us and runs with the connections that it has. After any other
-                // error it would wait for ever, so give up.
-                Err(error) if outcomes.is_empty() || error.kind() != ErrorKind::Rejected => {
-                    return Err(error);
+                Err(error) if outcomes.is_empty() => return Err(error),
+                Err(error) => {
+                    failure = Some(error);
+                    break;
                 }
-                Err(error) => outcomes.resize_with(common.connections, || Outcome {
-                    error: Some(error.to_string()),
-                    ..Outcome::default()
-                }),
             }
         }
         let are_all_open = outcomes.len() == common.connections;
@@ -116,11 +126,19 @@ pub fn offer(common: &Common<'_>, server: &[SocketAddr]) -> Result<Vec<Outcome>,
             else {
                 return true;
             };
+            has_run |= end.is_ok();
             let outcome = &mut outcomes[*index];
             (outcome.time, outcome.bytes, outcome.error) =
                 (start.elapsed(), *end.as_ref().unwrap_or(&0), end.err().map(|error| error.to_string()));
             false
         });
+        if let Some(error) = failure {
+            let reason = why_unopened(error, has_run)?;
+            outcomes.resize_with(common.connections, || Outcome {
+                error: Some(reason.clone()),
+                ..Outcome::default()
+            });
+        }
         listened = Instant::now();
     }
     Ok(outcomes)

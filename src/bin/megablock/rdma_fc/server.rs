@@ -122,6 +122,12 @@ impl Server<'_> {
         Ok(())
     }
 
+    /// The server is full by now, and a failure here must not end the run.
+    fn reject_late_clients(&mut self) {
+        self.accept_connections(Duration::ZERO)
+            .unwrap_or_else(|error| (self.common.log)(0, &error.to_string()));
+    }
+
     fn receive_offers(&mut self) {
         for Handshaking { mut connection, accepted_at } in std::mem::take(&mut self.handshaking) {
             let peer = connection.peer_addr();
@@ -231,8 +237,7 @@ impl Server<'_> {
         while self.reader.pending() > 0 {
             if self.last_heartbeat.elapsed() >= self.period() {
                 self.send_heartbeats()?;
-                self.accept_connections(Duration::ZERO)
-                    .unwrap_or_else(|error| (self.common.log)(0, &error.to_string()));
+                self.reject_late_clients();
             }
             let Some(done) = self.reader.wait_timeout(self.period()) else { continue };
             let (index, buf) = (done.tag as usize, done.buffers.into_one());
@@ -256,6 +261,8 @@ impl Server<'_> {
             }
             buf.into_iter().for_each(|buf| self.push(index, buf));
         }
+        // A run may be shorter than the period, and closing the listener would give them no reason.
+        self.reject_late_clients();
         Ok(())
     }
 
