@@ -1,6 +1,14 @@
-//! What `gpu`, `rdma` and `pmem` share in failing: the shape of their errors, and a stop to panics.
+//! The one implementation behind every error type of the crate, and a stop to panics.
+//!
+//! `error_interface!` gives a type its methods and conversions. `error_type!` declares a layer's opaque type,
+//! around a [`Report`], and gives it that interface.
+#![allow(dead_code, unused_imports, unused_macros, reason = "each feature uses a part")]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::error::Error;
+use std::fmt::Display;
+use std::io;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 /// Runs `work`, and gives `None` if it panics. A panic must not unwind into a vendor's library, which would
 /// abort, nor past memory that a device may still use.
@@ -9,53 +17,160 @@ pub(crate) fn catch_panic<R>(work: impl FnOnce() -> R) -> Option<R> {
     catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
 }
 
-/// Declares `Error`, for the `ErrorKind` in scope. `$io_kind` maps that to an `io::ErrorKind`.
-macro_rules! error_type {
-    ($(#[$doc:meta])* io_kind: $io_kind:expr) => {
-        $(#[$doc])*
-        /// `Display` says what was tried, what stopped it and what to change.
-        #[derive(Clone, Debug)]
-        pub struct Error {
-            kind: ErrorKind,
-            message: std::sync::Arc<str>,
-        }
+/// An error that may be the source of another, and hands its `io::ErrorKind` on to that.
+pub(crate) trait Cause: Error + Send + Sync + 'static {
+    fn io_kind(&self) -> io::ErrorKind;
+}
 
-        impl Error {
-            pub(crate) fn new(kind: ErrorKind, action: impl std::fmt::Display, problem: impl std::fmt::Display) -> Self {
-                Self::told(kind, format_args!("cannot {action}: {problem}"))
-            }
+impl Cause for io::Error {
+    fn io_kind(&self) -> io::ErrorKind {
+        self.kind()
+    }
+}
 
-            /// For an error of a lower layer, which is a whole sentence already.
-            pub(crate) fn told(kind: ErrorKind, message: impl std::fmt::Display) -> Self {
-                Self { kind, message: message.to_string().into() }
-            }
+/// The first `io::Error` among an error and its sources.
+pub(crate) fn io_error_in<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
+    std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+}
 
-            /// For a registrar that fails with this type.
-            #[allow(dead_code, reason = "not every layer has one")]
-            pub(crate) const COPIER: crate::dma::ErrorCopier = |error| Some(Box::new(error.downcast_ref::<Self>()?.clone()));
+/// An `io::Error` with the same kind, number and message.
+pub(crate) fn copy_of(error: &io::Error) -> io::Error {
+    let described = || io::Error::new(error.kind(), error.to_string());
+    error.raw_os_error().map_or_else(described, io::Error::from_raw_os_error)
+}
 
+/// What an opaque error holds.
+#[derive(Clone, Debug)]
+pub(crate) struct Report<Kind> {
+    pub kind: Kind,
+    pub io_kind: io::ErrorKind,
+    pub message: String,
+    pub source: Option<Arc<dyn Error + Send + Sync>>,
+    /// The bytes that a file's transfer had moved.
+    pub transferred: usize,
+}
+
+// Nothing changes a source, so a panic cannot leave one half changed.
+impl<Kind> UnwindSafe for Report<Kind> {}
+impl<Kind> RefUnwindSafe for Report<Kind> {}
+
+impl<Kind> Report<Kind> {
+    pub fn new(kind: Kind, io_kind: io::ErrorKind, message: impl Display) -> Self {
+        Self { kind, io_kind, message: message.to_string(), source: None, transferred: 0 }
+    }
+}
+
+/// Gives an error type `kind`, `raw_os_error`, `source` and its conversion to `io::Error`.
+macro_rules! error_interface {
+    ($error:ty, $this:ident => kind: $kind_type:ty = $kind:expr, io_kind: $io_kind:expr, source: $source:expr) => {
+        impl $error {
             /// The kind of error.
             #[must_use]
-            pub fn kind(&self) -> ErrorKind {
-                self.kind
+            pub fn kind(&self) -> $kind_type {
+                let $this = self;
+                $kind
+            }
+
+            /// The kernel's error number, if one is among the error's sources.
+            #[must_use]
+            pub fn raw_os_error(&self) -> Option<i32> {
+                crate::failure::io_error_in(self)?.raw_os_error()
             }
         }
 
-        impl std::fmt::Display for Error {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(&self.message)
+        impl crate::failure::Cause for $error {
+            fn io_kind(&self) -> std::io::ErrorKind {
+                let $this = self;
+                $io_kind
             }
         }
 
-        impl std::error::Error for Error {}
+        impl std::error::Error for $error {
+            fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+                #[allow(unused_variables, reason = "a type may have no source")]
+                let $this = self;
+                $source
+            }
+        }
 
-        impl From<Error> for std::io::Error {
-            fn from(error: Error) -> Self {
-                let io_kind: fn(ErrorKind) -> std::io::ErrorKind = $io_kind;
-                Self::new(io_kind(error.kind), error)
+        impl From<$error> for std::io::Error {
+            /// Keeps the kind. `get_ref` and `downcast` give the error itself back.
+            fn from(error: $error) -> Self {
+                Self::new(crate::failure::Cause::io_kind(&error), error)
             }
         }
     };
 }
 
-pub(crate) use error_type;
+/// Declares `Error`, for the `ErrorKind` in scope. That has a method `io_kind`, which gives `Other` to leave
+/// the choice to the source.
+macro_rules! error_type {
+    ($(#[$doc:meta])*) => {
+        $(#[$doc])*
+        /// `Display` says what was tried, what stopped it and what to change.
+        #[derive(Clone, Debug)]
+        pub struct Error(std::sync::Arc<crate::failure::Report<ErrorKind>>);
+
+        #[allow(dead_code, reason = "not every layer needs each")]
+        impl Error {
+            /// For a registrar that fails with this type.
+            pub(crate) const COPIER: crate::dma::ErrorCopier =
+                |error| Some(Box::new(error.downcast_ref::<Self>()?.clone()));
+
+            pub(crate) fn new(
+                kind: ErrorKind,
+                action: impl std::fmt::Display,
+                problem: impl std::fmt::Display,
+            ) -> Self {
+                Self::told(kind, format_args!("cannot {action}: {problem}"))
+            }
+
+            /// For a message that is a whole sentence already.
+            pub(crate) fn told(kind: ErrorKind, message: impl std::fmt::Display) -> Self {
+                Self(crate::failure::Report::new(kind, kind.io_kind(), message).into())
+            }
+
+            /// For an error of a lower layer, whose message and `io::ErrorKind` it keeps.
+            pub(crate) fn wrapping(kind: ErrorKind, lower: impl crate::failure::Cause) -> Self {
+                let (mut error, io_kind) = (Self::told(kind, &lower), lower.io_kind());
+                if io_kind != std::io::ErrorKind::Other {
+                    error.report_mut().io_kind = io_kind;
+                }
+                error.caused_by(lower)
+            }
+
+            pub(crate) fn caused_by(mut self, source: impl crate::failure::Cause) -> Self {
+                let report = self.report_mut();
+                if report.io_kind == std::io::ErrorKind::Other {
+                    report.io_kind = source.io_kind();
+                }
+                report.source = Some(std::sync::Arc::new(source));
+                self
+            }
+
+            /// Adds a clause to the message.
+            pub(crate) fn advising(mut self, fix: &str) -> Self {
+                self.report_mut().message.extend(["; ", fix]);
+                self
+            }
+
+            fn report_mut(&mut self) -> &mut crate::failure::Report<ErrorKind> {
+                std::sync::Arc::make_mut(&mut self.0)
+            }
+        }
+
+        impl std::fmt::Display for Error {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(&self.0.message)
+            }
+        }
+
+        crate::failure::error_interface!(Error, this =>
+            kind: ErrorKind = this.0.kind,
+            io_kind: this.0.io_kind,
+            source: this.0.source.as_deref().map(|source| source as _)
+        );
+    };
+}
+
+pub(crate) use {error_interface, error_type};

@@ -44,13 +44,14 @@
 //   stats       the figures, and how they print
 //   process     ties heaps to the process: loading, threads, fork, helpers; off Linux, `forwarding`
 //   profile     sampled heap profiles; the heap reaches it through hooks
+//   failure     the one implementation of the error types
 //   allocator   the global heap's public face
 //   explicit    the public face of explicit heaps and of raw MBlocks
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
 //   metrics     exports the figures of the heap and of pools
 //   storage     direct file I/O; whether a path has a direct route to a GPU
-//   dynamic     loads vendors' libraries; `failure` shapes the errors of the layers below
+//   dynamic     loads vendors' libraries
 //   gpu         file to GPU and back: the vendor's direct route, else staged
 //   rdma        registration, connections, flow-controlled transfers
 //   pmem        durable remote writes
@@ -82,7 +83,6 @@ cfg_if! {
         mod dynamic;
         #[cfg(not(loom))]
         mod explicit;
-        #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
         mod failure;
         #[cfg(all(feature = "gpu", not(loom)))]
         pub mod gpu;
@@ -114,7 +114,7 @@ cfg_if! {
         mod tuning;
 
         #[cfg(not(loom))]
-        pub use explicit::{Heap, HeapBuilder, HeapError};
+        pub use explicit::{Heap, HeapBuilder, HeapError, HeapErrorKind};
 
         /// For the `megablock` command alone. It is no part of the API.
         #[cfg(feature = "cli")]

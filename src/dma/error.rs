@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::failure::{copy_of, error_interface, io_error_in};
 use crate::stats::Size;
 use crate::sys::{Backing, FallbackCause};
 
@@ -14,7 +15,34 @@ pub type RegistrarError = Box<dyn std::error::Error + Send + Sync>;
 /// See [`Registrar::error_copier`](super::Registrar::error_copier). It gives `None` for an error that it cannot copy.
 pub type ErrorCopier = fn(&RegistrarError) -> Option<RegistrarError>;
 
+/// The kinds of [`Error`], without their details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request cannot be met now.
+    Exhausted,
+    /// No buffer came in time.
+    TimedOut,
+    /// A length, a count, a range or a setting is beyond its limits.
+    InvalidInput,
+    /// The locked-memory limit has no room.
+    LockLimit,
+    /// The last backing that was allowed could not be had.
+    NoPages,
+    /// There is no such node or device.
+    NotFound,
+    /// A registrar refused a region.
+    Registration,
+    /// A system call failed for another reason.
+    System,
+    /// The pool was made before this process was forked.
+    Forked,
+}
+
 /// An error of a pool. `Display` says what was tried, what stopped it and what to change.
+///
+/// A clone has a copy of a registrar's error, if that has an [`error_copier`](super::Registrar::error_copier).
+/// Otherwise it has that error's message and error number, but not its type.
 #[derive(Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields, whose sizes are in bytes")]
@@ -55,7 +83,12 @@ pub enum Error {
     NoSuchDevice { device: PathBuf },
     /// A registrar refused a region. All that had been done was undone.
     #[non_exhaustive]
-    Registration { registrar: String, source: RegistrarError },
+    Registration {
+        registrar: String,
+        source: RegistrarError,
+        #[doc(hidden)]
+        copier: Option<ErrorCopier>,
+    },
     /// A system call failed for another reason.
     #[non_exhaustive]
     System { action: &'static str, source: io::Error },
@@ -90,20 +123,67 @@ impl Error {
         )
     }
 
-    /// A copy of why a pool could not grow. A registrar's error needs its copier.
-    pub(super) fn copy_of_growth_failure(&self, copier: Option<ErrorCopier>) -> Option<Self> {
-        let copy_io = |error: &io::Error| {
-            error.raw_os_error().map_or(error.kind().into(), io::Error::from_raw_os_error)
-        };
-        Some(match *self {
+    /// A clone, unless that would lose the type of a registrar's error.
+    pub(super) fn exact_copy(&self) -> Option<Self> {
+        let Self::Registration { registrar, source, copier } = self else { return Some(self.clone()) };
+        Some(Self::Registration {
+            registrar: registrar.clone(),
+            source: (*copier)?(source)?,
+            copier: *copier,
+        })
+    }
+
+    /// The error that a registrar refused with, if it has this type.
+    #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
+    pub(crate) fn registrars_error<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        std::error::Error::source(self)?.downcast_ref()
+    }
+}
+
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        match *self {
+            Self::Exhausted { len, is_full, waiting } => Self::Exhausted { len, is_full, waiting },
+            Self::TimedOut { len, timeout } => Self::TimedOut { len, timeout },
+            Self::InvalidLength { len, max } => Self::InvalidLength { len, max },
+            Self::InvalidCount { count, max } => Self::InvalidCount { count, max },
+            Self::InvalidSplit { at, len } => Self::InvalidSplit { at, len },
+            Self::InvalidRange { len } => Self::InvalidRange { len },
+            Self::InvalidSettings { ref problem } => Self::InvalidSettings { problem: problem.clone() },
             Self::LockLimit { needed, limit } => Self::LockLimit { needed, limit },
             Self::NoPages { len, backing, cause } => Self::NoPages { len, backing, cause },
-            Self::System { action, ref source } => Self::System { action, source: copy_io(source) },
-            Self::Registration { ref registrar, ref source } => {
-                Self::Registration { registrar: registrar.clone(), source: copier?(source)? }
-            }
-            _ => unreachable!("growth fails in no other way"),
-        })
+            Self::NoSuchNode { node, ref usable } => Self::NoSuchNode { node, usable: usable.clone() },
+            Self::NoSuchDevice { ref device } => Self::NoSuchDevice { device: device.clone() },
+            Self::Registration { ref registrar, ref source, .. } => self.exact_copy().unwrap_or_else(|| {
+                Self::Registration { registrar: registrar.clone(), source: imitate(source), copier: None }
+            }),
+            Self::System { action, ref source } => Self::System { action, source: copy_of(source) },
+            Self::Forked => Self::Forked,
+        }
+    }
+}
+
+/// Stands in for an error that cannot be copied. It has the message, and a copy of any `io::Error` in it.
+fn imitate(error: &RegistrarError) -> RegistrarError {
+    #[derive(Debug)]
+    struct Imitation(String, io::Error);
+
+    impl Display for Imitation {
+        fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+            f.write_str(&self.0)
+        }
+    }
+
+    impl std::error::Error for Imitation {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(&self.1)
+        }
+    }
+
+    match io_error_in(&**error) {
+        Some(inner) if error.is::<io::Error>() => copy_of(inner).into(),
+        Some(inner) => Imitation(error.to_string(), copy_of(inner)).into(),
+        None => error.to_string().into(),
     }
 }
 
@@ -169,7 +249,7 @@ impl Display for Error {
                  or the name of a disk, network interface or RDMA device",
                 device.display()
             ),
-            Self::Registration { registrar, source } => {
+            Self::Registration { registrar, source, .. } => {
                 write!(f, "cannot register the pool with {registrar}: {source}")
             }
             Self::System { action, source } => {
@@ -182,24 +262,34 @@ impl Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
-
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        let kind = match &error {
-            Error::Exhausted { .. } | Error::LockLimit { .. } | Error::NoPages { .. } => {
-                io::ErrorKind::OutOfMemory
-            }
-            Error::TimedOut { .. } => io::ErrorKind::TimedOut,
-            Error::InvalidLength { .. }
-            | Error::InvalidCount { .. }
-            | Error::InvalidSplit { .. }
-            | Error::InvalidRange { .. }
-            | Error::InvalidSettings { .. } => io::ErrorKind::InvalidInput,
-            Error::NoSuchNode { .. } | Error::NoSuchDevice { .. } => io::ErrorKind::NotFound,
-            Error::System { source, .. } => source.kind(),
-            Error::Registration { .. } | Error::Forked => io::ErrorKind::Other,
-        };
-        Self::new(kind, error)
+error_interface!(Error, this =>
+    kind: ErrorKind = match this {
+        Self::Exhausted { .. } => ErrorKind::Exhausted,
+        Self::TimedOut { .. } => ErrorKind::TimedOut,
+        Self::InvalidLength { .. }
+        | Self::InvalidCount { .. }
+        | Self::InvalidSplit { .. }
+        | Self::InvalidRange { .. }
+        | Self::InvalidSettings { .. } => ErrorKind::InvalidInput,
+        Self::LockLimit { .. } => ErrorKind::LockLimit,
+        Self::NoPages { .. } => ErrorKind::NoPages,
+        Self::NoSuchNode { .. } | Self::NoSuchDevice { .. } => ErrorKind::NotFound,
+        Self::Registration { .. } => ErrorKind::Registration,
+        Self::System { .. } => ErrorKind::System,
+        Self::Forked => ErrorKind::Forked,
+    },
+    io_kind: match this.kind() {
+        ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::NoPages => io::ErrorKind::OutOfMemory,
+        ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+        ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+        ErrorKind::NotFound => io::ErrorKind::NotFound,
+        ErrorKind::Registration | ErrorKind::System | ErrorKind::Forked => {
+            io_error_in(this).map_or(io::ErrorKind::Other, io::Error::kind)
+        }
+    },
+    source: match this {
+        Self::Registration { source, .. } => Some(&**source),
+        Self::System { source, .. } => Some(source),
+        _ => None,
     }
-}
+);

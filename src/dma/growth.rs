@@ -77,13 +77,9 @@ impl Shared {
             return Ok(());
         }
         let grown = self.add_region(&attachments).map(drop);
-        let copier_of =
-            |error| attachments.registrars.iter().find_map(|(_, registrar)| registrar.copier_of(error));
-        let copier = grown.as_ref().err().and_then(copier_of);
         drop(attachments);
         // Copy the error before taking the lock, because that runs a registrar's `Display`.
-        let remember =
-            |error| GrowthFailure::new(error, copier, earlier, Instant::now(), self.supplier.conditions());
+        let remember = |error| GrowthFailure::new(error, earlier, Instant::now(), self.supplier.conditions());
         let failure = grown.as_ref().err().map(remember).map(Arc::new);
         let mut central = self.central.lock();
         // The old one is dropped after the lock, since it may hold a registrar's error.

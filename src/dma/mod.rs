@@ -65,7 +65,7 @@ pub use buffers::Buffers;
 pub use builder::PoolBuilder;
 #[cfg(feature = "rdma")]
 pub(crate) use device::node_of;
-pub use error::{Error, ErrorCopier, RegistrarError};
+pub use error::{Error, ErrorCopier, ErrorKind, RegistrarError};
 #[cfg(any(feature = "gpu", feature = "rdma"))]
 pub(crate) use fork::Generation;
 pub use frozen::FrozenBuf;

@@ -61,7 +61,8 @@ pub trait Registrar: Send + Sync + 'static {
     fn deregister(&self, region: &Region, key: Self::Key) -> Result<(), RegistrarError>;
 
     /// A function that copies an error of `register`. With one, a pool whose growth keeps failing repeats
-    /// the error for a moment instead of trying again, which makes its refusals cheap.
+    /// the error for a moment instead of trying again, which makes its refusals cheap. A clone of the pool's
+    /// error uses it too.
     fn error_copier(&self) -> Option<ErrorCopier> {
         None
     }
@@ -74,9 +75,6 @@ pub(super) trait Attached: Send + Sync {
     unsafe fn add(&self, region: &Region) -> Result<(), Error>;
 
     unsafe fn remove(&self, region: &Region);
-
-    /// The copier for this error, if it is this registrar's.
-    fn copier_of(&self, error: &Error) -> Option<ErrorCopier>;
 }
 
 pub(super) struct Keyed<R: Registrar> {
@@ -86,7 +84,11 @@ pub(super) struct Keyed<R: Registrar> {
 
 impl<R: Registrar> Attached for Keyed<R> {
     unsafe fn add(&self, region: &Region) -> Result<(), Error> {
-        let refused = |source| Error::Registration { registrar: self.registrar.name().into(), source };
+        let refused = |source| Error::Registration {
+            registrar: self.registrar.name().into(),
+            source,
+            copier: self.registrar.error_copier(),
+        };
         let key = self.registrar.register(region).map_err(refused)?;
         // SAFETY: the caller's promise.
         unsafe { self.keys.replace(region.index(), Some(key)) };
@@ -101,12 +103,6 @@ impl<R: Registrar> Attached for Keyed<R> {
         if key.is_some_and(|key| self.registrar.deregister(region, key).is_ok()) {
             region.must_stay_mapped.store(had_to_stay, Relaxed);
         }
-    }
-
-    fn copier_of(&self, error: &Error) -> Option<ErrorCopier> {
-        let is_own =
-            matches!(error, Error::Registration { registrar, .. } if registrar == self.registrar.name());
-        self.registrar.error_copier().filter(|_| is_own)
     }
 }
 

@@ -6,6 +6,22 @@ use crate::process::explicit::Instance;
 use crate::stats::Size;
 use crate::sys::{Backing, FallbackCause};
 
+/// The kinds of [`HeapError`], without their details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum HeapErrorKind {
+    /// A setting or a request is beyond its limits.
+    InvalidInput,
+    /// The memory cannot be placed on that node.
+    NoSuchNode,
+    /// The kernel does not let the process choose its nodes.
+    NoMemoryPolicy,
+    /// The hard limit has no room.
+    OverLimit,
+    /// The kernel has not given the memory.
+    NoPages,
+}
+
 /// Why a [`Heap`](crate::Heap) or an [`MBlockAllocator`](crate::mblock::MBlockAllocator) could not be built,
 /// or could not give memory. Its `Display` form names the fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,18 +88,19 @@ impl fmt::Display for HeapError {
     }
 }
 
-impl std::error::Error for HeapError {}
-
-impl From<HeapError> for io::Error {
-    fn from(error: HeapError) -> Self {
-        let kind = match error {
-            HeapError::InvalidSettings { .. } | HeapError::InvalidRequest { .. } => {
-                io::ErrorKind::InvalidInput
-            }
-            HeapError::NoSuchNode { .. } => io::ErrorKind::NotFound,
-            HeapError::NoMemoryPolicy => io::ErrorKind::PermissionDenied,
-            HeapError::OverLimit { .. } | HeapError::NoPages { .. } => io::ErrorKind::OutOfMemory,
-        };
-        Self::new(kind, error)
-    }
-}
+crate::failure::error_interface!(HeapError, this =>
+    kind: HeapErrorKind = match this {
+        Self::InvalidSettings { .. } | Self::InvalidRequest { .. } => HeapErrorKind::InvalidInput,
+        Self::NoSuchNode { .. } => HeapErrorKind::NoSuchNode,
+        Self::NoMemoryPolicy => HeapErrorKind::NoMemoryPolicy,
+        Self::OverLimit { .. } => HeapErrorKind::OverLimit,
+        Self::NoPages { .. } => HeapErrorKind::NoPages,
+    },
+    io_kind: match this.kind() {
+        HeapErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+        HeapErrorKind::NoSuchNode => io::ErrorKind::NotFound,
+        HeapErrorKind::NoMemoryPolicy => io::ErrorKind::PermissionDenied,
+        HeapErrorKind::OverLimit | HeapErrorKind::NoPages => io::ErrorKind::OutOfMemory,
+    },
+    source: None
+);

@@ -8,6 +8,6 @@ mod heap;
 mod mblocks;
 
 pub use builder::HeapBuilder;
-pub use error::HeapError;
+pub use error::{HeapError, HeapErrorKind};
 pub use heap::Heap;
 pub use mblocks::{MBLOCK_SIZE, MBlockAllocator, MBlockRun};

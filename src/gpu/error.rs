@@ -24,34 +24,36 @@ pub enum ErrorKind {
     Forked,
 }
 
+impl ErrorKind {
+    fn io_kind(self) -> io::ErrorKind {
+        match self {
+            Self::NoGpu => io::ErrorKind::NotFound,
+            Self::OutOfMemory => io::ErrorKind::OutOfMemory,
+            Self::NoDirectRoute => io::ErrorKind::Unsupported,
+            Self::InvalidInput => io::ErrorKind::InvalidInput,
+            Self::Storage(_) | Self::Driver | Self::Forked => io::ErrorKind::Other,
+        }
+    }
+}
+
 crate::failure::error_type! {
     /// An error of a GPU or of a transfer.
-    io_kind: |kind| match kind {
-        ErrorKind::NoGpu => io::ErrorKind::NotFound,
-        ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
-        ErrorKind::NoDirectRoute => io::ErrorKind::Unsupported,
-        ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
-        ErrorKind::Storage(storage::ErrorKind::DiskFull) => io::ErrorKind::StorageFull,
-        _ => io::ErrorKind::Other,
-    }
 }
 
 impl From<storage::Error> for Error {
     fn from(error: storage::Error) -> Self {
-        Self::told(ErrorKind::Storage(error.kind()), error)
+        Self::wrapping(ErrorKind::Storage(error.kind()), error)
     }
 }
 
 impl From<dma::Error> for Error {
     fn from(error: dma::Error) -> Self {
-        let kind = match &error {
-            dma::Error::Forked => ErrorKind::Forked,
-            dma::Error::Registration { source, .. } => {
-                source.downcast_ref().map_or(ErrorKind::Driver, Self::kind)
-            }
-            dma::Error::InvalidLength { .. } | dma::Error::InvalidSettings { .. } => ErrorKind::InvalidInput,
+        let kind = match error.kind() {
+            dma::ErrorKind::Forked => ErrorKind::Forked,
+            dma::ErrorKind::Registration => error.registrars_error().map_or(ErrorKind::Driver, Self::kind),
+            dma::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             _ => ErrorKind::OutOfMemory,
         };
-        Self::told(kind, error)
+        Self::wrapping(kind, error)
     }
 }

@@ -20,7 +20,9 @@ pub(super) fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>, Error> {
     let spawned = thread::Builder::new().name("megablock-pmem".into()).spawn(work);
-    spawned.map_err(|error| Error::new(ErrorKind::Rdma(rdma::ErrorKind::Limit), "start a thread", error))
+    spawned.map_err(|error| {
+        Error::new(ErrorKind::Rdma(rdma::ErrorKind::Limit), "start a thread", &error).caused_by(error)
+    })
 }
 
 /// Counts one client against `max_clients` until it is dropped.

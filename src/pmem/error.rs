@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{dma, rdma};
+use crate::{dma, rdma, storage};
 
 /// The kinds of [`Error`] that a program may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,21 +20,41 @@ pub enum ErrorKind {
     Rdma(rdma::ErrorKind),
 }
 
+impl ErrorKind {
+    fn io_kind(self) -> io::ErrorKind {
+        match self {
+            Self::InvalidInput | Self::Volatile => io::ErrorKind::InvalidInput,
+            Self::Protocol => io::ErrorKind::InvalidData,
+            Self::Rdma(kind) => kind.io_kind(),
+            Self::Storage => io::ErrorKind::Other,
+        }
+    }
+}
+
 crate::failure::error_type! {
     /// An error of a target, a server or a client.
-    io_kind: |kind| match kind {
-        ErrorKind::InvalidInput | ErrorKind::Volatile => io::ErrorKind::InvalidInput,
-        ErrorKind::Protocol => io::ErrorKind::InvalidData,
-        ErrorKind::Rdma(kind) => io::Error::from(rdma::Error::told(kind, "")).kind(),
-        ErrorKind::Storage => io::ErrorKind::Other,
-    }
 }
 
 impl From<rdma::Error> for Error {
     fn from(error: rdma::Error) -> Self {
-        Self::told(ErrorKind::Rdma(error.kind()), error)
+        Self::wrapping(ErrorKind::Rdma(error.kind()), error)
     }
 }
+
+impl From<storage::Error> for Error {
+    fn from(error: storage::Error) -> Self {
+        Self::wrapping(ErrorKind::Storage, error)
+    }
+}
+
+#[cfg(feature = "gpu")]
+impl From<crate::gpu::Error> for Error {
+    fn from(error: crate::gpu::Error) -> Self {
+        rdma::Error::from(error).into()
+    }
+}
+
+rdma::from_refused!(Error);
 
 impl From<dma::Error> for Error {
     fn from(error: dma::Error) -> Self {

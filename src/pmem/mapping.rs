@@ -108,8 +108,10 @@ impl Mapping {
     }
 
     /// Fails for good, since nothing tells how much was lost.
-    fn fail(&self, problem: impl std::fmt::Display) {
-        self.failure.get_or_init(|| Error::new(ErrorKind::Storage, "make the target durable", problem));
+    fn fail(&self, problem: String, source: io::Error) {
+        self.failure.get_or_init(|| {
+            Error::new(ErrorKind::Storage, "make the target durable", problem).caused_by(source)
+        });
     }
 
     fn health(&self) -> Result<(), Error> {
@@ -200,14 +202,14 @@ impl Medium for Mapping {
         // SAFETY: the pages are ours.
         if self.failure.get().is_none() && unsafe { libc::msync(start, len, libc::MS_SYNC) } != 0 {
             let error = io::Error::last_os_error();
-            self.fail(format_args!("msync failed: {error}; mend the disk, and restart the server"));
+            self.fail(format!("msync failed: {error}; mend the disk, and restart the server"), error);
         }
         self.health()
     }
 
     fn verify(&self) -> Result<(), Error> {
         if let Some(Err(error)) = self.identity.as_ref().map(|identity| identity.verify(&self.file)) {
-            self.fail(format_args!("{error}; put the file right, and restart the server"));
+            self.fail(format!("{error}; put the file right, and restart the server"), error);
         }
         self.health()
     }

@@ -38,6 +38,10 @@ fn failed(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Storage, format_args!("open the target {}", path.display()), problem)
 }
 
+fn failed_by(path: &Path, source: impl crate::failure::Cause) -> Error {
+    failed(path, &source).caused_by(source)
+}
+
 impl TargetOptions {
     /// Creates a file that is missing, and extends one that is shorter, to this size. It never cuts one.
     pub fn size(self, size: u64) -> Self {
@@ -58,13 +62,13 @@ impl TargetOptions {
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Target, Error> {
         let path = path.as_ref();
         let is_new = self.check_new(path)?;
-        let file = open_file(path, is_new).map_err(|error| self.explain(path, &error))?;
+        let file = open_file(path, is_new).map_err(|error| self.explain(path, error))?;
         let checked = file
             .try_clone()
-            .map_err(|error| failed(path, error))
+            .map_err(|error| failed_by(path, error))
             .and_then(|file| self.check_file(file, path));
         checked
-            .and_then(|checked| checked.into_target(path).map_err(|error| failed(path, error)))
+            .and_then(|checked| checked.into_target(path).map_err(|error| failed_by(path, error)))
             .inspect_err(|_| _ = is_new.then(|| preflight::remove_own(&file, path)))
     }
 
@@ -76,18 +80,18 @@ impl TargetOptions {
     pub fn check(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         if !self.check_new(path)? {
-            self.check_file(open_file(path, false).map_err(|error| self.explain(path, &error))?, path)?;
+            self.check_file(open_file(path, false).map_err(|error| self.explain(path, error))?, path)?;
         }
         Ok(())
     }
 
-    fn explain(&self, path: &Path, error: &io::Error) -> Error {
+    fn explain(&self, path: &Path, error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::NotFound if self.size.is_none() => {
-                failed(path, format_args!("{error}; give a size to create it"))
+                failed_by(path, error).advising("give a size to create it")
             }
-            io::ErrorKind::ResourceBusy => failed(path, preflight::DEVICE_IN_USE),
-            _ => failed(path, error),
+            io::ErrorKind::ResourceBusy => failed(path, preflight::DEVICE_IN_USE).caused_by(error),
+            _ => failed_by(path, error),
         }
     }
 
@@ -97,7 +101,7 @@ impl TargetOptions {
             return Err(failed(path, preflight::NO_SUCH_DEVICE));
         }
         let Some(size) = self.size.filter(|_| !path.exists()) else { return Ok(false) };
-        let folder = storage::check(preflight::folder_of(path)).map_err(|error| failed(path, error))?;
+        let folder = storage::check(preflight::folder_of(path)).map_err(|error| failed_by(path, error))?;
         self.check_durability(path, stack::judge(&folder).as_ref())?;
         check_size(path, size).map(|()| true)
     }
@@ -116,7 +120,7 @@ impl TargetOptions {
     }
 
     fn check_file(&self, mut file: File, path: &Path) -> Result<Checked, Error> {
-        let known = file.metadata().map_err(|error| failed(path, error))?;
+        let known = file.metadata().map_err(|error| failed_by(path, error))?;
         let (kind, folder) = (known.file_type(), sysfs::by_number("/sys".as_ref(), "char", known.rdev()));
         let is_devdax = kind.is_char_device()
             && folder.join("subsystem").canonicalize().is_ok_and(|bus| bus.ends_with("dax"));
@@ -136,11 +140,11 @@ impl TargetOptions {
                 sysfs::text(&folder, "size").and_then(|size| size.parse().ok()).unwrap_or(0),
             )
         } else {
-            let found = storage::examine(&file, path).map_err(|error| failed(path, error))?;
+            let found = storage::examine(&file, path).map_err(|error| failed_by(path, error))?;
             let unnamed =
                 (known.nlink() == 0).then(|| Doubt::unknown("it has no name, so a restart deletes it"));
             let doubt = Doubt::worst([stack::judge(&found), unnamed.flatten()]);
-            (doubt, file.seek(SeekFrom::End(0)).map_err(|error| failed(path, error))?)
+            (doubt, file.seek(SeekFrom::End(0)).map_err(|error| failed_by(path, error))?)
         };
         self.check_durability(path, doubt.as_ref())?;
         let len = held.max(self.size.unwrap_or(0));
@@ -156,7 +160,7 @@ impl TargetOptions {
 fn check_size(path: &Path, len: u64) -> Result<(), Error> {
     match len {
         0 => Err(failed(path, "it is empty; give a size")),
-        _ if !preflight::has_room(path, len) => Err(failed(path, io::Error::from(Errno::ENOSPC))),
+        _ if !preflight::has_room(path, len) => Err(failed_by(path, io::Error::from(Errno::ENOSPC))),
         _ => Ok(()),
     }
 }

@@ -35,24 +35,29 @@ pub enum ErrorKind {
     AccessDenied,
     /// RDMA was in use before this process was forked.
     Forked,
-    /// Any other failure of the device or the kernel.
+    /// Any other failure of the device, the kernel or a lower layer.
     Other,
+}
+
+impl ErrorKind {
+    pub(crate) fn io_kind(self) -> io::ErrorKind {
+        match self {
+            Self::NoLibrary | Self::NoDevice => io::ErrorKind::NotFound,
+            Self::Limit => io::ErrorKind::OutOfMemory,
+            Self::Unsupported => io::ErrorKind::Unsupported,
+            Self::InvalidInput => io::ErrorKind::InvalidInput,
+            Self::Unreachable => io::ErrorKind::HostUnreachable,
+            Self::Rejected => io::ErrorKind::ConnectionRefused,
+            Self::Disconnected => io::ErrorKind::ConnectionReset,
+            Self::TimedOut => io::ErrorKind::TimedOut,
+            Self::AccessDenied => io::ErrorKind::PermissionDenied,
+            Self::Forked | Self::Other => io::ErrorKind::Other,
+        }
+    }
 }
 
 crate::failure::error_type! {
     /// An error of a device, a connection or an operation.
-    io_kind: |kind| match kind {
-        ErrorKind::NoLibrary | ErrorKind::NoDevice => io::ErrorKind::NotFound,
-        ErrorKind::Limit => io::ErrorKind::OutOfMemory,
-        ErrorKind::Unsupported => io::ErrorKind::Unsupported,
-        ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
-        ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
-        ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
-        ErrorKind::Disconnected => io::ErrorKind::ConnectionReset,
-        ErrorKind::TimedOut => io::ErrorKind::TimedOut,
-        ErrorKind::AccessDenied => io::ErrorKind::PermissionDenied,
-        ErrorKind::Forked | ErrorKind::Other => io::ErrorKind::Other,
-    }
 }
 
 pub(super) const USE_AN_RDMA_ADDRESS: &str =
@@ -82,7 +87,7 @@ impl Error {
             libc::EOPNOTSUPP | libc::EPROTONOSUPPORT => (ErrorKind::Unsupported, String::new()),
             _ => (ErrorKind::Other, String::new()),
         };
-        Self::new(kind, action, format_args!("{error}{fix}"))
+        Self::new(kind, action, format_args!("{error}{fix}")).caused_by(error)
     }
 }
 
@@ -105,16 +110,40 @@ pub(super) fn check(code: i32, action: impl Display) -> Result<(), Error> {
 
 impl From<dma::Error> for Error {
     fn from(error: dma::Error) -> Self {
-        let kind = match &error {
-            dma::Error::Forked => ErrorKind::Forked,
-            dma::Error::Registration { source, .. } => {
-                source.downcast_ref().map_or(ErrorKind::Other, Self::kind)
-            }
-            dma::Error::InvalidLength { .. }
-            | dma::Error::InvalidCount { .. }
-            | dma::Error::InvalidSettings { .. } => ErrorKind::InvalidInput,
+        let kind = match error.kind() {
+            dma::ErrorKind::Forked => ErrorKind::Forked,
+            dma::ErrorKind::Registration => error.registrars_error().map_or(ErrorKind::Other, Self::kind),
+            dma::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             _ => ErrorKind::Limit,
         };
-        Self::told(kind, error)
+        Self::wrapping(kind, error)
+    }
+}
+
+#[cfg(feature = "storage")]
+impl From<crate::storage::Error> for Error {
+    fn from(error: crate::storage::Error) -> Self {
+        use crate::storage::ErrorKind as Lower;
+        let kind = match error.kind() {
+            Lower::Forked => ErrorKind::Forked,
+            Lower::InvalidInput => ErrorKind::InvalidInput,
+            Lower::TooManyOpenFiles | Lower::OutOfMemory => ErrorKind::Limit,
+            _ => ErrorKind::Other,
+        };
+        Self::wrapping(kind, error)
+    }
+}
+
+#[cfg(feature = "gpu")]
+impl From<crate::gpu::Error> for Error {
+    fn from(error: crate::gpu::Error) -> Self {
+        use crate::gpu::ErrorKind as Lower;
+        let kind = match error.kind() {
+            Lower::Forked => ErrorKind::Forked,
+            Lower::InvalidInput => ErrorKind::InvalidInput,
+            Lower::OutOfMemory => ErrorKind::Limit,
+            _ => ErrorKind::Other,
+        };
+        Self::wrapping(kind, error)
     }
 }

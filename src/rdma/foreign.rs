@@ -83,8 +83,8 @@ impl Domain {
     #[cfg(feature = "gpu")]
     pub fn register_gpu(&self, buf: &crate::gpu::DeviceBuf) -> Result<ForeignBuf, Error> {
         let export = buf.export().map_err(|error| match error.kind() {
-            crate::gpu::ErrorKind::InvalidInput => Error::told(super::ErrorKind::InvalidInput, error),
-            _ => Error::told(super::ErrorKind::Unsupported, error),
+            crate::gpu::ErrorKind::InvalidInput => error.into(),
+            _ => Error::wrapping(super::ErrorKind::Unsupported, error),
         })?;
         self.register_dma_buf_at(export.fd, export.offset, buf.len(), buf.clone())
     }

@@ -102,13 +102,32 @@ impl<B> fmt::Display for Refused<B> {
     }
 }
 
-impl<B: fmt::Debug> std::error::Error for Refused<B> {}
-
-impl<B> From<Refused<B>> for Error {
-    fn from(refused: Refused<B>) -> Self {
-        refused.error
+impl<B: fmt::Debug> std::error::Error for Refused<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
     }
 }
+
+/// Lets `?` turn a `Refused`, boxed or not, into an error type. That drops what was handed back.
+macro_rules! from_refused {
+    ($($error:ty),*) => {$(
+        impl<B> From<crate::rdma::Refused<B>> for $error {
+            fn from(refused: crate::rdma::Refused<B>) -> Self {
+                refused.error.into()
+            }
+        }
+
+        impl<B> From<Box<crate::rdma::Refused<B>>> for $error {
+            fn from(refused: Box<crate::rdma::Refused<B>>) -> Self {
+                refused.error.into()
+            }
+        }
+    )*};
+}
+
+pub(crate) use from_refused;
+
+from_refused!(Error, std::io::Error);
 
 impl Domain {
     /// Opens a buffer's bytes to every peer of this domain that learns the descriptor, by a

@@ -65,4 +65,4 @@ pub use remote::RemoteBuf;
 pub use request::{Completion, Request};
 pub use settings::EndpointBuilder;
 #[allow(unused_imports, reason = "for the layers above, which may be off")]
-pub(crate) use {completion_fd::sleep, mr::Mr};
+pub(crate) use {completion_fd::sleep, grant::from_refused, mr::Mr};

@@ -53,7 +53,7 @@ impl Pd {
             let fix = "if the card's firmware has no strictly ordered keys, choose relaxed_ordering(true)";
             let may_help =
                 error.kind() != ErrorKind::Limit && self.ordering != Ordering::Relaxed && !is_relaxed;
-            if may_help { Error::told(error.kind(), format_args!("{error}; {fix}")) } else { error }
+            if may_help { error.advising(fix) } else { error }
         })
     }
 
@@ -138,12 +138,9 @@ impl Mr {
         let raw =
             made(unsafe { (calls.reg_mr)(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access) }, action);
         let explain = |error: Error| match error.kind() {
-            ErrorKind::Unsupported => Error::told(
-                ErrorKind::Unsupported,
-                format_args!(
-                    "{error}; it needs Linux 5.12 and a card such as mlx5, else copy through a pinned pool"
-                ),
-            ),
+            ErrorKind::Unsupported => {
+                error.advising("it needs Linux 5.12 and a card such as mlx5, else copy through a pinned pool")
+            }
             _ => error,
         };
         Ok(Self::adopt(pd, raw.map_err(explain)?, offset, len))

@@ -1,11 +1,13 @@
 //! What can go wrong with a file or a queue, each with its fix.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
+
+use crate::dma;
 
 /// The kinds of [`Error`] that a program may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,30 +31,27 @@ pub enum ErrorKind {
     InUse,
     /// Anything else. [`Error::raw_os_error`] has the kernel's answer.
     Other,
+    /// A pool has no buffer to give. The error's source is the pool's own.
+    OutOfMemory,
 }
 
-/// An error of a file or a queue. `Display` says what was tried, what stopped it and what to change.
-#[derive(Debug)]
-pub struct Error(Box<Details>);
+impl ErrorKind {
+    fn io_kind(self) -> io::ErrorKind {
+        match self {
+            Self::InvalidInput => io::ErrorKind::InvalidInput,
+            Self::DirectUnsupported | Self::UringUnavailable => io::ErrorKind::Unsupported,
+            Self::InUse => io::ErrorKind::ResourceBusy,
+            Self::OutOfMemory => io::ErrorKind::OutOfMemory,
+            _ => io::ErrorKind::Other,
+        }
+    }
+}
 
-#[derive(Debug)]
-struct Details {
-    kind: ErrorKind,
-    message: String,
-    errno: Option<i32>,
-    transferred: usize,
+crate::failure::error_type! {
+    /// An error of a file or a queue.
 }
 
 impl Error {
-    pub(super) fn new(kind: ErrorKind, action: impl Display, problem: impl Display) -> Self {
-        Self(Box::new(Details {
-            kind,
-            message: format!("cannot {action}: {problem}"),
-            errno: None,
-            transferred: 0,
-        }))
-    }
-
     pub(crate) fn os(action: impl Display, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         let (kind, problem) = match error.raw_os_error() {
@@ -75,9 +74,7 @@ impl Error {
             }
             _ => (ErrorKind::Other, error.to_string()),
         };
-        let mut new = Self::new(kind, action, problem);
-        new.0.errno = error.raw_os_error();
-        new
+        Self::new(kind, action, problem).caused_by(error)
     }
 
     pub(crate) fn on_file(verb: &str, path: &Path, error: impl Into<io::Error>) -> Self {
@@ -86,27 +83,14 @@ impl Error {
 
     /// For a file that has lost written bytes, now or earlier. It keeps the kernel's error number.
     pub(super) fn lost(action: impl Display, errno: Errno) -> Self {
-        let mut error = Self::os(action, errno);
-        error.0.message += "; whatever was written since the last good sync may be lost, so open the file again \
-                            and write that again";
-        error
+        Self::os(action, errno).advising(
+            "whatever was written since the last good sync may be lost, so open the file again and write that again",
+        )
     }
 
     pub(super) fn after(mut self, transferred: usize) -> Self {
-        self.0.transferred = transferred;
+        self.report_mut().transferred = transferred;
         self
-    }
-
-    /// The kind of error.
-    #[must_use]
-    pub fn kind(&self) -> ErrorKind {
-        self.0.kind
-    }
-
-    /// The kernel's error number, if the kernel refused.
-    #[must_use]
-    pub fn raw_os_error(&self) -> Option<i32> {
-        self.0.errno
     }
 
     /// How many bytes, from the start of a transfer, are known to have moved before it failed.
@@ -116,23 +100,14 @@ impl Error {
     }
 }
 
-impl Display for Error {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
-    }
-}
-
-impl std::error::Error for Error {}
-
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        let kind = match (error.kind(), error.raw_os_error()) {
-            (ErrorKind::InvalidInput, _) => io::ErrorKind::InvalidInput,
-            (ErrorKind::DirectUnsupported | ErrorKind::UringUnavailable, _) => io::ErrorKind::Unsupported,
-            (ErrorKind::InUse, _) => io::ErrorKind::ResourceBusy,
-            (_, Some(errno)) => Self::from_raw_os_error(errno).kind(),
-            (_, None) => io::ErrorKind::Other,
+impl From<dma::Error> for Error {
+    fn from(error: dma::Error) -> Self {
+        let kind = match error.kind() {
+            dma::ErrorKind::Forked => ErrorKind::Forked,
+            dma::ErrorKind::InvalidInput | dma::ErrorKind::NotFound => ErrorKind::InvalidInput,
+            dma::ErrorKind::Registration => ErrorKind::Registration,
+            _ => ErrorKind::OutOfMemory,
         };
-        Self::new(kind, error)
+        Self::wrapping(kind, error)
     }
 }
