@@ -22,11 +22,12 @@
 //! |---|---|
 //! | `dma` (default) | the module `dma`: pools of locked, aligned buffers for devices |
 //! | `allocator-api2` | lets a `Heap` serve that crate's `Vec` and `Box`, and hashbrown |
-//! | `bytes` | turns a pool's buffers into `bytes::Bytes` without a copy |
+//! | `bytes` | `Bytes`, `Buf` and `BufMut` for a pool's buffers, and `Bytes` in requests |
 //! | `storage` | the module `storage`: direct file I/O, blocking or through io_uring |
 //! | `gpu` | the module `gpu`: files to and from GPU memory, on NVIDIA and AMD |
 //! | `rdma` | the module `rdma`: reliable connections, and flow-controlled reads from many peers |
 //! | `pmem` | the module `pmem`: durable remote writes to persistent memory or a file |
+//! | `tokio` | `storage::AsyncQueue`, and async GPU streams and RDMA if those features are on |
 //! | `profile` | the module `profile`: sampled heap profiles for pprof |
 //! | `metrics` | the module `metrics`: the figures of the heap and of pools, through the `metrics` crate |
 //! | `serde` | `Serialize` and `Deserialize` for [`Counters`], [`Stats`] and a pool's statistics |
@@ -50,6 +51,7 @@
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
 //   metrics     exports the figures of the heap and of pools
+//   driver      lets tokio tasks share a queue of any layer below
 //   storage     direct file I/O; whether a path has a direct route to a GPU
 //   dynamic     loads vendors' libraries
 //   gpu         file to GPU and back: the vendor's direct route, else staged
@@ -79,6 +81,8 @@ cfg_if! {
         mod backing;
         #[cfg(feature = "dma")]
         pub mod dma;
+        #[cfg(all(feature = "tokio", not(loom)))]
+        mod driver;
         #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
         mod dynamic;
         #[cfg(not(loom))]

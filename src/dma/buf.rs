@@ -72,6 +72,12 @@ impl DmaBuf {
         Ok(())
     }
 
+    /// Sets the length to zero, which leaves the whole capacity for appending, as `bytes::BufMut` does.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
     /// Fills the whole capacity with zeroes.
     #[must_use]
     pub fn zeroed(self) -> Self {
@@ -97,7 +103,7 @@ impl DmaBuf {
     }
 
     #[cfg(feature = "storage")]
-    pub(super) fn is_inherited(&self) -> bool {
+    pub(crate) fn is_inherited(&self) -> bool {
         self.pool().generation.is_inherited()
     }
 
@@ -144,18 +150,6 @@ impl DerefMut for DmaBuf {
     }
 }
 
-impl AsRef<[u8]> for DmaBuf {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl AsMut<[u8]> for DmaBuf {
-    fn as_mut(&mut self) -> &mut [u8] {
-        self
-    }
-}
-
 impl fmt::Debug for DmaBuf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DmaBuf").field("start", &self.piece.as_ptr()).field("len", &self.len).finish()
@@ -175,5 +169,25 @@ impl From<DmaBuf> for bytes::Bytes {
     /// Makes no copy. The buffer goes back to its pool when the last clone is dropped.
     fn from(buf: DmaBuf) -> Self {
         Self::from_owner(buf)
+    }
+}
+
+/// Appends up to the capacity. A buffer comes from its pool at its full length, so [`clear`](DmaBuf::clear) it first.
+#[cfg(feature = "bytes")]
+// SAFETY: the chunk is the rest of the capacity, and `remaining_mut` is its length.
+unsafe impl bytes::BufMut for DmaBuf {
+    fn remaining_mut(&self) -> usize {
+        self.capacity() - self.len()
+    }
+
+    unsafe fn advance_mut(&mut self, count: usize) {
+        assert!(count <= self.remaining_mut(), "cannot advance by {count} bytes, past a DmaBuf's capacity");
+        self.len += count as u32;
+    }
+
+    fn chunk_mut(&mut self) -> &mut bytes::buf::UninitSlice {
+        // SAFETY: the capacity is this buffer's alone, and a region's bytes are always initialised.
+        let whole = unsafe { slice::from_raw_parts_mut(self.piece.as_ptr(), self.capacity()) };
+        (&mut whole[self.len as usize..]).into()
     }
 }

@@ -18,6 +18,9 @@ pub enum Buffers {
     Frozen(FrozenBuf),
     /// Shared buffers that are written in turn.
     ManyFrozen(Vec<FrozenBuf>),
+    /// `Bytes` that are written in turn: one, if the request was given one.
+    #[cfg(feature = "bytes")]
+    Bytes(Vec<bytes::Bytes>),
 }
 
 impl Buffers {
@@ -41,17 +44,17 @@ impl Buffers {
     ///
     /// # Errors
     ///
-    /// Gives frozen buffers back.
+    /// Gives shared buffers back.
     pub fn try_into_vec(self) -> Result<Vec<DmaBuf>, Self> {
         match self {
             Self::None => Ok(Vec::new()),
             Self::One(buf) => Ok(vec![buf]),
             Self::Many(bufs) => Ok(bufs),
-            frozen @ (Self::Frozen(_) | Self::ManyFrozen(_)) => Err(frozen),
+            shared => Err(shared),
         }
     }
 
-    /// Every buffer of any request, frozen if it was not.
+    /// Every buffer of a pool, frozen if it was not. `Bytes` are dropped; `into_bytes` keeps them.
     #[must_use]
     pub fn into_frozen(self) -> Vec<FrozenBuf> {
         match self {
@@ -60,6 +63,18 @@ impl Buffers {
             Self::Many(bufs) => bufs.into_iter().map(DmaBuf::freeze).collect(),
             Self::Frozen(buf) => vec![buf],
             Self::ManyFrozen(bufs) => bufs,
+            #[cfg(feature = "bytes")]
+            Self::Bytes(_) => Vec::new(),
+        }
+    }
+
+    /// Every buffer of any request, with no copy.
+    #[cfg(feature = "bytes")]
+    #[must_use]
+    pub fn into_bytes(self) -> Vec<bytes::Bytes> {
+        match self {
+            Self::Bytes(all) => all,
+            pooled => pooled.into_frozen().into_iter().map(Into::into).collect(),
         }
     }
 
@@ -81,6 +96,9 @@ impl Buffers {
             Self::Many(bufs) => bufs.iter().any(DmaBuf::is_inherited),
             Self::Frozen(buf) => buf.is_inherited(),
             Self::ManyFrozen(bufs) => bufs.iter().any(FrozenBuf::is_inherited),
+            // Their owners are hidden. The kernel refuses an inherited pool's addresses.
+            #[cfg(feature = "bytes")]
+            Self::Bytes(_) => false,
         }
     }
 }
@@ -96,3 +114,13 @@ macro_rules! conversions {
 }
 
 conversions!(DmaBuf => One, Vec<DmaBuf> => Many, FrozenBuf => Frozen, Vec<FrozenBuf> => ManyFrozen);
+
+#[cfg(feature = "bytes")]
+conversions!(Vec<bytes::Bytes> => Bytes);
+
+#[cfg(feature = "bytes")]
+impl From<bytes::Bytes> for Buffers {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self::Bytes(vec![bytes])
+    }
+}

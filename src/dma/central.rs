@@ -16,6 +16,7 @@ use super::bin::{Bin, Magazine, bin_of, magazine_len, prefetch};
 use super::cache::{Caches, Contents, Counts};
 use super::depot::Depot;
 use super::free_list::FreeList;
+use super::grower::Grower;
 use super::piece::Piece;
 use super::threads::{NO_NUMBER, claim_id};
 
@@ -52,6 +53,7 @@ pub(super) struct Central {
     pub keep_alive: Option<Arc<dyn Send + Sync>>,
     pub registrars: Vec<(u64, String)>,
     pub growth_failure: Option<Arc<GrowthFailure>>,
+    pub grower: Grower,
 }
 
 impl Central {

@@ -84,16 +84,34 @@ impl Deref for FrozenBuf {
     }
 }
 
-impl AsRef<[u8]> for FrozenBuf {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
 #[cfg(feature = "bytes")]
 impl From<FrozenBuf> for bytes::Bytes {
     /// Makes no copy.
     fn from(buf: FrozenBuf) -> Self {
         Self::from_owner(buf)
+    }
+}
+
+/// Advancing drops bytes from the front of this part alone.
+#[cfg(feature = "bytes")]
+impl bytes::Buf for FrozenBuf {
+    fn remaining(&self) -> usize {
+        self.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self
+    }
+
+    fn advance(&mut self, count: usize) {
+        assert!(count <= self.len(), "cannot advance by {count} bytes, past a FrozenBuf's end");
+        self.part.start += count;
+    }
+
+    /// Makes no copy.
+    fn copy_to_bytes(&mut self, len: usize) -> bytes::Bytes {
+        let start = self.part.start;
+        self.advance(len);
+        Self { whole: Arc::clone(&self.whole), part: start..start + len }.into()
     }
 }

@@ -69,7 +69,7 @@ impl Shared {
     }
 
     /// Adds a region, unless another thread has changed the capacity meanwhile.
-    fn grow(&self, capacity: usize, blocks: usize, earlier: Option<&GrowthFailure>) -> Result<(), Error> {
+    pub fn grow(&self, capacity: usize, blocks: usize, earlier: Option<&GrowthFailure>) -> Result<(), Error> {
         let attachments = self.attachments.lock();
         let is_due =
             |central: &Central| central.free.capacity() == capacity && self.may_grow(central, blocks);

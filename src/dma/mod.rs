@@ -21,8 +21,8 @@
 //   error, stats, device, memory, region, registrar             regions, and where they come from
 //   bin, cache, depot, free_list, backoff, central              where free pieces lie
 //   shared, growth                                              a pool's state, and how it changes size
-//   buf, frozen, buffers                                        buffers
-//   pool, batch, wait, registration, builder                    the handle, and the ways to use it
+//   buf, frozen, traits, buffers                                buffers
+//   pool, batch, grower, wait, registration, builder            the handle, and the ways to use it
 
 mod backoff;
 mod batch;
@@ -39,6 +39,7 @@ mod error;
 mod fork;
 mod free_list;
 mod frozen;
+mod grower;
 mod growth;
 mod memory;
 #[cfg(all(test, loom))]
@@ -57,6 +58,7 @@ mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod threads;
+mod traits;
 mod wait;
 
 pub use batch::Batch;
@@ -66,7 +68,7 @@ pub use builder::PoolBuilder;
 #[cfg(feature = "rdma")]
 pub(crate) use device::node_of;
 pub use error::{Error, ErrorCopier, ErrorKind, RegistrarError};
-#[cfg(any(feature = "gpu", feature = "rdma"))]
+#[cfg(any(feature = "gpu", feature = "rdma", feature = "tokio"))]
 pub(crate) use fork::Generation;
 pub use frozen::FrozenBuf;
 #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]

@@ -145,3 +145,16 @@ fn a_batch_against_a_flush() {
         assert!(pool.stats().in_use == 0 && pool.get(2 * ALIGNMENT).is_ok());
     });
 }
+
+#[test]
+fn a_helper_grows_the_pool_for_each_waiter() {
+    let mut model = loom::model::Builder::new();
+    (model.max_branches, model.preemption_bound) = (100_000, Some(2));
+    let run = || {
+        // The second request may come just as the helper ends, and nothing is dropped until both are served.
+        let pool = Rig::default().pool(1, 1, 3);
+        let get = || pool.get_async(1).block_for(Duration::MAX).unwrap();
+        drop([get(), get(), get()]);
+    };
+    model.check(move || spawn(run).join().unwrap());
+}

@@ -70,6 +70,18 @@ impl<R: Registrar> Registration<R> {
         is_ours.then(|| unsafe { self.keyed.keys.get(region.index()) }.copied())?
     }
 
+    /// Like `key`, for bytes whose buffer is not at hand. It searches the regions, under the pool's lock.
+    #[cfg(all(feature = "bytes", feature = "rdma", not(loom)))]
+    pub(crate) fn key_of_bytes(&self, bytes: &[u8]) -> Option<R::Key> {
+        let (first, central) = (bytes.first()?, self.pool.shared().central.lock());
+        let holds = |region: &&Arc<super::Region>| {
+            std::ptr::from_ref(first).addr().wrapping_sub(region.as_ptr().addr()) < region.size()
+        };
+        let index = central.free.regions().find(holds)?.index();
+        // SAFETY: a slice of a region can only be had through a buffer of that region.
+        unsafe { self.keyed.keys.get(index) }.copied()
+    }
+
     /// The registrar that was attached.
     pub fn registrar(&self) -> &R {
         &self.keyed.registrar

@@ -25,17 +25,22 @@ impl DmaPool {
         match self.shared().caches.pop::<false>(blocks_in(len)) {
             // SAFETY: the piece was just taken, for this length.
             Some(piece) => Ok(unsafe { DmaBuf::new(self.shared(), piece, len) }),
-            None => self.get_async(len).block_for(timeout),
+            None => self.get_growing_in_poll(len).block_for(timeout),
         }
     }
 
     /// A future that waits for room. It needs no particular runtime, and may be dropped at any time.
     ///
     /// Requests are served in the order in which they began to wait, so small ones cannot starve a
-    /// large one. While any waits, `get` fails. If the pool can grow it does, which blocks the poll;
-    /// if growing fails, the request waits, and [`stats`](Self::stats) has the reason.
+    /// large one. While any waits, `get` fails. If the pool can grow it does, on a helper thread, so the
+    /// poll does not block. If growing fails, the request waits, and [`stats`](Self::stats) has the reason.
     pub fn get_async(&self, len: usize) -> GetFuture {
-        GetFuture { pool: self.clone(), len, ticket: None }
+        GetFuture { pool: self.clone(), len, ticket: None, may_block: false }
+    }
+
+    /// For a caller that blocks anyway, and so needs no helper.
+    pub(crate) fn get_growing_in_poll(&self, len: usize) -> GetFuture {
+        GetFuture { pool: self.clone(), len, ticket: None, may_block: true }
     }
 }
 
@@ -47,6 +52,7 @@ pub struct GetFuture {
     len: usize,
     /// Set while the request is among the pool's waiters or its grants.
     ticket: Option<u64>,
+    may_block: bool,
 }
 
 impl GetFuture {
@@ -54,8 +60,8 @@ impl GetFuture {
     fn take_or_join_line(&mut self, blocks: usize, waker: &Waker) -> Option<Piece> {
         let shared = self.pool.shared();
         loop {
-            let cached = shared.caches.pop::<false>(blocks);
-            if let Some(piece) = cached.or_else(|| shared.take_or_grow(self.len, Retry::Always).ok()) {
+            let grow = || self.may_block.then(|| shared.take_or_grow(self.len, Retry::Always).ok())?;
+            if let Some(piece) = shared.caches.pop::<false>(blocks).or_else(grow) {
                 return Some(piece);
             }
             let waker = waker.clone();
@@ -65,9 +71,13 @@ impl GetFuture {
             if let Some(piece) = central.take(&shared.caches, blocks) {
                 return Some(piece);
             }
-            // A trim may have made room to grow meanwhile.
-            if central.growth_failure.is_some() || !shared.may_grow(&central, blocks) {
+            // A caller that blocks has tried to grow, but a trim may have made room for that meanwhile.
+            let may_grow = shared.may_grow(&central, blocks);
+            if !self.may_block || central.growth_failure.is_some() || !may_grow {
                 self.ticket = Some(central.join_line(Waiter { blocks, waker }));
+                if may_grow && !self.may_block {
+                    self.pool.grow_for_waiters(central);
+                }
                 return None;
             }
         }
@@ -82,7 +92,7 @@ impl GetFuture {
         central.granted.remove(&ticket).inspect(|_| self.ticket = None)
     }
 
-    fn block_for(mut self, timeout: Duration) -> Result<DmaBuf, Error> {
+    pub(super) fn block_for(mut self, timeout: Duration) -> Result<DmaBuf, Error> {
         let (start, parker) = (Instant::now(), Arc::new(Parker::default()));
         let waker = Waker::from(Arc::clone(&parker));
         loop {

@@ -17,6 +17,7 @@ pub(super) const PIN_PORTABLE: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const STREAM_PER_THREAD: usize = 2;
 pub(super) const CAPTURE_RELAXED: c_int = 2;
+pub(super) const EVENT_BLOCKING_SYNC: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const HANDLE_DMA_BUF: c_int = 1;
 pub(super) const POINTER_SYNC_MEMOPS: c_int = 6;
@@ -51,6 +52,7 @@ functions!(pub(super) struct Driver {
     unpin = ["cuMemHostUnregister", "hipHostUnregister"]: fn(*mut u8) -> Code;
     upload = ["cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"]: fn(u64, *const u8, usize, Handle) -> Code;
     download = ["cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"]: fn(*mut u8, u64, usize, Handle) -> Code;
+    copy_on_gpu = ["cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"]: fn(u64, u64, usize, Handle) -> Code;
     exchange_capture_mode = ["cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"]: fn(*mut c_int) -> Code;
     stream_create = ["cuStreamCreate", "hipStreamCreateWithFlags"]: fn(*mut Handle, c_uint) -> Code;
     stream_wait = ["cuStreamSynchronize", "hipStreamSynchronize"]: fn(Handle) -> Code;

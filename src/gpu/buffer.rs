@@ -45,6 +45,12 @@ impl DeviceBuf {
         Ok(unsafe { Self::new(context, start, len, None) })
     }
 
+    pub(super) fn alloc_aligned(context: &Arc<Context>, len: usize, align: usize) -> Result<Self, Error> {
+        let whole = Self::alloc(context, len + align)?;
+        let skip = whole.address().wrapping_neg() as usize % align;
+        whole.slice(skip..skip + len)
+    }
+
     /// # Safety
     ///
     /// The range is memory of this context. The owner keeps it so, or else it is the result's to free.
@@ -102,6 +108,12 @@ impl DeviceBuf {
 
     pub(super) fn context(&self) -> &Arc<Context> {
         &self.allocation.context
+    }
+
+    /// Drops this clone, and returns the allocation if it was the last.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn into_last(self) -> Option<impl Send> {
+        Arc::into_inner(self.allocation)
     }
 
     /// Leaks the allocation and bars it from transfers, because work on it may still be queued.

@@ -18,6 +18,7 @@ fn driver(flavour: usize) -> Claims {
         ),
         (["CU_MEMHOSTREGISTER_PORTABLE", "hipHostRegisterPortable"], PIN_PORTABLE as Code),
         (["CU_STREAM_NON_BLOCKING", "hipStreamNonBlocking"], STREAM_NON_BLOCKING as Code),
+        (["CU_EVENT_BLOCKING_SYNC", "hipEventBlockingSync"], EVENT_BLOCKING_SYNC as Code),
         (["CU_EVENT_DISABLE_TIMING", "hipEventDisableTiming"], EVENT_DISABLE_TIMING as Code),
         (["CU_STREAM_CAPTURE_MODE_RELAXED", "hipStreamCaptureModeRelaxed"], CAPTURE_RELAXED),
         (["CUDA_ERROR_NOT_SUPPORTED", "hipErrorNotSupported"], NOT_SUPPORTED),

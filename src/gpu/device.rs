@@ -4,12 +4,13 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::bounce::BouncePool;
 use super::buffer::DeviceBuf;
 use super::error::{Error, ErrorKind};
 use super::pin::PinnedPool;
 use super::pipeline::PipelinePool;
 use super::runtime::{Context, DeviceInfo, Runtime};
-use super::settings::{CompatMode, GpuBuilder};
+use super::settings::{CompatMode, GpuBuilder, LARGEST_BLOCK};
 use crate::dma::DmaPool;
 use crate::storage::Vendor;
 
@@ -17,6 +18,7 @@ pub(super) struct Shared {
     pub context: Arc<Context>,
     pub compat: CompatMode,
     pub pipelines: PipelinePool,
+    pub bounces: BouncePool,
     scratch: OnceLock<DeviceBuf>,
 }
 
@@ -80,6 +82,7 @@ impl Gpu {
     ) -> Result<Self, Error> {
         let (compat, context) = (CompatMode::read(runtime.vendor)?, Arc::new(Context::new(runtime, info)?));
         Ok(Self(Arc::new(Shared {
+            bounces: BouncePool::new(&context, &settings),
             pipelines: PipelinePool::new(&context, settings),
             context,
             compat,
@@ -114,12 +117,9 @@ impl Gpu {
     /// Returns one aligned block of GPU memory for a trial read. The block is kept, because freeing GPU
     /// memory waits for every kernel.
     pub(super) fn scratch(&self, block: usize) -> Result<DeviceBuf, Error> {
-        const TWO_OF_THE_LARGEST_BLOCKS: usize = 128 << 10;
-        let whole =
-            self.0.scratch.get().cloned().map_or_else(|| self.alloc(TWO_OF_THE_LARGEST_BLOCKS), Ok)?;
-        let whole = self.0.scratch.get_or_init(|| whole);
-        let skip = whole.address().wrapping_neg() as usize % block;
-        whole.slice(skip..skip + block)
+        let made = || DeviceBuf::alloc_aligned(&self.0.context, LARGEST_BLOCK, LARGEST_BLOCK);
+        let whole = self.0.scratch.get().cloned().map_or_else(made, Ok)?;
+        self.0.scratch.get_or_init(|| whole).slice(..block)
     }
 
     /// Checks that a file or buffer that belongs to `owner` may be used with this GPU.

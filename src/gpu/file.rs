@@ -162,6 +162,19 @@ impl GpuFile {
         &self.0.file
     }
 
+    /// What the offset and the length of a request must be multiples of for all of it to go direct.
+    #[must_use]
+    pub fn alignment(&self) -> usize {
+        self.file().block_size()
+    }
+
+    /// What the GPU address of such a request must be a multiple of. [`read_scatter`](Self::read_scatter) needs
+    /// neither alignment.
+    #[must_use]
+    pub fn memory_alignment(&self) -> usize {
+        self.file().memory_alignment()
+    }
+
     /// Why even aligned transfers are staged, if they are.
     #[must_use]
     pub fn staged_cause(&self) -> Option<&StagedCause> {

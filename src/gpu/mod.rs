@@ -29,12 +29,17 @@
 //   buffer, export, pin  GPU memory; its dma-bufs; pinned pools and their copies
 //   staged               the staging pipeline, as steps between copies
 //   gate, pipeline       where those steps run: on a stream, or on the caller's thread
+//   bounce, watcher      bounce buffers on the GPU; a descriptor for a stream's events
 //   device, file         an open GPU; a registered file
 //   request              a read or a write, cut into routes
-//   batch, stream        the blocking calls; the calls on a stream
+//   batch, scatter       the blocking calls; the read of many unaligned ranges
+//   stream, async_stream the calls on a stream; the same for tokio
 
 mod abi;
+#[cfg(feature = "tokio")]
+mod async_stream;
 mod batch;
+mod bounce;
 mod buffer;
 #[cfg(test)]
 mod conformance;
@@ -51,12 +56,16 @@ mod pipeline;
 mod plan;
 mod request;
 mod runtime;
+mod scatter;
 mod settings;
 mod software;
 mod staged;
 mod stream;
 mod transfer;
+mod watcher;
 
+#[cfg(feature = "tokio")]
+pub use async_stream::AsyncStream;
 pub use buffer::DeviceBuf;
 pub use device::Gpu;
 pub use error::{Error, ErrorKind};
@@ -65,6 +74,7 @@ pub use file::{FileOptions, GpuFile};
 pub use pin::PinnedPool;
 pub use request::Request;
 pub use runtime::DeviceInfo;
+pub use scatter::Scattered;
 pub use settings::{GpuBuilder, Policy};
 pub use software::{devices, file_library, runtime_library};
 pub use stream::{Completion, Stream};

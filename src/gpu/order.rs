@@ -14,11 +14,12 @@ use super::error::Error;
 use super::runtime::{Context, Raw};
 use crate::failure::catch_panic;
 
-/// Host memory and GPU memory of one length, and which way to copy.
+/// Two ranges of one length, and which way to copy.
 #[derive(Clone, Copy)]
 pub(super) enum Memcpy {
     ToGpu { from: *const u8, to: u64, len: usize },
     FromGpu { from: u64, to: *mut u8, len: usize },
+    Within { from: u64, to: u64, len: usize },
 }
 
 /// # Safety
@@ -63,8 +64,12 @@ impl RawStream {
             Memcpy::ToGpu { from, to, len } => unsafe { (calls.upload)(to, from, len, self.raw.0) },
             // SAFETY: the caller's promise.
             Memcpy::FromGpu { from, to, len } => unsafe { (calls.download)(to, from, len, self.raw.0) },
+            // SAFETY: the caller's promise.
+            Memcpy::Within { from, to, len } => unsafe { (calls.copy_on_gpu)(to, from, len, self.raw.0) },
         };
-        self.context.call("copy between the host and the GPU", call)
+        let is_on_gpu = matches!(copy, Memcpy::Within { .. });
+        self.context
+            .call(if is_on_gpu { "copy on the GPU" } else { "copy between the host and the GPU" }, call)
     }
 
     /// Runs `work` on a thread of the runtime when the stream gets there. It must not call the
@@ -119,10 +124,19 @@ pub(super) struct Event {
 
 impl Event {
     pub fn new(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::with_flags(context, 0)
+    }
+
+    /// An event whose waits sleep. Those of others may spin.
+    pub fn sleeping(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::with_flags(context, abi::EVENT_BLOCKING_SYNC)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: u32) -> Result<Self, Error> {
         let mut raw = ptr::null_mut();
         // SAFETY: the output is live.
         context.call("create an event", |calls| unsafe {
-            (calls.event_create)(&raw mut raw, abi::EVENT_DISABLE_TIMING)
+            (calls.event_create)(&raw mut raw, abi::EVENT_DISABLE_TIMING | flags)
         })?;
         Ok(Self { context: Arc::clone(context), raw: Raw(raw) })
     }

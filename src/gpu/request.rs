@@ -25,6 +25,7 @@ pub struct Request {
     pub(super) direction: Direction,
     pub(super) buf: DeviceBuf,
     offset: u64,
+    pub(super) tag: u64,
 }
 
 /// A request's ranges of the file, by route.
@@ -37,12 +38,17 @@ pub(super) struct Routes {
 impl Request {
     /// As [`GpuFile::read_at`].
     pub fn read(file: &GpuFile, buf: &DeviceBuf, offset: u64) -> Self {
-        Self { file: file.clone(), direction: Direction::Read, buf: buf.clone(), offset }
+        Self { file: file.clone(), direction: Direction::Read, buf: buf.clone(), offset, tag: 0 }
     }
 
     /// As [`GpuFile::write_at`].
     pub fn write(file: &GpuFile, buf: &DeviceBuf, offset: u64) -> Self {
         Self { direction: Direction::Write, ..Self::read(file, buf, offset) }
+    }
+
+    /// A number that comes back in a stream's completion. The default is 0.
+    pub fn tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
     }
 
     fn origin(&self) -> u64 {

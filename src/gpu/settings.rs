@@ -4,10 +4,11 @@ use std::env;
 
 use super::abi::flavour;
 use super::error::{Error, ErrorKind};
-use crate::dma::ALIGNMENT;
 use crate::settings::parse_switch;
 use crate::storage::Vendor;
 
+/// The largest block size of any disk.
+pub(super) const LARGEST_BLOCK: usize = 64 << 10;
 const MAX_STAGING: usize = 1 << 30;
 /// The most slots in a pipeline, however short they are.
 pub(super) const MAX_DEPTH: usize = 256;
@@ -65,7 +66,7 @@ impl CompatMode {
 /// The settings of a [`Gpu`](super::Gpu).
 ///
 /// A staged transfer takes a *staging pipeline*: `depth` slots of pinned memory, each of `chunk_size`
-/// bytes. A pipeline is made on first use.
+/// bytes. A pipeline is made on first use. A scatter read's bounce buffer, on the GPU, has the size of one pipeline.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GpuBuilder {
@@ -110,8 +111,7 @@ impl GpuBuilder {
 
     /// Rounds the sizes, and checks them against their limits.
     pub(super) fn checked(&self) -> Result<Self, &'static str> {
-        // Round up to 64 KiB, the largest block size of any disk.
-        let chunk_size = self.chunk_size.min(MAX_STAGING).next_multiple_of(16 * ALIGNMENT);
+        let chunk_size = self.chunk_size.min(MAX_STAGING).next_multiple_of(LARGEST_BLOCK);
         if !(2..=MAX_DEPTH).contains(&self.depth)
             || !(1..=MAX_STAGING).contains(&(chunk_size * self.depth))
             || self.staging_pipelines == 0

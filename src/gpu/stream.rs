@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 
 use super::buffer::DeviceBuf;
 use super::device::Gpu;
@@ -19,13 +21,17 @@ use super::plan::Direction;
 use super::request::Request;
 use super::staged::Run;
 use super::transfer::{Outcome, StagedCause, Transfer};
-use crate::dma::{Buffers, DmaBuf};
+use super::watcher::Watcher;
+use crate::dma::{Buffer, Buffers, DmaBuf};
+use crate::storage;
 
 /// An operation of a [`Stream`] that is done.
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use = "the operation may have failed"]
 pub struct Completion {
+    /// The request's tag. It is 0 for an upload or a download.
+    pub tag: u64,
     /// What happened. All of a copy's bytes count as staged.
     pub result: Result<Transfer, Error>,
     /// The host buffer of an upload or a download, whether or not that succeeded. If the stream
@@ -35,7 +41,8 @@ pub struct Completion {
 
 /// The memory of an upload or a download, and the pin of its host side.
 struct CopyBuffers {
-    host: DmaBuf,
+    host: Buffers,
+    len: usize,
     device: DeviceBuf,
     _pinned: PinnedPool,
 }
@@ -44,7 +51,8 @@ struct CopyBuffers {
 struct Operation {
     outcome: Outcome,
     /// The event that marks the operation's end. It is `None` if no part of it is on the stream.
-    done: Option<Event>,
+    done: Option<Arc<Event>>,
+    tag: u64,
     request: Option<Request>,
     calls: Vec<Call>,
     copy: Option<CopyBuffers>,
@@ -88,7 +96,10 @@ pub struct Stream {
     pipeline: Option<StreamPipeline>,
     /// Set once the vendor's library has seen the stream.
     library: Option<&'static FileLibrary>,
+    watcher: OnceLock<Watcher>,
     raw: RawStream,
+    /// Set once a stream of the user's may be gone, so that only events may be waited for.
+    is_raw_gone: bool,
     gpu: Gpu,
 }
 
@@ -105,7 +116,15 @@ impl Gpu {
 
 impl Stream {
     fn new(gpu: &Gpu, raw: RawStream) -> Self {
-        Self { operations: VecDeque::new(), pipeline: None, library: None, raw, gpu: gpu.clone() }
+        Self {
+            operations: VecDeque::new(),
+            pipeline: None,
+            library: None,
+            watcher: OnceLock::new(),
+            raw,
+            is_raw_gone: false,
+            gpu: gpu.clone(),
+        }
     }
 
     /// Uses a `CUstream` or a `hipStream_t` of your own. Null is the default stream.
@@ -166,11 +185,11 @@ impl Stream {
         });
     }
 
-    /// Adds what [`PinnedPool::upload`] does.
-    pub fn upload(&mut self, pinned: &PinnedPool, from: DmaBuf, to: &DeviceBuf) {
+    /// Adds what [`PinnedPool::upload`] does, from a [`DmaBuf`] or a [`FrozenBuf`](crate::dma::FrozenBuf).
+    pub fn upload(&mut self, pinned: &PinnedPool, from: impl Buffer + Into<Buffers>, to: &DeviceBuf) {
         self.add_copy(
             pinned.plan_upload(&from, to),
-            CopyBuffers { host: from, device: to.clone(), _pinned: pinned.clone() },
+            CopyBuffers { len: from.len(), host: from.into(), device: to.clone(), _pinned: pinned.clone() },
         );
     }
 
@@ -178,13 +197,12 @@ impl Stream {
     pub fn download(&mut self, pinned: &PinnedPool, from: &DeviceBuf, mut to: DmaBuf) {
         self.add_copy(
             pinned.plan_download(from, &mut to),
-            CopyBuffers { host: to, device: from.clone(), _pinned: pinned.clone() },
+            CopyBuffers { len: to.len(), host: to.into(), device: from.clone(), _pinned: pinned.clone() },
         );
     }
 
     fn add_copy(&mut self, copy: Result<Memcpy, Error>, held: CopyBuffers) {
-        let (bytes, copy) =
-            (held.host.len(), self.gpu.check_owns(held.device.context().info, "a buffer").and(copy));
+        let (bytes, copy) = (held.len, self.gpu.check_owns(held.device.context().info, "a buffer").and(copy));
         self.add(None, Some(held), copy, |stream, operation, _, copy| {
             operation.outcome.add(Ok(Transfer { bytes, staged: bytes, ..Transfer::default() }));
             // SAFETY: the operation holds both buffers and the pin until it is done.
@@ -199,9 +217,11 @@ impl Stream {
         plan: Result<Plan, Error>,
         enqueue: impl FnOnce(&mut Self, &mut Operation, &mut Option<StreamPipeline>, Plan) -> Result<(), Error>,
     ) {
+        let tag = request.as_ref().map_or(0, |request| request.tag);
         let mut operation =
-            Operation { outcome: Outcome::new(), done: None, request, calls: Vec::new(), copy };
-        match plan.and_then(|plan| Ok((plan, Event::new(&self.raw.context)?))) {
+            Operation { outcome: Outcome::new(), done: None, tag, request, calls: Vec::new(), copy };
+        let new_event = if self.watcher.get().is_some() { Event::sleeping } else { Event::new };
+        match plan.and_then(|plan| Ok((plan, new_event(&self.raw.context)?))) {
             Err(error) => operation.outcome.add(Err(error)),
             Ok((plan, done)) => {
                 // A panic leaks these two, since a part of the operation may be on the stream by then.
@@ -211,7 +231,7 @@ impl Stream {
                     enqueue(self, lent_operation, lent_pipeline, plan).and_then(|()| done.record(&self.raw));
                 (operation, self.pipeline) = ManuallyDrop::into_inner(lent);
                 match added {
-                    Ok(()) => operation.done = Some(done),
+                    Ok(()) => operation.done = Some(Arc::new(done)),
                     Err(error) => {
                         operation.outcome.add(Err(error));
                         self.drain().unwrap_or_else(|error| operation.abandon(error));
@@ -219,13 +239,16 @@ impl Stream {
                 }
             }
         }
+        self.live_watcher().inspect(|watcher| watcher.watch(operation.done.as_ref()));
         self.operations.push_back(operation);
     }
 
     /// Waits for the whole stream after a failure. The pipeline, which may be halfway through a run, is
     /// then dropped, or leaked if this wait fails too.
     fn drain(&mut self) -> Result<(), Error> {
-        let (waited, pipeline) = (self.raw.wait(), self.pipeline.take());
+        let gone = || Error::new(ErrorKind::Driver, "wait for the GPU", "its stream has been given back");
+        let (waited, pipeline) =
+            (if self.is_raw_gone { Err(gone()) } else { self.raw.wait() }, self.pipeline.take());
         if waited.is_err() {
             mem::forget(pipeline);
             self.library = None;
@@ -236,23 +259,85 @@ impl Stream {
     /// Takes the oldest completion if it is ready.
     #[must_use = "the operation may have failed"]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.operations.front()?.done.as_ref().is_none_or(Event::is_done).then(|| self.wait())?
+        let is_ready = |this: &Self| {
+            this.operations.front().is_some_and(|oldest| oldest.done.as_deref().is_none_or(Event::is_done))
+        };
+        // Clear the descriptor before the last look, so that whatever finishes later signals it again.
+        (is_ready(self) || (self.clear_signal() && is_ready(self))).then(|| self.wait())?
+    }
+
+    /// A descriptor for an event loop. When it is readable, call [`poll`](Self::poll) until that gives `None`.
+    /// It may be readable for nothing. A thread waits for the GPU on its behalf.
+    ///
+    /// # Errors
+    ///
+    /// If no descriptor or thread can be had.
+    pub fn completion_fd(&self) -> Result<BorrowedFd<'_>, Error> {
+        if let Some(watcher) = self.live_watcher() {
+            return Ok(watcher.as_fd());
+        }
+        self.raw.context.runtime.check_process()?;
+        let watcher = Watcher::new().map_err(|error| storage::Error::os("watch a stream", error))?;
+        self.operations.iter().for_each(|operation| watcher.watch(operation.done.as_ref()));
+        Ok(self.watcher.get_or_init(|| watcher).as_fd())
+    }
+
+    /// A forked child has no watcher's thread, and shares its descriptor with the parent.
+    fn live_watcher(&self) -> Option<&Watcher> {
+        self.watcher.get().filter(|_| self.raw.context.runtime.check_process().is_ok())
+    }
+
+    /// Returns whether there is a descriptor.
+    pub(super) fn clear_signal(&self) -> bool {
+        self.live_watcher().inspect(|watcher| watcher.clear()).is_some()
     }
 
     /// Waits for the oldest completion. It gives `None` only when nothing is pending.
     #[must_use = "the operation may have failed"]
     pub fn wait(&mut self) -> Option<Completion> {
         let mut operation = self.operations.pop_front()?;
-        let waited = operation.done.as_ref().map_or(Ok(()), Event::wait);
+        let waited = operation.done.as_deref().map_or(Ok(()), Event::wait);
         if waited.is_err() {
             self.drain().unwrap_or_else(|error| operation.abandon(error));
         }
-        let Operation { outcome, request, calls, copy, .. } = operation;
+        let Operation { outcome, tag, request, calls, copy, .. } = operation;
         if let Some(request) = request.filter(|_| waited.is_ok() && !outcome.has_failed()) {
             calls.into_iter().for_each(|call| outcome.add(account(&request.file, call)));
         }
         let result = waited.and_then(|()| outcome.get());
-        Some(Completion { result, buffers: copy.map_or(Buffers::None, |copy| copy.host.into()) })
+        Some(Completion { tag, result, buffers: copy.map_or(Buffers::None, |copy| copy.host) })
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Stream {
+    pub(super) fn oldest_memory(&self) -> Option<&DeviceBuf> {
+        let Operation { request, copy, .. } = self.operations.front()?;
+        request.as_ref().map(|request| &request.buf).or(copy.as_ref().map(|copy| &copy.device))
+    }
+
+    /// An event after all that is on the stream, which also signals the descriptor.
+    pub(super) fn mark_end(&self) -> Result<Arc<Event>, Error> {
+        self.completion_fd()?;
+        let end = Arc::new(Event::sleeping(&self.raw.context)?);
+        end.record(&self.raw)?;
+        self.live_watcher().inspect(|watcher| watcher.watch(Some(&end)));
+        Ok(end)
+    }
+
+    /// Readies the stream for a drop at any later time. A forked child's waits for nothing, so it happens here.
+    pub(super) fn let_go_of_users_stream(mut self) -> Option<Self> {
+        self.is_raw_gone = !self.raw.is_owned;
+        self.raw.context.runtime.check_process().is_ok().then_some(self)
+    }
+}
+
+/// The descriptor of [`Stream::completion_fd`]. It panics where that would fail, so call that first to be safe.
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watcher
+            .get()
+            .map_or_else(|| self.completion_fd().unwrap_or_else(|error| panic!("{error}")), AsFd::as_fd)
     }
 }
 
@@ -300,9 +385,15 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // Wait for every operation before dropping any: dropping a buffer or its owner may run the
         // program's code, which may panic.
-        let last = self.operations.iter().rev().find_map(|operation| operation.done.as_ref());
+        let last = self.operations.iter().rev().find_map(|operation| operation.done.as_deref());
         let waited = last.map_or_else(|| self.raw.context.runtime.check_process(), Event::wait);
-        if let Err(error) = waited.or_else(|_| self.drain()) {
+        let (waited, watcher) = (waited.or_else(|_| self.drain()), self.watcher.take());
+        match &waited {
+            Ok(()) => watcher.into_iter().for_each(Watcher::join),
+            Err(error) if error.kind() == ErrorKind::Forked => mem::forget(watcher),
+            Err(_) => drop(watcher),
+        }
+        if let Err(error) = waited {
             let queued = self.operations.iter_mut().filter(|operation| operation.done.is_some());
             queued.for_each(|operation| operation.abandon(error.clone()));
         }

@@ -7,7 +7,7 @@ use super::error::Error;
 use crate::sync::blocking::Mutex;
 
 /// Why bytes were staged. Its `Display` form also names the fix.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum StagedCause {
@@ -41,15 +41,15 @@ impl Display for StagedCause {
             | Self::Kernel { reason }
             | Self::Library { reason }
             | Self::Refused { reason } => f.write_str(reason),
-            Self::Unaligned => {
-                f.write_str("the offset, length or GPU address is unaligned; use multiples of 4096")
-            }
+            Self::Unaligned => f.write_str(
+                "the offset, length or GPU address is unaligned; use multiples of 4096, or read_scatter",
+            ),
         }
     }
 }
 
 /// The result of a read or a write. `direct`, `unconfirmed` and `staged` add up to `bytes`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Transfer {
     /// All that was asked for, unless a read met the end of the file.
@@ -64,6 +64,8 @@ pub struct Transfer {
     pub buffered: usize,
     /// Why bytes were staged, if any were.
     pub cause: Option<StagedCause>,
+    /// How many of the bytes, on any route, a scatter read also copied within the GPU.
+    pub bounced: usize,
 }
 
 impl Transfer {
@@ -79,10 +81,19 @@ impl std::ops::AddAssign for Transfer {
         self.add_library_bytes(other.unconfirmed, false);
         (self.bytes, self.staged, self.buffered) =
             (self.bytes + other.staged, self.staged + other.staged, self.buffered + other.buffered);
+        self.bounced += other.bounced;
         // Prefer any other cause to `Unaligned`, which explains only the ragged ends.
         if other.cause.is_some() && matches!(self.cause, None | Some(StagedCause::Unaligned)) {
             self.cause = other.cause;
         }
+    }
+}
+
+impl std::iter::Sum for Transfer {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        parts.for_each(|part| total += part);
+        total
     }
 }
 
@@ -98,7 +109,11 @@ impl Display for Transfer {
         if self.buffered > 0 {
             write!(f, " ({} through the page cache)", self.buffered)?;
         }
-        self.cause.iter().try_for_each(|cause| write!(f, ", since {cause}"))
+        self.cause.iter().try_for_each(|cause| write!(f, ", since {cause}"))?;
+        if self.bounced > 0 {
+            write!(f, "; {} also copied within the GPU", self.bounced)?;
+        }
+        Ok(())
     }
 }
 

@@ -56,6 +56,10 @@ impl Registrar for Regions {
 #[derive(Clone)]
 pub struct Domain(Arc<Registration<Regions>>);
 
+fn of_another_pool() -> Error {
+    Error::invalid("use a buffer", "it is of another pool than the endpoint's; take it from that one")
+}
+
 impl Domain {
     pub(super) fn new(device: Device, ordering: Ordering, pool: &DmaPool) -> Result<Self, Error> {
         Ok(Self(Arc::new(pool.attach(Regions(Arc::new(Pd::new(device, ordering)?)))?)))
@@ -91,10 +95,12 @@ impl Domain {
 
     #[inline]
     pub(super) fn key(&self, buffer: &impl Buffer) -> Result<RegionKey, Error> {
-        let foreign = || {
-            Error::invalid("use a buffer", "it is of another pool than the endpoint's; take it from that one")
-        };
-        self.0.key(buffer).ok_or_else(foreign)
+        self.0.key(buffer).ok_or_else(of_another_pool)
+    }
+
+    #[cfg(feature = "bytes")]
+    pub(super) fn key_of_bytes(&self, bytes: &[u8]) -> Result<RegionKey, Error> {
+        self.0.key_of_bytes(bytes).ok_or_else(of_another_pool)
     }
 
     /// The device.

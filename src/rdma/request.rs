@@ -1,11 +1,13 @@
 //! What goes into a connection and what comes out. Both own their buffers.
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::abi::{self, Sge};
+use super::domain::RegionKey;
 use super::raw::Raw;
 use super::{Domain, Error, ForeignBuf, RemoteBuf};
 use crate::dma::{Buffer, Buffers, DmaBuf};
@@ -90,6 +92,7 @@ impl Request {
     }
 
     /// WRITE: puts a buffer of either kind, or a `Vec` of them, at the start of the peer's range.
+    /// `Bytes` that were made from the pool's buffers work too.
     pub fn write(buffers: impl Into<Buffers>, to: RemoteBuf) -> Self {
         Self::of_pool(Verb::Write(to), buffers)
     }
@@ -135,18 +138,20 @@ impl Request {
     }
 
     pub(super) fn sges(&self, domain: &Domain) -> Result<Sges, Error> {
-        fn list<B: Buffer>(domain: &Domain, bufs: &[B]) -> Result<Sges, Error> {
+        fn keyed<B: Deref<Target = [u8]>>(
+            bufs: &[B],
+            key: impl Fn(&B) -> Result<RegionKey, Error>,
+        ) -> Result<Sges, Error> {
             // Leave empty buffers out: a device may take a length of zero to mean 2 GiB.
             let filled = bufs.iter().filter(|buf| !buf.is_empty());
             filled
                 .map(|buf| {
-                    Ok(Sge {
-                        addr: buf.as_ptr() as u64,
-                        length: buf.len() as u32,
-                        lkey: domain.key(buf)?.local,
-                    })
+                    Ok(Sge { addr: buf.as_ptr() as u64, length: buf.len() as u32, lkey: key(buf)?.local })
                 })
                 .collect()
+        }
+        fn list<B: Buffer>(domain: &Domain, bufs: &[B]) -> Result<Sges, Error> {
+            keyed(bufs, |buf| domain.key(buf))
         }
         match &self.memory {
             Memory::Pool(Buffers::None) => Ok(Sges::new()),
@@ -154,6 +159,8 @@ impl Request {
             Memory::Pool(Buffers::Many(bufs)) => list(domain, bufs),
             Memory::Pool(Buffers::Frozen(buf)) => list(domain, std::slice::from_ref(buf)),
             Memory::Pool(Buffers::ManyFrozen(bufs)) => list(domain, bufs),
+            #[cfg(feature = "bytes")]
+            Memory::Pool(Buffers::Bytes(all)) => keyed(all, |bytes| domain.key_of_bytes(bytes)),
             Memory::Foreign(buf) => Ok([buf.sge(domain)?].into_iter().filter(|sge| sge.length > 0).collect()),
             Memory::Part(_, sge) => Ok(smallvec![*sge]),
         }

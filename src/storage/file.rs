@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,9 +12,18 @@ use super::statx::Alignment;
 use super::write_back::WriteBackError;
 use crate::sys::memory::page_size;
 
+/// What a sync covers, through whichever descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Identity {
+    File { device: u64, inode: u64 },
+    Device(u64),
+}
+
 #[derive(Debug)]
 pub(super) struct Descriptors {
     pub path: PathBuf,
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only an async queue asks"))]
+    pub identity: Identity,
     pub buffered: File,
     pub direct: Option<(File, Alignment)>,
     pub requires_direct: bool,
@@ -61,6 +69,14 @@ impl DirectFile {
         self.0.direct.as_ref().map(|(_, alignment)| alignment.offset)
     }
 
+    /// What the address of memory must be a multiple of for direct I/O to need no copy. It is 1 if the file
+    /// system has no direct I/O.
+    #[must_use]
+    #[doc(alias = "stx_dio_mem_align")]
+    pub fn memory_alignment(&self) -> usize {
+        self.0.direct.as_ref().map_or(1, |(_, alignment)| alignment.memory)
+    }
+
     /// The boundary at which unaligned transfers are cut, usually 4096 bytes. See [the
     /// rule](super#concurrent-writes).
     #[must_use]
@@ -70,9 +86,12 @@ impl DirectFile {
 
     /// The size in bytes, also of a block device.
     pub fn size(&self) -> Result<u64, Error> {
-        (&self.0.buffered)
-            .seek(SeekFrom::End(0))
-            .map_err(|error| Error::on_file("measure", self.path(), error))
+        let mut file = &self.0.buffered;
+        // A file that was handed to us may share its position with others, so seek only where there is no other way.
+        let size = file
+            .metadata()
+            .and_then(|known| if known.is_file() { Ok(known.len()) } else { file.seek(SeekFrom::End(0)) });
+        size.map_err(|error| Error::on_file("measure", self.path(), error))
     }
 
     /// Cuts or extends a regular file.
@@ -83,18 +102,7 @@ impl DirectFile {
 
 #[cfg(feature = "gpu")]
 impl DirectFile {
-    pub(crate) fn direct_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.0.direct.as_ref().map(|(direct, _)| direct.as_fd())
-    }
-
-    pub(crate) fn memory_alignment(&self) -> usize {
-        self.0.direct.as_ref().map_or(1, |(_, alignment)| alignment.memory)
-    }
-}
-
-/// The descriptor without O_DIRECT, for locks and metadata.
-impl AsFd for DirectFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.buffered.as_fd()
+    pub(crate) fn direct_fd(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        self.0.direct.as_ref().map(|(direct, _)| std::os::fd::AsFd::as_fd(direct))
     }
 }

@@ -30,13 +30,17 @@
 
 mod blocking;
 mod check;
+mod cursor;
 mod error;
 mod file;
 mod job;
 mod open;
 pub(crate) mod preflight;
 mod queue;
+mod scatter;
+pub(crate) mod spans;
 mod statx;
+mod std_traits;
 mod transfer;
 pub(crate) mod write_back;
 
@@ -48,8 +52,12 @@ pub use check::{
 };
 #[cfg(any(test, fuzzing))]
 pub(crate) use check::{mapper, mounts};
+pub use cursor::Cursor;
 pub use error::{Error, ErrorKind};
 pub use file::DirectFile;
 pub use open::OpenOptions;
+#[cfg(feature = "tokio")]
+pub use queue::{AsyncQueue, RunFuture};
 pub use queue::{Completion, Queue, QueueBuilder, Request};
+pub use scatter::Scattered;
 pub use transfer::{BufferedCause, Engine, Route, Transfer};

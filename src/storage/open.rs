@@ -8,7 +8,7 @@ use std::path::Path;
 
 use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice, fcntl, posix_fadvise};
 
-use super::file::Descriptors;
+use super::file::{Descriptors, Identity};
 use super::preflight::{self, DEVICE_IN_USE, NO_SUCH_DEVICE};
 use super::statx::{Alignment, alignment_of};
 use super::{BufferedCause, DirectFile, Error, ErrorKind};
@@ -25,10 +25,13 @@ pub struct OpenOptions {
     exclusive: bool,
     require_direct: bool,
     mode: Option<u32>,
+    /// For a `File` that was handed to us: its flags that the other descriptors must have too.
+    adopted: Option<OFlag>,
 }
 
 /// A file's descriptors beside its first.
 struct Reopened {
+    identity: Identity,
     direct: Option<(File, Alignment)>,
     witness: Option<File>,
 }
@@ -53,6 +56,50 @@ impl DirectFile {
     pub fn options() -> OpenOptions {
         OpenOptions::default()
     }
+}
+
+/// Takes an open regular file or block device over, and opens it a second time through `/proc`. It keeps its
+/// access mode, its `flock` and any O_SYNC or O_DSYNC. One that was opened to append is refused.
+impl TryFrom<File> for DirectFile {
+    type Error = Error;
+
+    fn try_from(file: File) -> Result<Self, Error> {
+        let link = std::path::PathBuf::from(format!("/proc/thread-self/fd/{}", file.as_raw_fd()));
+        let path = &fs::read_link(&link)
+            .map_err(|error| Error::on_file("open", &link, error).advising("mount /proc"))?;
+        let failed = |error: io::Error| Error::on_file("open", path, error);
+        let flags =
+            OFlag::from_bits_retain(fcntl(&file, FcntlArg::F_GETFL).map_err(|errno| failed(errno.into()))?);
+        if flags.intersects(OFlag::O_APPEND | OFlag::O_PATH) {
+            let problem = "with O_APPEND or O_PATH, it cannot be used at an offset; open it without";
+            return Err(refused(path, ErrorKind::InvalidInput, problem));
+        }
+        let options = OpenOptions {
+            write: flags.intersects(OFlag::O_WRONLY | OFlag::O_RDWR),
+            dsync: flags.contains(OFlag::O_DSYNC),
+            adopted: Some(flags),
+            ..OpenOptions::default()
+        };
+        let mut others = options.complete(&file, path)?;
+        if !flags.contains(OFlag::O_DIRECT) {
+            return Ok(options.assemble(path, file, others));
+        }
+        // Its flags may be shared with other descriptors, so it becomes the direct one rather than lose O_DIRECT.
+        let buffered = options.options(0).open(&link).map_err(failed)?;
+        match &mut others.direct {
+            Some((direct, _)) => {
+                *direct = file;
+                stop_read_ahead(&buffered);
+            }
+            None => others.witness = Some(file),
+        }
+        Ok(options.assemble(path, buffered, others))
+    }
+}
+
+/// Reading ahead would cache blocks that direct writes may be changing.
+fn stop_read_ahead(buffered: &File) {
+    let _ = posix_fadvise(buffered, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
 }
 
 impl OpenOptions {
@@ -120,19 +167,32 @@ impl OpenOptions {
             Some(libc::EBUSY) if claims_device => refused(path, ErrorKind::InUse, DEVICE_IN_USE),
             _ => Error::on_file("open", path, error),
         })?;
-        let Reopened { direct, witness } = self.complete(&buffered, path).inspect_err(|_| {
-            // Remove the new file, or a second attempt would fail because it exists.
-            self.create_new.then(|| preflight::remove_own(&buffered, path));
-        })?;
-        Ok(DirectFile::new(Descriptors {
+        let cleared = fcntl(&buffered, FcntlArg::F_SETFL(OFlag::empty()));
+        let others = cleared
+            .map_err(|errno| Error::on_file("open", path, errno))
+            .and_then(|_| self.complete(&buffered, path));
+        // Remove the new file, or a second attempt would fail because it exists.
+        let others =
+            others.inspect_err(|_| _ = self.create_new.then(|| preflight::remove_own(&buffered, path)))?;
+        Ok(self.assemble(path, buffered, others))
+    }
+
+    fn assemble(
+        &self,
+        path: &Path,
+        buffered: File,
+        Reopened { identity, direct, witness }: Reopened,
+    ) -> DirectFile {
+        DirectFile::new(Descriptors {
             path: path.into(),
+            identity,
             buffered,
             direct,
             requires_direct: self.require_direct,
             is_dsync: self.dsync,
             witness,
             write_back_error: Default::default(),
-        }))
+        })
     }
 
     fn may_create(&self) -> bool {
@@ -164,15 +224,13 @@ impl OpenOptions {
         {
             return Err(refused(path, ErrorKind::InUse, problem));
         }
-        fcntl(buffered, FcntlArg::F_SETFL(OFlag::empty())).map_err(|errno| failed(errno.into()))?;
         let alignment = alignment_of(buffered, kind.is_file());
         let direct = alignment
             .map_or(Ok(None), |_| self.reopen(buffered, path, libc::O_DIRECT))
             .map_err(failed)?
             .zip(alignment);
         if direct.is_some() {
-            // Reading ahead would cache blocks that direct writes may be changing.
-            let _ = posix_fadvise(buffered, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+            stop_read_ahead(buffered);
         } else if self.require_direct {
             return Err(refused(path, ErrorKind::DirectUnsupported, BufferedCause::Unsupported));
         }
@@ -181,13 +239,26 @@ impl OpenOptions {
         if self.truncate && kind.is_file() {
             buffered.set_len(0).map_err(failed)?;
         }
-        Ok(Reopened { direct, witness })
+        let identity = if kind.is_file() {
+            Identity::File { device: metadata.dev(), inode: metadata.ino() }
+        } else {
+            Identity::Device(metadata.rdev())
+        };
+        Ok(Reopened { identity, direct, witness })
     }
 
     fn options(&self, flags: i32) -> fs::OpenOptions {
         let mut options = fs::OpenOptions::new();
-        let flags = flags | libc::O_NOCTTY | if self.dsync { libc::O_DSYNC } else { 0 };
-        options.read(true).write(self.may_write()).mode(self.mode.unwrap_or(0o666)).custom_flags(flags);
+        let adopted = self.adopted.unwrap_or(OFlag::empty());
+        let flags = flags
+            | libc::O_NOCTTY
+            | (adopted & OFlag::O_SYNC).bits()
+            | if self.dsync { libc::O_DSYNC } else { 0 };
+        options
+            .read(!adopted.contains(OFlag::O_WRONLY))
+            .write(self.may_write())
+            .mode(self.mode.unwrap_or(0o666))
+            .custom_flags(flags);
         options
     }
 

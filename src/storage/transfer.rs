@@ -59,7 +59,7 @@ pub enum Route {
 }
 
 /// The result of a read or a write.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Transfer {
     /// All that was asked for, unless a read met the end of the file.
@@ -83,6 +83,32 @@ impl Transfer {
             buffered if buffered < self.bytes => Route::Mixed,
             _ => Route::Buffered,
         }
+    }
+}
+
+impl std::ops::AddAssign for Transfer {
+    /// The engine is that of the larger part.
+    fn add_assign(&mut self, other: Self) {
+        *self = Self {
+            bytes: self.bytes + other.bytes,
+            buffered: self.buffered + other.buffered,
+            // Prefer any other cause to `Unaligned`, which explains only the ragged ends.
+            cause: self
+                .cause
+                .filter(|&cause| cause != BufferedCause::Unaligned)
+                .or(other.cause)
+                .or(self.cause),
+            bounced: self.bounced + other.bounced,
+            engine: if other.bytes > self.bytes { other.engine } else { self.engine },
+        };
+    }
+}
+
+impl std::iter::Sum for Transfer {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        parts.for_each(|part| total += part);
+        total
     }
 }
 

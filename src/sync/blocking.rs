@@ -1,4 +1,4 @@
-//! The mutex and condition variable of the pool and the layers that use it: `std`'s, without poisoning.
+//! The mutex, condition variable and threads of the pool and the layers that use it: `std`'s, without poisoning.
 //!
 //! Each keeps all of its state in itself. A lock that parks its threads in a table of the whole process
 //! would find the parent's threads there in a forked child.
@@ -37,5 +37,21 @@ impl Condvar {
     /// May return early. No time passes in a loom model, so there a lost wake-up shows as a deadlock.
     pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>, timeout: Duration) -> MutexGuard<'a, T> {
         self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+/// Runs `work` on a thread that nobody joins. Where no thread can start, the caller does the work.
+pub(crate) fn spawn_or_run(name: &str, work: impl FnOnce() + Send + 'static) {
+    #[cfg(loom)]
+    let builder = loom::thread::Builder::new().stack_size(1 << 15);
+    #[cfg(not(loom))]
+    let builder = std::thread::Builder::new();
+    let shared = std::sync::Arc::new(std::sync::Mutex::new(Some(work)));
+    let run = move || {
+        let work = shared.lock().unwrap_or_else(PoisonError::into_inner).take();
+        work.into_iter().for_each(|work| work());
+    };
+    if builder.name(name.into()).spawn(run.clone()).is_err() {
+        run();
     }
 }

@@ -157,7 +157,9 @@ impl Model {
             6..=10 => drop(self.let_go(script)),
             11 => (0..script.below(300)).for_each(|_| drop(self.let_go(&mut Script(&[])))),
             12..=13 => {
-                let mut new = Waiting { future: self.pool.get_async(len), len, woken: Arc::default() };
+                // A helper thread would make the run depend on timing.
+                let mut new =
+                    Waiting { future: self.pool.get_growing_in_poll(len), len, woken: Arc::default() };
                 match new.poll() {
                     Poll::Ready(buf) => self.hold(buf, len),
                     Poll::Pending => self.waiting.push_back(new),

@@ -69,6 +69,7 @@ fn transfer(
     let (bytes, file) = (memory.on_gpu(gpu, address, len), &files[&handle]);
     let moved =
         if is_read { file.read_at(bytes, offset as u64) } else { file.write_at(bytes, offset as u64) };
+    count("bytes moved by cuFile", *moved.as_ref().unwrap_or(&0) as i64);
     moved.map_or_else(|error| isize::from_code(error.raw_os_error().unwrap()), |count| count as isize)
 }
 

@@ -149,6 +149,15 @@ export! {
     cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync (to: usize, from: u64, len: usize, stream: usize) -> i32 {
         copy(stream, to, from, len, false)
     }
+    cuMemcpyDtoDAsync_v2 | hipMemcpyDtoDAsync (to: u64, from: u64, len: usize, stream: usize) -> i32 {
+        let gpu = current();
+        let before = memory().on_gpu(gpu, from, len).to_vec();
+        enqueue(stream, move || {
+            let mut memory = memory();
+            require(*memory.on_gpu(gpu, from, len) == *before, "GPU memory was reused before its copy was done");
+            memory.on_gpu(gpu, to, len).copy_from_slice(&before);
+        })
+    }
     cuPointerSetAttribute | hipPointerSetAttribute (value: *const u32, attribute: i32, address: u64) -> i32 {
         require(attribute == SYNC_MEMOPS, "an unknown attribute");
         memory().holding(address).1.syncs_memops = get(value) == 1;

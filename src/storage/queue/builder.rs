@@ -12,7 +12,7 @@ const MAX_DEPTH: usize = 4096;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QueueBuilder {
-    depth: usize,
+    pub(super) depth: usize,
     /// For these two, `None` means "if it can be had".
     fixed_buffers: Option<bool>,
     uring: Option<bool>,

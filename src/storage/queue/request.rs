@@ -15,11 +15,21 @@ pub struct Request {
     buffers: Buffers,
     tag: u64,
     is_cached: bool,
+    /// Whether it starts only once all before it are done.
+    pub(super) is_barrier: bool,
 }
 
 impl Request {
     fn new(file: &DirectFile, action: Action, offset: u64, buffers: Buffers) -> Self {
-        Self { file: file.clone(), action, offset, buffers, tag: 0, is_cached: false }
+        Self {
+            file: file.clone(),
+            action,
+            offset,
+            buffers,
+            tag: 0,
+            is_cached: false,
+            is_barrier: action.is_sync(),
+        }
     }
 
     /// Fills a buffer from `offset`.
@@ -32,17 +42,18 @@ impl Request {
         Self::new(file, Action::Read, offset, bufs.into())
     }
 
-    /// Writes a [`DmaBuf`], a [`FrozenBuf`], or a `Vec` of either, at `offset`.
+    /// Writes a [`DmaBuf`], a [`FrozenBuf`], `Bytes` (with the feature `bytes`), or a `Vec` of one of them, at
+    /// `offset`. `Bytes` whose address is not aligned go through a copy.
     pub fn write(file: &DirectFile, buffers: impl Into<Buffers>, offset: u64) -> Self {
         Self::new(file, Action::Write, offset, buffers.into())
     }
 
-    /// `fdatasync`. It starts once all that was pushed before it is done, and so covers that.
+    /// `fdatasync`. It covers the writes that were queued before it, by starting once they are done.
     pub fn sync_data(file: &DirectFile) -> Self {
         Self::new(file, Action::SyncData, 0, Buffers::None)
     }
 
-    /// `fsync`. It starts once all that was pushed before it is done, and so covers that.
+    /// `fsync`. It covers the writes that were queued before it, by starting once they are done.
     pub fn sync_all(file: &DirectFile) -> Self {
         Self::new(file, Action::SyncAll, 0, Buffers::None)
     }
@@ -62,10 +73,6 @@ impl Request {
         Self { is_cached, ..self }
     }
 
-    pub(super) fn is_sync(&self) -> bool {
-        self.action.is_sync()
-    }
-
     pub(super) fn check_buffers(&self) -> Result<(), Error> {
         if !self.buffers.any_is_inherited() {
             return Ok(());
@@ -77,6 +84,25 @@ impl Request {
 
     pub(super) fn fail(self, error: Error) -> Completion {
         Completion { tag: self.tag, result: Err(error), buffers: self.buffers }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Request {
+    pub(super) fn file(&self) -> &DirectFile {
+        &self.file
+    }
+
+    pub(super) fn action(&self) -> Action {
+        self.action
+    }
+
+    pub(super) fn given_tag(&self) -> u64 {
+        self.tag
+    }
+
+    pub(super) fn without_barrier(self) -> Self {
+        Self { is_barrier: false, ..self }
     }
 }
 
@@ -101,11 +127,11 @@ pub(super) struct Operation {
 }
 
 impl Operation {
-    pub fn new(Request { file, action, offset, mut buffers, tag, is_cached }: Request) -> Self {
+    pub fn new(Request { file, action, offset, mut buffers, tag, is_cached, .. }: Request) -> Self {
         let writable = |buf: &mut DmaBuf| Segment::writable(buf);
         let readable = |buf: &FrozenBuf| Segment::readable(buf);
-        // SAFETY: the bytes lie in a pool, so they do not move with the buffers, which the operation
-        // owns. Only writes have frozen buffers.
+        // SAFETY: the bytes lie in a pool or behind `Bytes`, so they do not move with the buffers, which the
+        // operation owns. Only writes have shared buffers.
         let mut job = unsafe {
             match &mut buffers {
                 Buffers::None => Job::without_memory(file, action, offset),
@@ -113,6 +139,10 @@ impl Operation {
                 Buffers::Many(bufs) => Job::new(file, action, offset, bufs.iter_mut().map(writable)),
                 Buffers::Frozen(buf) => Job::new(file, action, offset, [readable(buf)].into_iter()),
                 Buffers::ManyFrozen(bufs) => Job::new(file, action, offset, bufs.iter().map(readable)),
+                #[cfg(feature = "bytes")]
+                Buffers::Bytes(all) => {
+                    Job::new(file, action, offset, all.iter().map(|bytes| Segment::readable(bytes)))
+                }
             }
         };
         if is_cached {

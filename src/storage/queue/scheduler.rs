@@ -16,6 +16,7 @@ use super::ring::Ring;
 use super::workers::Workers;
 use crate::dma::DmaPool;
 use crate::storage::{Engine, Error, ErrorKind};
+use crate::sync::blocking::Mutex;
 
 pub(super) enum Driver {
     Ring(Ring),
@@ -24,7 +25,8 @@ pub(super) enum Driver {
 
 /// Runs many requests at once, through io_uring or, where that is forbidden, on a few threads.
 ///
-/// Requests start in the order in which they were pushed, and finish in any. A request owns its
+/// Requests start in the order in which they were pushed, and finish in any. A sync starts only when
+/// all before it are done. A request owns its
 /// buffers until it is done. Dropping the queue waits for those that have started, and discards
 /// the others. Forgetting it leaks their buffers. They go on if the thread that submitted them exits.
 /// In a forked child every request fails.
@@ -35,13 +37,18 @@ pub struct Queue {
     backlog: VecDeque<Request>,
     done: VecDeque<Completion>,
     eventfd: Arc<OnceLock<EventFd>>,
+    making_fd: Mutex<()>,
     fallback_reason: Option<String>,
     pool: DmaPool,
 }
 
-pub(super) fn check_process(pool: &DmaPool) -> Result<(), Error> {
+pub(super) fn forked() -> Error {
     let problem = "a forked child has none of its pool's memory; build a new pool and a new queue";
-    if pool.is_inert() { Err(Error::new(ErrorKind::Forked, "use the queue", problem)) } else { Ok(()) }
+    Error::new(ErrorKind::Forked, "use the queue", problem)
+}
+
+pub(super) fn check_process(pool: &DmaPool) -> Result<(), Error> {
+    if pool.is_inert() { Err(forked()) } else { Ok(()) }
 }
 
 impl Queue {
@@ -53,7 +60,17 @@ impl Queue {
     ) -> Self {
         let (eventfd, backlog, done) = (Arc::default(), VecDeque::new(), VecDeque::with_capacity(depth));
         let driver = ManuallyDrop::new(driver(Arc::clone(&eventfd)));
-        Self { driver, depth, running: 0, backlog, done, eventfd, fallback_reason, pool: pool.clone() }
+        Self {
+            driver,
+            depth,
+            running: 0,
+            backlog,
+            done,
+            eventfd,
+            making_fd: Mutex::default(),
+            fallback_reason,
+            pool: pool.clone(),
+        }
     }
 
     /// The best engine that this queue has. Each [`Transfer`](crate::storage::Transfer) names its own.
@@ -156,7 +173,14 @@ impl Queue {
     /// If there is no descriptor left.
     pub fn completion_fd(&mut self) -> Result<BorrowedFd<'_>, Error> {
         check_process(&self.pool)?;
+        self.make_fd()
+    }
+
+    fn make_fd(&self) -> Result<BorrowedFd<'_>, Error> {
+        // Threads that share a reference must not register two descriptors with the ring.
+        let _making = self.eventfd.get().is_none().then(|| self.making_fd.lock());
         if self.eventfd.get().is_none() {
+            check_process(&self.pool)?;
             let failed = |error: std::io::Error| Error::os("make a completion descriptor", error);
             // The eventfd starts readable, so that the caller collects any earlier completions.
             let eventfd = EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
@@ -183,7 +207,7 @@ impl Queue {
     }
 
     fn can_start(&self) -> bool {
-        self.backlog.front().is_some_and(|next| self.running < if next.is_sync() { 1 } else { self.depth })
+        self.backlog.front().is_some_and(|next| self.running < if next.is_barrier { 1 } else { self.depth })
     }
 
     /// Starts what may start, and collects what is done. It waits only if nothing is.
@@ -222,6 +246,13 @@ impl Queue {
                 return Ok(());
             }
         }
+    }
+}
+
+/// The descriptor of [`Queue::completion_fd`]. It panics where that would fail, so call that first to be safe.
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.make_fd().unwrap_or_else(|error| panic!("{error}"))
     }
 }
 

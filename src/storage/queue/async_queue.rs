@@ -1,0 +1,122 @@
+//! A queue that tasks share.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::sync::oneshot::{Receiver, channel};
+
+use super::dispatcher::Dispatcher;
+use super::scheduler::forked;
+use super::{Completion, Queue, QueueBuilder, Request};
+use crate::dma::{Buffers, DmaPool};
+use crate::driver::Handle;
+use crate::storage::{Engine, Error, ErrorKind};
+
+struct Shared {
+    handle: Handle<Dispatcher>,
+    engine: Engine,
+    fallback_reason: Option<String>,
+}
+
+/// A [`Queue`] that any number of tokio tasks share. Clones are cheap.
+///
+/// The requests of tasks that are ready together go to the kernel in one call. Nothing here blocks in its drop:
+/// not a future, the last clone, or the runtime. What has started goes on, and its buffers then return to the pool.
+///
+/// ```
+/// use megablock::storage::{AsyncQueue, DirectFile, Request};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("example");
+/// let pool = megablock::dma::DmaPool::builder().capacity(2 << 20).build()?;
+/// let (queue, file) = (AsyncQueue::new(&pool)?, DirectFile::create(path)?);
+/// let write = queue.run(Request::write(&file, pool.get_async(4096).await?.zeroed(), 0));
+/// queue.run(Request::sync_data(&file)).await.result?; // It covers the write.
+/// assert_eq!(write.await.result?.bytes, 4096);
+/// # Ok(()) }
+/// ```
+///
+/// The first request spawns a task on its runtime, which must have I/O enabled and keep running while requests
+/// are pending. Outside any runtime, and after that one has shut down, a thread does the task's work.
+#[derive(Clone)]
+pub struct AsyncQueue(Arc<Shared>);
+
+impl QueueBuilder {
+    /// Like [`build`](Self::build), which may block, for a queue that tasks share.
+    ///
+    /// # Errors
+    ///
+    /// As for `build`.
+    pub fn build_async(&self, pool: &DmaPool) -> Result<AsyncQueue, Error> {
+        let queue = self.build(pool)?;
+        let (engine, fallback_reason) = (queue.engine(), queue.fallback_reason().map(Into::into));
+        let handle = Handle::new(Dispatcher::new(queue, self.depth)?);
+        Ok(AsyncQueue(Arc::new(Shared { handle, engine, fallback_reason })))
+    }
+}
+
+impl AsyncQueue {
+    /// A queue with the default settings. [`QueueBuilder::build_async`] takes others.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueueBuilder::build`].
+    pub fn new(pool: &DmaPool) -> Result<Self, Error> {
+        Queue::builder().build_async(pool)
+    }
+
+    /// As [`Queue::engine`].
+    #[must_use]
+    pub fn engine(&self) -> Engine {
+        self.0.engine
+    }
+
+    /// As [`Queue::fallback_reason`], when the queue was built.
+    #[must_use]
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.0.fallback_reason.as_deref()
+    }
+
+    /// Queues a request now, whether or not the future is polled. It gives one completion, even if it is invalid.
+    ///
+    /// A sync waits only for the writes and allocations that were queued for its own file before it, and holds up
+    /// nothing. If the future is dropped, a read that has not started is discarded, and anything else goes on.
+    pub fn run(&self, request: Request) -> RunFuture {
+        let (tag, (sender, receiver)) = (request.given_tag(), channel());
+        if let Err((request, sender)) = self.0.handle.send((request, sender)) {
+            _ = sender.send(request.fail(forked()));
+        }
+        RunFuture { receiver, tag }
+    }
+}
+
+impl fmt::Debug for AsyncQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncQueue").field("engine", &self.engine()).finish_non_exhaustive()
+    }
+}
+
+/// The future of [`AsyncQueue::run`]. It borrows nothing, and holds the request's buffers once that is done.
+#[derive(Debug)]
+#[must_use = "the request may fail"]
+pub struct RunFuture {
+    receiver: Receiver<Completion>,
+    tag: u64,
+}
+
+impl Future for RunFuture {
+    type Output = Completion;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Completion> {
+        Pin::new(&mut self.receiver).poll(context).map(|answer| {
+            answer.unwrap_or_else(|_| {
+                let error = Error::new(ErrorKind::Other, "finish a request", "the queue's driver panicked");
+                Completion { tag: self.tag, result: Err(error), buffers: Buffers::None }
+            })
+        })
+    }
+}
