@@ -45,6 +45,11 @@ impl DmaPool {
         self.shared().generation.is_inherited()
     }
 
+    #[cfg(all(feature = "gpu", feature = "rdma", not(loom)))]
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
     /// The longest buffer that the pool can give: one region.
     #[must_use]
     #[inline]

@@ -1,6 +1,7 @@
 //! Memory on a GPU.
 #![allow(unsafe_code, reason = "allocates and frees GPU memory")]
 
+use std::any::Any;
 use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -11,6 +12,9 @@ use super::library::FileLibrary;
 use super::runtime::Context;
 use crate::dma::bounds::resolve;
 use crate::stats::Size;
+use crate::sync::blocking::Mutex;
+
+type Attachments = Vec<Box<dyn Any + Send + Sync>>;
 
 struct Allocation {
     context: Arc<Context>,
@@ -22,6 +26,8 @@ struct Allocation {
     direct_bytes: AtomicUsize,
     known_to: OnceLock<Option<&'static FileLibrary>>,
     is_abandoned: AtomicBool,
+    /// What other devices know of the memory. It is dropped before the memory is freed.
+    attachments: Mutex<Attachments>,
 }
 
 /// A range of GPU memory. Clones and slices share it, and it is freed with the last of them.
@@ -68,6 +74,7 @@ impl DeviceBuf {
             direct_bytes: AtomicUsize::new(0),
             known_to: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
+            attachments: Mutex::default(),
         };
         Self { allocation: Arc::new(allocation), skip: 0, len }
     }
@@ -122,7 +129,7 @@ impl DeviceBuf {
         std::mem::forget(self.clone());
     }
 
-    pub(super) fn check_usable(&self) -> Result<(), Error> {
+    pub(crate) fn check_usable(&self) -> Result<(), Error> {
         if !self.allocation.is_abandoned.load(Relaxed) {
             return Ok(());
         }
@@ -146,6 +153,23 @@ impl DeviceBuf {
     }
 }
 
+#[cfg(feature = "rdma")]
+impl DeviceBuf {
+    /// All of the memory that this is a part of.
+    pub(crate) fn allocation(&self) -> Self {
+        Self { allocation: Arc::clone(&self.allocation), skip: 0, len: self.allocation.len }
+    }
+
+    /// An attachment must not hold the buffer, or neither would ever be freed.
+    pub(crate) fn attachments(&self) -> crate::sync::blocking::MutexGuard<'_, Attachments> {
+        self.allocation.attachments.lock()
+    }
+
+    pub(crate) fn gpu_info(&self) -> &'static super::DeviceInfo {
+        self.context().info
+    }
+}
+
 impl fmt::Debug for DeviceBuf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "DeviceBuf({} bytes at {:#x} on {})", self.len, self.address(), self.context().info)
@@ -154,6 +178,7 @@ impl fmt::Debug for DeviceBuf {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        drop(std::mem::take(&mut self.attachments));
         let Some(Ok(_current)) = self.foreign_owner.is_none().then(|| self.context.enter()) else { return };
         let library = self.known_to.get().copied().flatten();
         // SAFETY: the memory is ours, and every operation on it held a reference. It is leaked if the

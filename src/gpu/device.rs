@@ -133,6 +133,12 @@ impl Gpu {
 }
 
 impl DeviceBuf {
+    /// Opens the memory's GPU again, with the default settings.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn open_gpu(&self) -> Result<Gpu, Error> {
+        Gpu::new(self.context().runtime, self.context().info, GpuBuilder::default())
+    }
+
     /// Wraps another library's memory. `owner`, such as an `Arc` of a `cudarc` slice, is dropped
     /// after the last clone and the last operation.
     ///

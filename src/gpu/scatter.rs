@@ -13,7 +13,7 @@ use super::file::GpuFile;
 use super::order::Memcpy;
 use super::plan::aligned_middle;
 use super::request::Request;
-use super::transfer::Transfer;
+use super::transfer::{StagedCause, Transfer};
 use crate::storage::spans::{Span, merge};
 
 /// Below this, a call of its own costs a range more than a copy on the GPU does.
@@ -61,7 +61,10 @@ impl Pieces {
 fn share_of(whole: &Transfer, part: Range<usize>) -> Transfer {
     let past = |start: usize| part.end.saturating_sub(part.start.max(start));
     let (bytes, staged) = (part.len(), past(whole.bytes - whole.staged));
-    let (buffered, cause) = (past(whole.bytes - whole.buffered), whole.cause.clone().filter(|_| staged > 0));
+    let buffered = past(whole.bytes - whole.buffered);
+    // A span is aligned, so only the end of the file can make it ragged.
+    let renamed = |cause| if cause == StagedCause::Unaligned { StagedCause::EndOfFile } else { cause };
+    let cause = whole.cause.clone().filter(|_| staged > 0).map(renamed);
     let mut share =
         Transfer { bytes: staged, staged, buffered, cause, bounced: bytes, ..Transfer::default() };
     share.add_library_bytes(bytes - staged, whole.unconfirmed == 0);

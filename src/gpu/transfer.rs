@@ -30,6 +30,8 @@ pub enum StagedCause {
     Refused { reason: String },
     /// The bytes were a ragged end, or the GPU address is not aligned like the file offset.
     Unaligned,
+    /// In a scatter read on AMD, the bytes lay in the file's last block, which is not whole.
+    EndOfFile,
 }
 
 impl Display for StagedCause {
@@ -41,6 +43,7 @@ impl Display for StagedCause {
             | Self::Kernel { reason }
             | Self::Library { reason }
             | Self::Refused { reason } => f.write_str(reason),
+            Self::EndOfFile => f.write_str("AMD's direct route cannot read the file's last, partial block"),
             Self::Unaligned => f.write_str(
                 "the offset, length or GPU address is unaligned; use multiples of 4096, or read_scatter",
             ),
@@ -83,7 +86,9 @@ impl std::ops::AddAssign for Transfer {
             (self.bytes + other.staged, self.staged + other.staged, self.buffered + other.buffered);
         self.bounced += other.bounced;
         // Prefer any other cause to `Unaligned`, which explains only the ragged ends.
-        if other.cause.is_some() && matches!(self.cause, None | Some(StagedCause::Unaligned)) {
+        if other.cause.is_some()
+            && matches!(self.cause, None | Some(StagedCause::Unaligned | StagedCause::EndOfFile))
+        {
             self.cause = other.cause;
         }
     }

@@ -10,7 +10,7 @@ use std::{io, ptr};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::abi::{self, Cm, ConnParam};
-use super::completion_fd::sleep;
+use super::completion_fd::{is_readable, sleep};
 use super::error::{check, made};
 use super::library::{Libraries, name_of, never_block};
 use super::raw::Raw;
@@ -118,6 +118,7 @@ impl Id {
         local: Option<SocketAddr>,
         peer: SocketAddr,
         timeout: Duration,
+        cancel: Option<BorrowedFd<'_>>,
     ) -> Result<(), Error> {
         let (from, to, action) =
             (local.map(SockaddrStorage::from), SockaddrStorage::from(peer), format_args!("reach {peer}"));
@@ -129,10 +130,10 @@ impl Id {
         let event_timeout = timeout + Duration::from_secs(2);
         // SAFETY: the identifier and the addresses are live.
         check(unsafe { (self.calls().resolve_addr)(self.raw.0, from, to.as_ptr(), millis) }, action)?;
-        self.expect(abi::RDMA_CM_EVENT_ADDR_RESOLVED, event_timeout, action)?;
+        self.expect(abi::RDMA_CM_EVENT_ADDR_RESOLVED, event_timeout, cancel, action)?;
         // SAFETY: the identifier is live.
         check(unsafe { (self.calls().resolve_route)(self.raw.0, millis) }, action)?;
-        self.expect(abi::RDMA_CM_EVENT_ROUTE_RESOLVED, event_timeout, action).map(drop)
+        self.expect(abi::RDMA_CM_EVENT_ROUTE_RESOLVED, event_timeout, cancel, action).map(drop)
     }
 
     /// Connects or accepts. `data` has at most 255 bytes.
@@ -188,19 +189,30 @@ impl Id {
         }
     }
 
-    pub fn wait_for_event(&self, timeout: Duration) -> Result<Option<Event>, Error> {
+    /// It also gives `None` once `cancel` is readable.
+    pub fn wait_for_event(
+        &self,
+        timeout: Duration,
+        cancel: Option<BorrowedFd<'_>>,
+    ) -> Result<Option<Event>, Error> {
         let start = Instant::now();
         loop {
             let (event, left) = (self.next_event()?, timeout.saturating_sub(start.elapsed()));
-            if event.is_some() || left.is_zero() {
+            if event.is_some() || left.is_zero() || cancel.is_some_and(is_readable) {
                 return Ok(event);
             }
-            sleep([self.as_fd()], left);
+            sleep(cancel.into_iter().chain([self.as_fd()]), left);
         }
     }
 
-    pub fn expect(&self, kind: u32, timeout: Duration, action: impl Display) -> Result<Event, Error> {
-        match self.wait_for_event(timeout)? {
+    pub fn expect(
+        &self,
+        kind: u32,
+        timeout: Duration,
+        cancel: Option<BorrowedFd<'_>>,
+        action: impl Display,
+    ) -> Result<Event, Error> {
+        match self.wait_for_event(timeout, cancel)? {
             Some(event) if event.kind == kind => Ok(event),
             Some(event) => Err(self.explain(&event, action)),
             None => {

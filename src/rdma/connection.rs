@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::cm::Id;
 use super::completion_fd::{CompletionFd, sleep};
 use super::queue_pair::QueuePair;
-use super::request::{Bind, Memory, Owner, Verb};
+use super::request::{Memory, Owner, Verb};
 use super::window::Window;
 use super::{Completion, Domain, EndpointBuilder, Error, ErrorKind, RemoteBuf, Request, abi};
 use crate::dma::Buffers;
@@ -31,7 +31,7 @@ pub struct Connection {
     failure: Option<Error>,
     /// Whether the peer has confirmed the connection. Sends wait until then.
     is_established: bool,
-    completion_fd: Option<CompletionFd>,
+    completion_fd: OnceLock<CompletionFd>,
     last_check: Instant,
     progress: Progress,
     /// When a check last found that `progress` had changed. The timeout and the keepalive count from here.
@@ -55,7 +55,7 @@ impl Connection {
             greeting: Vec::new(),
             failure: None,
             is_established: false,
-            completion_fd: None,
+            completion_fd: OnceLock::new(),
             last_check: now,
             progress: Progress::default(),
             progress_changed_at: now,
@@ -134,7 +134,7 @@ impl Connection {
     /// Posts the batch in one call, and has the device signal only its end.
     pub fn submit(&mut self) {
         self.attempt(|this| this.pair.post(this.is_established));
-        self.completion_fd.iter().filter(|_| !self.pair.done.users.is_empty()).for_each(CompletionFd::wake);
+        self.completion_fd.get().filter(|_| !self.pair.done.users.is_empty()).map(CompletionFd::wake);
     }
 
     /// Like `submit`, and takes a completion if one is ready. Unless
@@ -143,9 +143,9 @@ impl Connection {
     pub fn poll(&mut self) -> Option<Completion> {
         self.drive();
         if let Some(completion_fd) =
-            self.completion_fd.as_ref().filter(|_| self.pair.done.users.is_empty() && self.failure.is_none())
+            self.completion_fd.get().filter(|_| self.pair.done.users.is_empty() && self.failure.is_none())
         {
-            completion_fd.rest();
+            completion_fd.fire_after(self.tick());
             self.prepare_to_sleep();
         }
         self.take_ready()
@@ -179,12 +179,7 @@ impl Connection {
     /// If there is no descriptor left.
     pub fn completion_fd(&mut self) -> Result<BorrowedFd<'_>, Error> {
         self.id().libraries.check_process()?;
-        let completion_fd =
-            self.completion_fd.take().map_or_else(|| CompletionFd::new(self.fds(), self.tick()), Ok);
-        Ok(self
-            .completion_fd
-            .insert(completion_fd.map_err(|errno| Error::os("make a completion descriptor", errno))?)
-            .fd())
+        CompletionFd::get_or_make(&self.completion_fd, self.fds())
     }
 
     /// Ends the connection now. What is still pending fails, and its buffers come back.
@@ -257,7 +252,7 @@ impl Connection {
             sleep(self.fds(), left.min(self.tick()));
             self.drive();
         }
-        self.completion_fd.iter().filter(|_| self.pair.done.users.len() > 1).for_each(CompletionFd::wake);
+        self.completion_fd.get().filter(|_| self.pair.done.users.len() > 1).map(CompletionFd::wake);
     }
 
     /// Handles rdma_cm's events, fails a stalled connection, and sends a keepalive on an idle one.
@@ -301,11 +296,15 @@ impl Connection {
         ));
     }
 
-    /// Binds a window, and waits until that is done or the connection has ended.
-    pub(super) fn bind(&mut self, window: &Arc<Window>, bind: Bind) -> Result<(), Error> {
+    /// Has the end of the connection close a window.
+    pub(super) fn add_window(&mut self, window: &Arc<Window>) {
         self.pair.windows.retain(|window| window.strong_count() > 0);
         self.pair.windows.push(Arc::downgrade(window));
-        self.push(Request::new(Verb::Bind(bind), Memory::Pool(Buffers::None), Owner::Connection));
+    }
+
+    /// Runs a window's binding, and waits until that is done or the connection has ended.
+    pub(super) fn bind(&mut self, bind: Request) -> Result<(), Error> {
+        self.push(bind.owned_by(Owner::Connection));
         let sends = self.pair.send_counts();
         self.wait_until(Duration::MAX, |this| {
             this.pair.send_counts().finished >= sends.finished + sends.pending as u64
@@ -314,8 +313,20 @@ impl Connection {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn take_task_completion(&mut self) -> Option<Completion> {
+        self.pair.done.tasks.pop_front()
+    }
+
     pub(super) fn take_reader_completion(&mut self) -> Option<Completion> {
         self.pair.done.readers.pop_front()
+    }
+}
+
+/// The descriptor of [`Connection::completion_fd`]. It panics where that would fail, so call that first to be safe.
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        CompletionFd::get_or_make(&self.completion_fd, self.fds()).unwrap_or_else(|error| panic!("{error}"))
     }
 }
 

@@ -6,10 +6,29 @@ use std::sync::Arc;
 use super::error::made;
 use super::mr::Mr;
 use super::ordering::Ordering;
-use super::request::Bind;
+use super::request::{Bind, Memory, Owner, Verb};
 use super::window::Window;
-use super::{Access, Connection, Grant, Refused, RemoteBuf, abi};
-use crate::dma::{Buffer, DmaBuf};
+use super::{Access, Connection, Error, Grant, Refused, RemoteBuf, Request, abi};
+use crate::dma::{Buffer, Buffers, DmaBuf};
+
+/// A grant whose window may have yet to be bound. Keep it until the request is done or the connection has ended.
+pub(super) struct Unbound<B> {
+    grant: Grant<B>,
+    request: Option<Request>,
+}
+
+impl<B> Unbound<B> {
+    pub fn take_request(&mut self) -> Option<Request> {
+        self.request.take()
+    }
+
+    pub fn finish(self, bound: Result<(), Error>) -> Result<Grant<B>, Refused<B>> {
+        match bound {
+            Ok(()) => Ok(self.grant),
+            Err(error) => Err(Refused { error, buffer: self.grant.revoke().ok() }),
+        }
+    }
+}
 
 impl Connection {
     /// Opens a buffer's bytes to the peer, and no byte beside them.
@@ -22,8 +41,7 @@ impl Connection {
     ///
     /// If the buffer is empty or of another pool, or the device or the connection fails.
     pub fn grant(&mut self, buf: DmaBuf, access: Access) -> Result<Grant, Refused> {
-        // SAFETY: a `DmaBuf` is its owner's alone.
-        unsafe { self.grant_any(buf, access) }
+        self.begin_grant(buf, access).and_then(|unbound| self.complete_grant(unbound))
     }
 
     /// Like [`grant`](Self::grant) with [`Access::Read`], also for a shared buffer.
@@ -32,14 +50,28 @@ impl Connection {
     ///
     /// As for `grant`.
     pub fn grant_read<B: Buffer>(&mut self, buf: B) -> Result<Grant<B>, Refused<B>> {
+        self.begin_grant_read(buf).and_then(|unbound| self.complete_grant(unbound))
+    }
+
+    fn complete_grant<B>(&mut self, mut unbound: Unbound<B>) -> Result<Grant<B>, Refused<B>> {
+        let bound = unbound.take_request().map_or(Ok(()), |bind| self.bind(bind));
+        unbound.finish(bound)
+    }
+
+    pub(super) fn begin_grant(&mut self, buf: DmaBuf, access: Access) -> Result<Unbound<DmaBuf>, Refused> {
+        // SAFETY: a `DmaBuf` is its owner's alone.
+        unsafe { self.begin_any(buf, access) }
+    }
+
+    pub(super) fn begin_grant_read<B: Buffer>(&mut self, buf: B) -> Result<Unbound<B>, Refused<B>> {
         // SAFETY: nobody can write a buffer that is shared, or that the grant has.
-        unsafe { self.grant_any(buf, Access::Read) }
+        unsafe { self.begin_any(buf, Access::Read) }
     }
 
     /// # Safety
     ///
     /// The buffer may take what `access` allows.
-    unsafe fn grant_any<B: Buffer>(&mut self, buf: B, access: Access) -> Result<Grant<B>, Refused<B>> {
+    unsafe fn begin_any<B: Buffer>(&mut self, buf: B, access: Access) -> Result<Unbound<B>, Refused<B>> {
         let domain = self.domain().clone();
         let region = match domain.pd().device.libraries.check_process().and_then(|()| domain.key(&buf)) {
             Ok(region) => region,
@@ -65,7 +97,7 @@ impl Connection {
         else {
             drop(below);
             // SAFETY: the caller's promise.
-            return unsafe { domain.grant_any(buf, access) };
+            return unsafe { domain.grant_any(buf, access) }.map(|grant| Unbound { grant, request: None });
         };
         // SAFETY: it was just made.
         let unbound = unsafe { (*raw.0).rkey };
@@ -77,10 +109,9 @@ impl Connection {
         );
         let window = Arc::new(Window::new(domain, raw));
         let mr = below.as_ref().and_then(Mr::raw).unwrap_or(region.mr);
-        let grant = Grant::of_window(Arc::clone(&window), below, descriptor, buf);
-        match self.bind(&window, Bind { mw: raw, mr, range: descriptor, access: access.flags() }) {
-            Ok(()) => Ok(grant),
-            Err(error) => Err(Refused { error, buffer: grant.revoke().ok() }),
-        }
+        self.add_window(&window);
+        let bind = Verb::Bind(Bind { mw: raw, mr, range: descriptor, access: access.flags() });
+        let request = Request::new(bind, Memory::Pool(Buffers::None), Owner::User).signal();
+        Ok(Unbound { grant: Grant::of_window(window, below, descriptor, buf), request: Some(request) })
     }
 }

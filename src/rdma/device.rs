@@ -50,6 +50,8 @@ pub(super) struct Device {
     pub context: Raw<Context>,
     pub info: DeviceInfo,
     pub limits: DeviceAttr,
+    /// A test's replacement for the library's call.
+    pub register_dma_buf: Option<super::settings::RegisterDmaBuf>,
 }
 
 /// Lists the RDMA devices.
@@ -132,7 +134,7 @@ impl Device {
             max_region_size: limits.max_mr_size,
             ports: Vec::new(),
         };
-        let mut device = Self { libraries, context: Raw(context), info, limits };
+        let mut device = Self { libraries, context: Raw(context), info, limits, register_dma_buf: None };
         for number in 1..=limits.phys_port_cnt {
             let port = device.port(number)?;
             device.info.ports.push(PortInfo {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -187,7 +188,17 @@ impl Endpoint {
         greeting: &[u8],
         receives: impl IntoIterator<Item = DmaBuf>,
     ) -> Result<Connection, Error> {
-        let mut receives = Vec::from_iter(receives);
+        self.connect_unless(None, address, greeting, Vec::from_iter(receives))
+    }
+
+    /// Once `cancel` is readable, each wait ends as if its time were up.
+    pub(super) fn connect_unless(
+        &self,
+        cancel: Option<BorrowedFd<'_>>,
+        address: impl ToSocketAddrs,
+        greeting: &[u8],
+        mut receives: Vec<DmaBuf>,
+    ) -> Result<Connection, Error> {
         if greeting.len() > MAX_GREETING {
             return Err(Error::invalid(
                 format_args!("greet with {} bytes", greeting.len()),
@@ -196,7 +207,12 @@ impl Endpoint {
         }
         first_of(address, |address| {
             let (id, settings) = (self.new_id()?, self.settings());
-            id.resolve(settings.source.map(|source| (source, 0).into()), address, settings.resolve_timeout)?;
+            id.resolve(
+                settings.source.map(|source| (source, 0).into()),
+                address,
+                settings.resolve_timeout,
+                cancel,
+            )?;
             let mut connection = self.new_connection(id)?;
             let offer = self.handshake(connection.domain(), [u8::MAX; 2]);
             receives.drain(..).for_each(|buf| connection.push(Request::receive(buf)));
@@ -204,7 +220,7 @@ impl Endpoint {
             let (id, action) = (connection.id(), format_args!("connect to {address}"));
             let answer = id
                 .connect_or_accept(false, offer, greeting)
-                .and_then(|()| id.expect(abi::RDMA_CM_EVENT_ESTABLISHED, settings.timeout, action));
+                .and_then(|()| id.expect(abi::RDMA_CM_EVENT_ESTABLISHED, settings.timeout, cancel, action));
             let event = answer.inspect_err(|_| {
                 // Take the receive buffers back, for the attempt on the next address.
                 connection.disconnect();

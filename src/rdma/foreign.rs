@@ -26,8 +26,8 @@ impl Drop for Owner {
     }
 }
 
-/// A range of another device's memory, for [`Request::read_foreign`](super::Request::read_foreign)
-/// and its twin. Clones and slices share one registration. It has not run on real hardware.
+/// A range of another device's memory, for [`Request::read_foreign`](super::Request::read_foreign), its twin,
+/// and [`Reader::push_foreign`](super::Reader::push_foreign). Clones and slices share one registration. It has not run on real hardware.
 #[derive(Clone)]
 pub struct ForeignBuf {
     registered: Arc<Registered>,
@@ -82,12 +82,17 @@ impl Domain {
     /// [`Unsupported`](super::ErrorKind::Unsupported) if the GPU or this device cannot.
     #[cfg(feature = "gpu")]
     pub fn register_gpu(&self, buf: &crate::gpu::DeviceBuf) -> Result<ForeignBuf, Error> {
-        let export = buf.export().map_err(|error| match error.kind() {
-            crate::gpu::ErrorKind::InvalidInput => error.into(),
-            _ => Error::wrapping(super::ErrorKind::Unsupported, error),
-        })?;
+        let export = export(buf)?;
         self.register_dma_buf_at(export.fd, export.offset, buf.len(), buf.clone())
     }
+}
+
+#[cfg(feature = "gpu")]
+pub(super) fn export(buf: &crate::gpu::DeviceBuf) -> Result<crate::gpu::DmaBufExport, Error> {
+    buf.export().map_err(|error| match error.kind() {
+        crate::gpu::ErrorKind::InvalidInput => error.into(),
+        _ => Error::wrapping(super::ErrorKind::Unsupported, error),
+    })
 }
 
 impl ForeignBuf {
@@ -120,6 +125,12 @@ impl ForeignBuf {
     /// If the device refuses.
     pub fn grant(&self, access: Access) -> Result<Grant<Self>, Error> {
         Ok(Grant::of_registration(self.register_again(access), self.clone())?)
+    }
+
+    /// Drops this clone, and returns the registration if it was the last.
+    #[cfg(feature = "tokio")]
+    pub(super) fn into_last(self) -> Option<impl Send> {
+        Arc::into_inner(self.registered)
     }
 
     pub(super) fn register_again(&self, access: Access) -> Result<Mr, Error> {

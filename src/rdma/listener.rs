@@ -33,6 +33,9 @@ const MAX_REASON: usize = 148;
 pub struct Listener {
     id: Id,
     endpoint: Endpoint,
+    /// The peer that a dropped `accept_async` had begun to accept.
+    #[cfg(feature = "tokio")]
+    accepting: Option<super::Connecting>,
 }
 
 /// A peer that asks to connect. Dropping this rejects it.
@@ -60,7 +63,12 @@ impl Endpoint {
             if !id.fields().verbs.is_null() {
                 self.domain_of(&id)?;
             }
-            Ok(Listener { id, endpoint: self.clone() })
+            Ok(Listener {
+                id,
+                endpoint: self.clone(),
+                #[cfg(feature = "tokio")]
+                accepting: None,
+            })
         })
     }
 }
@@ -79,7 +87,7 @@ impl Listener {
     /// If the device is gone, or no descriptor is left for that request. The next call may succeed.
     pub fn incoming(&mut self, timeout: Duration) -> Result<Option<Incoming>, Error> {
         let start = Instant::now();
-        while let Some(event) = self.id.wait_for_event(timeout.saturating_sub(start.elapsed()))? {
+        while let Some(event) = self.id.wait_for_event(timeout.saturating_sub(start.elapsed()), None)? {
             if event.kind == abi::RDMA_CM_EVENT_DEVICE_REMOVAL {
                 return Err(self.id.explain(&event, "go on listening"));
             } else if let Some(id) = event.child.transpose()? {
@@ -104,6 +112,49 @@ impl Listener {
             let Some(incoming) = self.incoming(Duration::MAX)? else { continue };
             match hook(&incoming) {
                 Ok(()) => return incoming.accept(&[], []),
+                Err(reason) => incoming.reject(&reason),
+            }
+        }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Listener {
+    /// [`incoming`](Self::incoming) for tokio. Answer with [`Incoming::start_accept`], whose result can be awaited.
+    /// Dropping the future loses no request.
+    ///
+    /// # Errors
+    ///
+    /// As for `incoming`.
+    pub async fn incoming_async(&mut self) -> Result<Incoming, Error> {
+        loop {
+            if let Some(incoming) = self.incoming(Duration::ZERO)? {
+                return Ok(incoming);
+            }
+            crate::driver::readable(self.as_fd())
+                .await
+                .map_err(|error| Error::os("wait for a peer", error))?;
+        }
+    }
+
+    /// [`accept`](Self::accept) for tokio. If the future is dropped, the next call gives the peer that it had taken.
+    ///
+    /// # Errors
+    ///
+    /// As for `accept`.
+    pub async fn accept_async(
+        &mut self,
+        mut hook: impl FnMut(&Incoming) -> Result<(), String>,
+    ) -> Result<Connection, Error> {
+        loop {
+            if let Some(accepting) = &mut self.accepting {
+                let result = accepting.finish().await;
+                self.accepting = None;
+                return result;
+            }
+            let incoming = self.incoming_async().await?;
+            match hook(&incoming) {
+                Ok(()) => self.accepting = Some(incoming.start_accept(&[], [])?),
                 Err(reason) => incoming.reject(&reason),
             }
         }

@@ -27,6 +27,7 @@ mod cm;
 mod completion_fd;
 #[cfg(test)]
 mod conformance;
+mod connecting;
 mod connection;
 mod connection_grant;
 mod cq;
@@ -51,12 +52,15 @@ mod settings;
 mod window;
 
 pub use access::Access;
+pub use connecting::Connecting;
 pub use connection::Connection;
 pub use dc::{DcAddress, DcPath, DcTarget};
 pub use device::{DeviceInfo, PortInfo, devices};
 pub use domain::Domain;
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind};
+#[cfg(feature = "tokio")]
+pub use flow::{AsyncConnection, AsyncReader};
 pub use flow::{PeerConnection, PeerId, ReadCompletion, Reader, ReaderBuilder};
 pub use foreign::ForeignBuf;
 pub use grant::{Grant, Refused};

@@ -135,8 +135,15 @@ impl Mr {
             .as_ref()
             .map_err(|problem| Error::new(ErrorKind::Unsupported, action, problem))?;
         // SAFETY: the descriptor is open, and the kernel checks the range.
-        let raw =
-            made(unsafe { (calls.reg_mr)(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access) }, action);
+        let raw = unsafe {
+            match pd.device.register_dma_buf {
+                Some(replacement) => {
+                    replacement(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access).cast()
+                }
+                None => (calls.reg_mr)(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access),
+            }
+        };
+        let raw = made(raw, action);
         let explain = |error: Error| match error.kind() {
             ErrorKind::Unsupported => {
                 error.advising("it needs Linux 5.12 and a card such as mlx5, else copy through a pinned pool")

@@ -15,7 +15,7 @@ use super::cq::Cq;
 use super::error::check;
 use super::operation::{Limits, Operation};
 use super::raw::Raw;
-use super::request::{Owner, Verb};
+use super::request::Owner;
 use super::window::Window;
 use super::{Completion, Domain, Error, Request};
 
@@ -38,6 +38,8 @@ struct WorkQueue {
 pub(super) struct Done {
     pub users: VecDeque<Completion>,
     pub readers: VecDeque<Completion>,
+    #[cfg(feature = "tokio")]
+    pub tasks: VecDeque<Completion>,
     /// The user's requests that are still waiting or posted.
     pub unfinished: usize,
 }
@@ -69,6 +71,8 @@ impl Done {
                 self.users.push_back(completion);
             }
             Owner::Reader => self.readers.push_back(completion),
+            #[cfg(feature = "tokio")]
+            Owner::Task => self.tasks.push_back(completion),
             Owner::Connection => {}
         }
     }
@@ -129,7 +133,7 @@ impl QueuePair {
     }
 
     pub fn push(&mut self, request: Request, failure: Option<Error>) {
-        let (owner, is_receive) = (request.owner, matches!(request.verb, Verb::Receive));
+        let (owner, is_receive) = (request.owner, request.is_receive());
         self.done.unfinished += usize::from(owner == Owner::User);
         let checked = match failure {
             Some(error) => Err(Box::new((request, error))),

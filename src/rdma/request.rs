@@ -34,8 +34,8 @@ pub(super) enum Verb {
 pub(super) enum Memory {
     Pool(Buffers),
     Foreign(ForeignBuf),
-    /// A part of a buffer that several READs fill at once, and that nothing looks into meanwhile.
-    Part(#[allow(dead_code, reason = "keeps the buffer out of the pool")] Arc<DmaBuf>, Sge),
+    /// A part of some memory that several READs fill at once, and that nothing looks into meanwhile.
+    Part(#[allow(dead_code, reason = "keeps the memory from other uses")] Arc<dyn Send + Sync>, Sge),
 }
 
 /// Who takes the completion.
@@ -43,6 +43,8 @@ pub(super) enum Memory {
 pub(super) enum Owner {
     User,
     Reader,
+    #[cfg(feature = "tokio")]
+    Task,
     /// A keepalive or a window's binding, of which only a failure matters.
     Connection,
 }
@@ -137,6 +139,19 @@ impl Request {
         Self { tag, ..self }
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn given_tag(&self) -> u64 {
+        self.tag
+    }
+
+    pub(super) fn owned_by(self, owner: Owner) -> Self {
+        Self { owner, ..self }
+    }
+
+    pub(super) fn is_receive(&self) -> bool {
+        matches!(self.verb, Verb::Receive)
+    }
+
     pub(super) fn sges(&self, domain: &Domain) -> Result<Sges, Error> {
         fn keyed<B: Deref<Target = [u8]>>(
             bufs: &[B],
@@ -168,8 +183,8 @@ impl Request {
 
     /// The device must be done with the memory.
     pub(super) fn finish(self, result: Result<usize, Error>) -> Completion {
+        let is_receive = self.is_receive();
         let buffers = if let Memory::Pool(buffers) = self.memory { buffers } else { Buffers::None };
-        let is_receive = matches!(self.verb, Verb::Receive);
         Completion { tag: self.tag, result, buffers, is_receive, immediate: None, is_write: false }
     }
 

@@ -1,5 +1,6 @@
 //! An endpoint's settings, and their limits.
 
+use std::ffi::c_void;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -19,7 +20,12 @@ pub struct EndpointBuilder {
     pub(super) relaxed_ordering: Option<bool>,
     #[cfg(debug_assertions)]
     pub(super) device_override: Option<DeviceOverride>,
+    #[cfg(debug_assertions)]
+    pub(super) dma_buf_override: Option<RegisterDmaBuf>,
 }
+
+/// The type of `ibv_reg_dmabuf_mr`.
+pub(super) type RegisterDmaBuf = unsafe extern "C" fn(*mut c_void, u64, usize, u64, i32, u32) -> *mut c_void;
 
 /// The capabilities that a test substitutes for those that the device reports.
 #[cfg(debug_assertions)]
@@ -44,6 +50,8 @@ impl Default for EndpointBuilder {
             relaxed_ordering: None,
             #[cfg(debug_assertions)]
             device_override: None,
+            #[cfg(debug_assertions)]
+            dma_buf_override: None,
         }
     }
 }
@@ -123,8 +131,21 @@ impl EndpointBuilder {
         Self { device_override: Some(DeviceOverride { has_windows, is_iwarp }), ..self }
     }
 
+    /// For the crate's own tests: calls this in place of `ibv_reg_dmabuf_mr`. A release build does not have it.
+    ///
+    /// # Safety
+    ///
+    /// The function keeps that one's contract.
+    #[cfg(debug_assertions)]
+    #[doc(hidden)]
+    #[allow(unsafe_code, reason = "passes a duty on to the caller")]
+    pub unsafe fn __pretend_dma_bufs(self, register: RegisterDmaBuf) -> Self {
+        Self { dma_buf_override: Some(register), ..self }
+    }
+
     #[cfg(debug_assertions)]
     pub(super) fn overridden(&self, mut device: super::device::Device) -> super::device::Device {
+        device.register_dma_buf = self.dma_buf_override;
         if let Some(forced) = self.device_override {
             device.info.has_windows = forced.has_windows;
             device.info.is_iwarp = forced.is_iwarp;

@@ -44,9 +44,10 @@ pub(in crate::rdma) struct Initiators {
 }
 
 impl Initiators {
-    pub fn new(connection: &Connection, path: DcPath, window: usize) -> Result<Self, Error> {
-        let (port, size) = (Port::of(connection, path)?, window.min(MAX_INITIATORS));
-        let (pool, cq) = (InitiatorPool::new(size), Cq::new(&port.domain, 2 * size)?);
+    /// Initiators are made on demand, so there are more than the window only while peers have stalled.
+    pub fn new(connection: &Connection, path: DcPath) -> Result<Self, Error> {
+        let port = Port::of(connection, path)?;
+        let (pool, cq) = (InitiatorPool::new(MAX_INITIATORS), Cq::new(&port.domain, 2 * MAX_INITIATORS)?);
         Ok(Self { pool, done: BTreeMap::new(), cq, port, timeout: connection.timeout() })
     }
 

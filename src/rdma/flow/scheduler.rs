@@ -1,7 +1,8 @@
 //! Which READ to post next. It is a pure state machine: it has no clock and makes no call.
 //!
 //! Peers take turns, one segment each. A peer holds at most its share of the window, and while
-//! there are other peers never all of it, so that one that stalls leaves room for the rest.
+//! there are other peers never all of it. The READs of a peer that has stalled leave the window, and that
+//! peer gets no more until one of them finishes.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -38,10 +39,12 @@ struct Peer {
     in_flight: usize,
     segment: usize,
     is_open: bool,
+    is_stalled: bool,
 }
 
 pub(super) struct Scheduler {
     window: usize,
+    /// Without those of stalled peers.
     in_flight: usize,
     peers: Vec<Peer>,
     /// The peers that have something to issue, the next one first.
@@ -101,7 +104,10 @@ impl Scheduler {
         }
         // Skipped peers keep their places in the queue. Each has a READ in flight, so the scan is
         // short.
-        let place = self.turns.iter().position(|&peer| self.peers[peer].in_flight < self.share())?;
+        let place = self
+            .turns
+            .iter()
+            .position(|&peer| !self.peers[peer].is_stalled && self.peers[peer].in_flight < self.share())?;
         let number = self.turns.remove(place)?;
         let peer = &mut self.peers[number];
         let (request, job) = (peer.retired + peer.issued as u64, &mut peer.jobs[peer.issued]);
@@ -114,9 +120,25 @@ impl Scheduler {
         Some(Segment { peer: number, request, range })
     }
 
+    /// Whether a peer waits for its turn while another has work.
+    pub fn has_competition(&self) -> bool {
+        self.busy > 1 && !self.turns.is_empty()
+    }
+
+    /// Takes a peer's READs in flight out of the window, until one of them finishes.
+    pub fn stall(&mut self, number: usize) {
+        let peer = &mut self.peers[number];
+        if peer.in_flight > 0 && !std::mem::replace(&mut peer.is_stalled, true) {
+            self.in_flight -= peer.in_flight;
+        }
+    }
+
     /// Takes the result of a segment of that request. A failure closes the peer.
     pub fn complete(&mut self, number: usize, request: u64, is_success: bool) {
         let peer = &mut self.peers[number];
+        if std::mem::take(&mut peer.is_stalled) {
+            self.in_flight += peer.in_flight;
+        }
         let job = &mut peer.jobs[(request - peer.retired) as usize];
         (job.in_flight, job.has_failed) = (job.in_flight - 1, job.has_failed || !is_success);
         (peer.in_flight, self.in_flight) = (peer.in_flight - 1, self.in_flight - 1);
@@ -240,6 +262,26 @@ mod tests {
                     .into_iter()
                     .for_each(|done| scheduler.complete(done.peer, done.request, true));
             }
+        }
+    }
+
+    #[test]
+    fn peers_that_stalled_with_the_whole_window_hold_no_later_peer_up() {
+        for window in 1..10 {
+            let (mut scheduler, mut stuck) = (Scheduler::new(window), Vec::new());
+            for peer in 0..5 {
+                scheduler.open(peer, 1);
+                scheduler.push(peer, 1000);
+                let started = Vec::from_iter(std::iter::from_fn(|| scheduler.next()));
+                assert!(!started.is_empty() && started.iter().all(|next| next.peer == peer));
+                stuck.extend(started);
+                (0..2).for_each(|_| scheduler.stall(peer));
+            }
+            // When they come back, their READs count again.
+            while let Some(done) = stuck.pop() {
+                scheduler.complete(done.peer, done.request, true);
+            }
+            assert_eq!(std::iter::from_fn(|| scheduler.next()).count(), window);
         }
     }
 
