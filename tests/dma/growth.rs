@@ -5,12 +5,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use megablock::Backing;
-use megablock::dma::{Buffer, DmaPool, Error};
+use megablock::dma::{Buffer, DmaPool, Error, Region, Registrar, RegistrarError};
 
 use super::{map_page, take_all, unlocked};
 use crate::support::child::isolated;
 use crate::support::kernel::{mapping_at, read_calls, status};
 use crate::support::limits::{limit_locked_memory, refuse};
+use crate::support::runtimes::{is_pending, one_thread, soon, until};
 use crate::support::{KIB, MIB, addr};
 
 #[test]
@@ -84,17 +85,13 @@ fn a_grown_pool_gives_back_its_idle_regions_and_can_grow_again() {
 fn a_registrars_error_keeps_its_type_however_often_growth_fails() {
     /// It counts its refusals, and the flag says whether they can be copied.
     struct FirstRegionOnly(AtomicUsize, bool);
-    impl megablock::dma::Registrar for FirstRegionOnly {
+    impl Registrar for FirstRegionOnly {
         type Key = ();
-        fn register(&self, region: &megablock::dma::Region) -> Result<(), megablock::dma::RegistrarError> {
+        fn register(&self, region: &Region) -> Result<(), RegistrarError> {
             self.0.fetch_add(region.index(), Relaxed);
             if region.index() == 0 { Ok(()) } else { Err(std::fmt::Error.into()) }
         }
-        fn deregister(
-            &self,
-            _: &megablock::dma::Region,
-            (): (),
-        ) -> Result<(), megablock::dma::RegistrarError> {
+        fn deregister(&self, _: &Region, (): ()) -> Result<(), RegistrarError> {
             Ok(())
         }
         fn error_copier(&self) -> Option<megablock::dma::ErrorCopier> {
@@ -112,4 +109,57 @@ fn a_registrars_error_keeps_its_type_however_often_growth_fails() {
         }
         assert!(has_copier || device.registrar().0.load(Relaxed) == 50);
     }
+}
+
+type Ending = fn() -> Result<(), RegistrarError>;
+
+/// Holds each growth up until the test says how it ends.
+struct Gated(std::sync::Mutex<std::sync::mpsc::Receiver<Ending>>);
+
+impl Registrar for Gated {
+    type Key = ();
+
+    fn register(&self, region: &Region) -> Result<(), RegistrarError> {
+        if region.index() == 0 {
+            return Ok(());
+        }
+        let end = self.0.lock().unwrap().recv_timeout(Duration::from_secs(60))?;
+        end()
+    }
+
+    fn deregister(&self, _: &Region, (): ()) -> Result<(), RegistrarError> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_future_does_not_block_while_the_pool_grows() {
+    let (pool, (gate, ends)) =
+        (unlocked(2 * MIB).max_capacity(8 * MIB).build().unwrap(), std::sync::mpsc::channel());
+    let (_device, _first) = (pool.attach(Gated(ends.into())).unwrap(), pool.get(2 * MIB).unwrap());
+    one_thread().block_on(async {
+        let [mut dropped, mut second, mut third] = [(); 3].map(|()| pool.get_async(2 * MIB));
+        assert!(is_pending(&mut dropped).await && is_pending(&mut second).await);
+        drop(dropped);
+        gate.send(|| Ok(())).unwrap();
+        let _second = soon(second).await.unwrap();
+
+        // After a refusal or a panic the request waits, and the next one tries again for both.
+        gate.send(|| Err("on purpose".into())).unwrap();
+        assert!(is_pending(&mut third).await);
+        until(|| pool.stats().growth_failure.is_some()).await;
+        static HAS_PANICKED: AtomicUsize = AtomicUsize::new(0);
+        let panic = || {
+            HAS_PANICKED.store(1, Relaxed);
+            std::panic::resume_unwind(Box::new(()))
+        };
+        gate.send(panic).unwrap();
+        let mut cancelled = pool.get_async(1);
+        assert!(is_pending(&mut cancelled).await);
+        until(|| HAS_PANICKED.load(Relaxed) == 1).await;
+        drop(cancelled);
+        (0..2).for_each(|_| gate.send(|| Ok(())).unwrap());
+        let (_fourth, _third) = (soon(pool.get_async(1)).await.unwrap(), soon(third).await.unwrap());
+        assert_eq!((pool.stats().capacity, pool.stats().growth_failure), (8 * MIB, None));
+    });
 }

@@ -4,6 +4,7 @@ mod fork;
 mod growth;
 #[path = "../support/mod.rs"]
 mod support;
+mod traits;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;

@@ -6,6 +6,7 @@ use megablock::gpu::{DeviceBuf, FileOptions, Gpu, GpuFile, PinnedPool, Policy};
 use megablock::storage::DirectFile;
 
 use crate::support::files::pool;
+pub use crate::support::files::random_bytes;
 use crate::support::{KIB, MIB};
 
 pub const LEN: usize = MIB + 1234;
@@ -25,12 +26,6 @@ pub fn direct() -> FileOptions {
 
 pub fn staged() -> FileOptions {
     GpuFile::options().policy(Policy::StagedOnly)
-}
-
-pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
 }
 
 impl Rig {

@@ -79,6 +79,34 @@ pub fn a_batch_of_neighbours_loses_no_byte() {
     }
 }
 
+pub fn a_scatter_read_fills_each_target_and_nothing_beside_it() {
+    let (rig, mut random) = (Rig::new(), Rng::with_seed(9));
+    for file in every_way().map(|options| rig.file(options)) {
+        let (mut memory, mut parts, mut lengths, mut at) =
+            (random_bytes(6, 3 * MIB), Vec::new(), Vec::new(), 0);
+        let device = rig.upload(&memory);
+        let mut ranges = vec![(0, LEN + 1), (LEN - 1, 9), (LEN + 5000, 9), (usize::MAX, 9), (77, 0)];
+        ranges.extend(
+            (0..40).map(|_| (awkward(&mut random, LEN), awkward(&mut random, 90 * KIB).min(40 * KIB))),
+        );
+        for (offset, len) in ranges {
+            let bytes = rig.contents.get(offset..).map_or(&[][..], |rest| &rest[..len.min(rest.len())]);
+            memory[at..][..bytes.len()].copy_from_slice(bytes);
+            parts.push((offset as u64, device.slice(at..at + len).unwrap()));
+            lengths.push(bytes.len());
+            at += len + random.usize(..100);
+        }
+        let read = file.read_scatter(&parts).unwrap();
+        assert!(rig.download(&device) == memory, "{file:?}");
+        assert!(read.transfers.iter().map(|one| one.direct + one.unconfirmed + one.staged).eq(lengths));
+        assert!(
+            read.transfers
+                .iter()
+                .all(|one| one.cause.is_some() == (one.staged > 0) && one.buffered <= one.staged)
+        );
+    }
+}
+
 pub fn a_stream_keeps_its_order_and_owns_its_memory() {
     let rig = Rig::new();
     for (seed, options) in (20..).zip(every_way()) {
@@ -149,6 +177,7 @@ macro_rules! with_scenarios {
         $declare!(
             random_ranges_agree_with_a_model,
             a_batch_of_neighbours_loses_no_byte,
+            a_scatter_read_fills_each_target_and_nothing_beside_it,
             a_stream_keeps_its_order_and_owns_its_memory,
             threads_share_files_and_every_gpu,
             bad_arguments_are_refused

@@ -9,7 +9,7 @@ use megablock::gpu::{ErrorKind, Request, StagedCause, Stream, Vendor};
 use crate::rig::{LEN, Rig, direct, staged};
 use crate::support::limits::refuse;
 use crate::support::stand_in::{self, count, fail, fail_times, for_each_vendor, pause};
-use crate::support::{MIB, eventually};
+use crate::support::{MIB, eventually, is_readable};
 
 #[test]
 fn a_write_waits_for_the_work_before_it_on_the_users_stream_and_a_drop_waits_for_the_write() {
@@ -182,5 +182,29 @@ fn a_stream_that_waits_for_its_disk_holds_up_no_other_on_amd() {
         assert!(stalled.poll().is_none());
         drop(stall);
         assert!(matches!(stalled.wait().unwrap().result.unwrap_err().kind(), ErrorKind::Storage(_)));
+    });
+}
+
+#[test]
+fn a_streams_descriptor_is_readable_only_when_there_may_be_a_completion() {
+    for_each_vendor(|_| {
+        let rig = Rig::new();
+        let (device, mut stream) = (rig.gpu.alloc(10).unwrap(), rig.gpu.stream().unwrap());
+        let mut host = rig.pinned.pool().get(100).unwrap();
+        host.copy_from_slice(&rig.contents[..100]);
+        let frozen = host.freeze();
+        pause(true);
+        // One is pushed before the descriptor exists, and one after.
+        stream.upload(&rig.pinned, frozen.slice(3..8).unwrap(), &device);
+        assert!(is_readable(&stream, 0) && stream.poll().is_none());
+        stream.upload(&rig.pinned, frozen.slice(8..13).unwrap(), &device.slice(5..).unwrap());
+        assert!(!is_readable(&stream, 20));
+        pause(false);
+        let mut returned = Vec::new();
+        while stream.pending() > 0 {
+            assert!(is_readable(&stream, 60_000));
+            returned.extend(std::iter::from_fn(|| stream.poll()).flat_map(|done| done.buffers.into_frozen()));
+        }
+        assert!(returned == [&frozen[3..8], &frozen[8..13]] && rig.download(&device) == frozen[3..13]);
     });
 }

@@ -44,6 +44,8 @@ mod pools;
 mod rdma;
 #[cfg(feature = "cli")]
 mod stacks;
+#[cfg(feature = "tokio")]
+mod stalled_disk;
 #[path = "../support/mod.rs"]
 mod support;
 #[cfg(feature = "cli")]

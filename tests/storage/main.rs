@@ -3,5 +3,9 @@
 
 mod files;
 mod queues;
+mod scatter;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "tokio")]
+mod tasks;
+mod traits;

@@ -20,6 +20,12 @@ pub fn pool(capacity: usize) -> DmaPool {
     DmaPool::builder().capacity(capacity).lock(false).build().unwrap()
 }
 
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
 pub fn run(queue: &mut Queue, request: Request) -> Completion {
     queue.push(request);
     queue.wait().unwrap().unwrap()

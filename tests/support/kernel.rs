@@ -129,6 +129,13 @@ pub fn has_helper_thread() -> bool {
 }
 
 /// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
+pub fn threads_named(prefix: &str) -> usize {
+    let names = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .flat_map(|task| std::fs::read_to_string(task?.path().join("comm")));
+    names.filter(|name| name.starts_with(prefix)).count()
+}
+
 pub fn thread_count() -> usize {
     field("/proc/self/status", "Threads:")
 }

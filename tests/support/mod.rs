@@ -9,6 +9,8 @@ pub mod files;
 pub mod kernel;
 pub mod libraries;
 pub mod limits;
+#[cfg(feature = "dma")]
+pub mod runtimes;
 #[cfg(feature = "gpu")]
 pub mod stand_in;
 
@@ -47,4 +49,12 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(50));
     }
+}
+
+/// Whether a descriptor becomes readable within this many milliseconds.
+pub fn is_readable(fd: impl std::os::fd::AsFd, millis: i32) -> bool {
+    let mut entry =
+        libc::pollfd { fd: std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd()), events: libc::POLLIN, revents: 0 };
+    // SAFETY: the entry is live.
+    unsafe { libc::poll(&raw mut entry, 1, millis) == 1 }
 }

@@ -4,8 +4,12 @@
 mod command;
 mod connections;
 mod failures;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod grants;
 mod reader;
+#[cfg(feature = "tokio")]
+mod tasks;
 
 use std::os::fd::AsFd;
 use std::time::Duration;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use megablock::rdma::{Access, Endpoint, ErrorKind, Reader};
+use megablock::rdma::{Access, Endpoint, ErrorKind, Reader, Request};
 
-use super::{Rig, silence};
-use crate::support::KIB;
+use super::{LONG, Rig, silence};
+use crate::support::{KIB, eventually, is_readable};
 
 guest_tests! {
     fn every_byte_arrives_whatever_the_segment_and_the_window() {
@@ -31,6 +31,46 @@ guest_tests! {
             assert!(peers.iter().all(|peer| peer.2.is_empty() && reader.remove(peer.0).unwrap().failure().is_none()));
         }
         assert!(Reader::builder().max_read_size(0).build().is_err() && Reader::builder().max_outstanding_reads(0).build().is_err());
+    }
+
+    fn peers_that_stalled_with_the_whole_window_hold_no_later_one_up() {
+        let rig = Rig::with(Endpoint::builder().timeout(10 * LONG).ack_timeout(LONG));
+        let grant = rig.endpoint.domain("rxe0").unwrap().grant(rig.filled(300 * KIB, 1), Access::Read).unwrap();
+        for window in [1, 8] {
+            let (mut reader, mut kept) = (Reader::builder().max_outstanding_reads(window).build().unwrap(), Vec::new());
+            for is_stalled in [true, true, false] {
+                let (near, far) = rig.pair();
+                is_stalled.then(|| silence(&far));
+                let peer = reader.add(near);
+                reader.push(peer, rig.filled(300 * KIB, 0), grant.descriptor(), 0);
+                let done = reader.wait_timeout(if is_stalled { Duration::ZERO } else { LONG });
+                assert_eq!(done.map(|done| (done.peer, done.result.unwrap())), (!is_stalled).then_some((peer, 300 * KIB)));
+                kept.push(far);
+            }
+        }
+    }
+
+    fn a_readers_descriptor_covers_its_peers_messages_and_rests_after_a_failure() {
+        let rig = Rig::with(Endpoint::builder().keepalive(None));
+        let ((near, mut far), mut reader) = (rig.pair(), Reader::builder().build().unwrap());
+        let peer = reader.add(near);
+        let mut connection = reader.connection(peer).unwrap();
+        connection.push(Request::receive(rig.filled(9, 0)));
+        connection.submit();
+        assert!(is_readable(&reader, 0) && reader.poll().is_none());
+        far.push(Request::send(rig.filled(9, 1)));
+        far.submit();
+        while far.poll().is_none() {
+            assert!(is_readable(&far, 60_000));
+        }
+        while reader.connection(peer).unwrap().take_ready().is_none() {
+            assert!(is_readable(&reader, 60_000) && reader.poll().is_none());
+        }
+        drop(far);
+        while reader.connection(peer).unwrap().failure().is_none() {
+            assert!(is_readable(&reader, 60_000) && reader.poll().is_none());
+        }
+        eventually("the descriptor rests", || reader.poll().is_none() && !is_readable(&reader, 100));
     }
 
     fn a_reader_takes_no_other_readers_id_for_its_own() {
