@@ -13,7 +13,7 @@
 //! [`stats()`] says where the memory is and what the kernel gave. [`trim`] gives memory back at once.
 //!
 //! A `Heap` is a heap with its own pages, nodes and hard limit, beside any global allocator. The module `mblock`
-//! gives out the MBlocks themselves.
+//! gives out the MBlocks themselves. The module `manual` has the manual.
 //!
 //! On any platform but 64-bit Linux, [`Megablock`] forwards to the system allocator. Explicit heaps and all
 //! modules are then absent.
@@ -30,7 +30,7 @@
 //! | `tokio` | `storage::AsyncQueue`, and async GPU streams and RDMA if those features are on |
 //! | `profile` | the module `profile`: sampled heap profiles for pprof |
 //! | `metrics` | the module `metrics`: the figures of the heap and of pools, through the `metrics` crate |
-//! | `serde` | `Serialize` and `Deserialize` for [`Counters`], [`Stats`] and a pool's statistics |
+//! | `serde` | `Serialize` and `Deserialize` for [`Counters`], [`Stats`], a pool's statistics, transfers' results and RDMA's descriptors |
 //! | `cli` | the `megablock` command |
 
 // The layers. Each uses only those above it.
@@ -51,7 +51,7 @@
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
 //   metrics     exports the figures of the heap and of pools
-//   driver      lets tokio tasks share a queue of any layer below
+//   driver      lets tokio tasks share a queue of any layer below; `raw_fd` serves other event loops
 //   storage     direct file I/O; whether a path has a direct route to a GPU
 //   dynamic     loads vendors' libraries
 //   gpu         file to GPU and back: the vendor's direct route, else staged
@@ -91,6 +91,8 @@ cfg_if! {
         #[cfg(all(feature = "gpu", not(loom)))]
         pub mod gpu;
         mod heap;
+        #[cfg(any(doc, doctest))]
+        pub mod manual;
         pub mod mblock;
         mod meta;
         #[cfg(all(feature = "metrics", not(loom)))]
@@ -101,6 +103,8 @@ cfg_if! {
         mod process;
         #[cfg(all(feature = "profile", not(loom)))]
         pub mod profile;
+        #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
+        mod raw_fd;
         #[cfg(all(feature = "rdma", not(loom)))]
         pub mod rdma;
         mod settings;

@@ -48,7 +48,7 @@ fn the_async_types_are_shared_by_tasks() {
 
 #[test]
 fn queues_have_descriptors_and_errors_survive_a_panic() {
-    fn watchable<T: std::os::fd::AsFd>() {}
+    fn watchable<T: std::os::fd::AsFd + std::os::fd::AsRawFd>() {}
     fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
     let _ = [
         watchable::<storage::Queue>,

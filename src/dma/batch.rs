@@ -19,7 +19,7 @@ const MAX_STEP: usize = 4096;
 /// # let pool = megablock::dma::DmaPool::builder().capacity(2 << 20).build()?;
 /// let mut batch = pool.get_bulk(4096, 32)?;
 /// batch.iter_mut().for_each(|bytes| bytes.fill(7));
-/// let buf = batch.pop().unwrap(); // A `DmaBuf`, for a request.
+/// let buf = batch.pop(); // A `DmaBuf`, for a request.
 /// batch.clear();
 /// batch.refill(32)?;
 /// # Ok::<(), megablock::dma::Error>(())
@@ -173,6 +173,34 @@ impl Batch {
         }
     }
 }
+
+/// Takes the buffers out, the last one first.
+impl IntoIterator for Batch {
+    type Item = DmaBuf;
+    type IntoIter = IntoIter;
+
+    fn into_iter(self) -> IntoIter {
+        IntoIter(self)
+    }
+}
+
+/// The iterator that takes a [`Batch`] apart. Dropping it gives the rest back in bulk.
+#[derive(Debug)]
+pub struct IntoIter(Batch);
+
+impl Iterator for IntoIter {
+    type Item = DmaBuf;
+
+    fn next(&mut self) -> Option<DmaBuf> {
+        self.0.pop()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.0.len(), Some(self.0.len()))
+    }
+}
+
+impl ExactSizeIterator for IntoIter {}
 
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -61,7 +61,7 @@ mod threads;
 mod traits;
 mod wait;
 
-pub use batch::Batch;
+pub use batch::{Batch, IntoIter};
 pub use buf::{Buffer, DmaBuf};
 pub use buffers::Buffers;
 pub use builder::PoolBuilder;

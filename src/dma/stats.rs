@@ -6,7 +6,7 @@ use crate::stats::Size;
 use crate::sys::{Backing, FallbackCause};
 
 /// A pool's state. Sizes are in bytes, and buffers count with their capacity.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PoolStats {
@@ -32,7 +32,7 @@ pub struct PoolStats {
 }
 
 /// One region of a pool, as the kernel gave it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct RegionStats {
@@ -47,7 +47,7 @@ pub struct RegionStats {
 }
 
 /// A backing that a region could not have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct PoolFallback {

@@ -81,3 +81,7 @@ pub use stream::{Completion, Stream};
 pub use transfer::{StagedCause, Transfer};
 
 pub use crate::storage::Vendor;
+
+crate::raw_fd::raw_fd_from_as_fd!(Stream);
+#[cfg(feature = "tokio")]
+crate::raw_fd::raw_fd_from_as_fd!(AsyncStream);

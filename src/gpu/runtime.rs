@@ -26,7 +26,7 @@ const LIBRARIES: [&[&str]; 2] = [
 const FIXES: [&str; 2] = ["install NVIDIA's driver", "install ROCm's HIP runtime"];
 
 /// A GPU.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// Its maker.

@@ -20,7 +20,7 @@ use crate::storage::spans::{Span, merge};
 const MIN_IN_PLACE: u64 = 1 << 20;
 
 /// The result of [`GpuFile::read_scatter`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Scattered {
     /// The route of each range's bytes, in the order of the ranges. One is short if the file ends in it.

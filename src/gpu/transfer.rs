@@ -8,6 +8,7 @@ use crate::sync::blocking::Mutex;
 
 /// Why bytes were staged. Its `Display` form also names the fix.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum StagedCause {
@@ -53,6 +54,7 @@ impl Display for StagedCause {
 
 /// The result of a read or a write. `direct`, `unconfirmed` and `staged` add up to `bytes`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Transfer {
     /// All that was asked for, unless a read met the end of the file.

@@ -11,7 +11,7 @@ use super::raw::Raw;
 use super::{Error, ErrorKind};
 
 /// An RDMA device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// Such as `mlx5_0`. It suits [`PoolBuilder::node_of`](crate::dma::PoolBuilder::node_of).
@@ -31,7 +31,7 @@ pub struct DeviceInfo {
 }
 
 /// A port of a device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PortInfo {
     /// Whether its link is up and ready.

@@ -25,7 +25,7 @@ const MAX_REASON: usize = 148;
 /// let mut message = pool.get(RemoteBuf::ENCODED_LEN)?;
 /// message.copy_from_slice(&grant.descriptor().to_bytes());
 /// connection.push(Request::send(message));
-/// connection.wait().unwrap().result?;
+/// connection.wait().ok_or("idle")?.result?;
 /// // Once the peer has said that it is done:
 /// let written = grant.revoke()?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -10,11 +10,11 @@
 //! // The peer has granted a buffer, and sends its descriptor.
 //! let receives = [pool.get(RemoteBuf::ENCODED_LEN)?];
 //! let mut connection = Endpoint::new(&pool)?.connect_receiving("192.0.2.1:7471", b"hello", receives)?;
-//! let message = connection.wait().unwrap().into_buffer()?;
+//! let message = connection.wait().ok_or("idle")?.into_buffer()?;
 //! let remote = RemoteBuf::from_bytes(&message)?;
 //!
 //! connection.push(Request::read(pool.get(4096)?, remote));
-//! let data = connection.wait().unwrap().into_buffer()?;
+//! let data = connection.wait().ok_or("idle")?.into_buffer()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -70,3 +70,5 @@ pub use request::{Completion, Request};
 pub use settings::EndpointBuilder;
 #[allow(unused_imports, reason = "for the layers above, which may be off")]
 pub(crate) use {completion_fd::sleep, grant::from_refused, mr::Mr};
+
+crate::raw_fd::raw_fd_from_as_fd!(Connecting, Connection, Listener, Reader);

@@ -7,6 +7,7 @@ use crate::dma::bounds::resolve;
 
 /// Names a range of a peer's memory. It is plain data: only the peer's device decides what it opens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct RemoteBuf {
     address: u64,
     len: u64,

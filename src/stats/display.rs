@@ -7,7 +7,7 @@ use super::{Fallback, Hugepages, SizeClass, Stats, Usage};
 use crate::text::Line;
 
 /// A number of bytes that prints in a fitting unit, without allocating.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Size(pub usize);
 
 impl Display for Size {

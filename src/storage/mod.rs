@@ -61,3 +61,5 @@ pub use queue::{AsyncQueue, RunFuture};
 pub use queue::{Completion, Queue, QueueBuilder, Request};
 pub use scatter::Scattered;
 pub use transfer::{BufferedCause, Engine, Route, Transfer};
+
+crate::raw_fd::raw_fd_from_as_fd!(DirectFile, Queue);

@@ -13,7 +13,7 @@ const MAX_MERGED: usize = 8 << 20;
 const DEPTH: usize = 32;
 
 /// The result of [`DirectFile::read_scatter`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Scattered {
     /// The bytes of each range, in the order of the ranges. One is short if the file ends in it.

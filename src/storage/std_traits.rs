@@ -1,7 +1,7 @@
 //! The standard library's traits for files.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
 use super::{DirectFile, Error, Transfer};
@@ -10,13 +10,6 @@ use super::{DirectFile, Error, Transfer};
 impl AsFd for DirectFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.buffered.as_fd()
-    }
-}
-
-/// As [`AsFd`].
-impl AsRawFd for DirectFile {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.buffered.as_raw_fd()
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 /// Why bytes went through the page cache. Its `Display` form also names the fix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum BufferedCause {
     /// The bytes were a ragged end of the transfer.
@@ -25,6 +26,7 @@ impl Display for BufferedCause {
 
 /// How the kernel was asked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Engine {
     /// By io_uring, with memory that it has pinned in advance.
@@ -48,6 +50,7 @@ impl Display for Engine {
 
 /// The way that a transfer's bytes took, in a word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Route {
     /// No byte went through the page cache.
@@ -58,8 +61,19 @@ pub enum Route {
     Buffered,
 }
 
+impl Display for Route {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+            Self::Mixed => "mixed",
+            Self::Buffered => "buffered",
+        })
+    }
+}
+
 /// The result of a read or a write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Transfer {
     /// All that was asked for, unless a read met the end of the file.

@@ -44,3 +44,13 @@ fn a_buffer_is_filled_and_parsed_through_the_bytes_traits() {
     assert_eq!((parser.remaining(), whole.remaining()), (4096 - 11, 4096));
     assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| parser.advance(4096))).is_err());
 }
+
+#[test]
+fn a_batch_is_taken_apart_by_iterating() {
+    let pool = unlocked(2 * MIB).build().unwrap();
+    let mut rest = pool.get_bulk(100, 8).unwrap().into_iter();
+    let taken = Vec::from_iter(rest.by_ref().take(3));
+    assert_eq!((taken[2].len(), rest.len()), (100, 5));
+    drop(rest);
+    assert_eq!(pool.stats().in_use, 3 * 4096);
+}

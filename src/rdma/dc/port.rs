@@ -12,7 +12,7 @@ use crate::rdma::raw::Raw;
 use crate::rdma::{Connection, Domain, Error, ErrorKind};
 
 /// How DC packets travel. rdma_cm cannot choose that for them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct DcPath {
     /// Which of the port's addresses to use on RoCE. The default, 3, is usually RoCE v2 over IPv4.

@@ -12,7 +12,8 @@ use crate::rdma::raw::Raw;
 use crate::rdma::{Connection, Error};
 
 /// Where a [`DcTarget`] is, and its access key. Send it to the reader.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct DcAddress {
     pub(super) gid: [u64; 2],
     pub(super) key: u64,

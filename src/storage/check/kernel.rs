@@ -14,7 +14,7 @@ const SYMBOLS: &str = "proc/kallsyms";
 const KFD_DIRECT_ROUTE: u64 = 0x40;
 
 /// The kernel's part of a direct route. `None` means that it could not be found out.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct KernelSupport {
     /// Whether it was built with `CONFIG_PCI_P2PDMA=y`.

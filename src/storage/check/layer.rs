@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 /// A block device, and those that it is built from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Layer {
     /// The kernel's name, such as `dm-3`, or the device number if that is all that is known.
@@ -17,7 +17,7 @@ pub struct Layer {
 }
 
 /// What a block device is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum LayerKind {

@@ -17,7 +17,7 @@ const PSEUDO_FILE_SYSTEMS: &str = "autofs binder binfmt_misc bpf cgroup cgroup2 
     rpc_pipefs securityfs selinuxfs sysfs tmpfs tracefs";
 
 /// A mounted file system.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct FileSystem {
     /// Its type, such as `ext4`.

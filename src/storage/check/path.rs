@@ -27,7 +27,7 @@ pub enum PathKind {
 /// println!("{}: {:?}", judgement.verdict, judgement.reasons);
 /// # Ok::<(), megablock::storage::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PathCheck {
     /// The path as it was given.

@@ -54,7 +54,7 @@ impl Display for Verdict {
 }
 
 /// What one layer, or a file system, means for the route.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Finding {
     /// The best verdict that it allows.
@@ -64,7 +64,7 @@ pub struct Finding {
 }
 
 /// A vendor's verdict on a stack and its file system. The kernel and the GPU are judged apart.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Judgement {
     /// The worst verdict of any part.
