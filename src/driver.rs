@@ -34,7 +34,7 @@ pub(crate) trait Engine: AsFd + Send + 'static {
     /// Starts what it can and answers what is done, without waiting. Returns whether to call again before sleeping.
     fn turn(&mut self) -> bool;
 
-    /// Whether every command has had its answer.
+    /// Whether it needs no driver until the next command.
     fn is_idle(&self) -> bool;
 }
 
@@ -58,9 +58,13 @@ impl<E: Engine> Handle<E> {
         Self { inbox: Arc::new(Mutex::new(inbox)), generation: Generation::current() }
     }
 
+    pub fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
     /// A forked child gets the command back, since it has no driver.
     pub fn send(&self, command: E::Command) -> Result<(), E::Command> {
-        if self.generation.is_inherited() {
+        if self.is_inherited() {
             return Err(command);
         }
         let mut inbox = self.inbox.lock();
@@ -84,7 +88,7 @@ impl<E: Engine> Handle<E> {
 
 impl<E: Engine> Drop for Handle<E> {
     fn drop(&mut self) {
-        if self.generation.is_inherited() {
+        if self.is_inherited() {
             return std::mem::forget(Arc::clone(&self.inbox));
         }
         let mut inbox = self.inbox.lock();
@@ -110,7 +114,8 @@ impl<E: Engine> Driver<E> {
         std::mem::swap(&mut inbox.commands, &mut self.batch);
         self.is_closed = inbox.is_closed;
         drop(inbox);
-        self.batch.drain(..).for_each(|command| self.engine.push(command));
+        // A command may wake a task, whose waker's panic must not cost the others their commands.
+        self.batch.drain(..).for_each(|command| _ = catch_panic(|| self.engine.push(command)));
         self.engine.turn()
     }
 

@@ -96,7 +96,7 @@ impl Buffers {
             Self::Many(bufs) => bufs.iter().any(DmaBuf::is_inherited),
             Self::Frozen(buf) => buf.is_inherited(),
             Self::ManyFrozen(bufs) => bufs.iter().any(FrozenBuf::is_inherited),
-            // Their owners are hidden. The kernel refuses an inherited pool's addresses.
+            // Their owners are hidden, so those of an inherited pool fault as they would for any other reader.
             #[cfg(feature = "bytes")]
             Self::Bytes(_) => false,
         }

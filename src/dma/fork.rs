@@ -15,7 +15,7 @@ use crate::sys::report::abort;
 use crate::sys::{Errno, Extent, memory};
 
 /// Tells whether something was made in this process or in one that it was forked from.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Generation(usize);
 
 impl Generation {

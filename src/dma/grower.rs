@@ -4,6 +4,7 @@
 //! which ends once no waiter can be helped.
 
 use super::central::Central;
+use super::error::Error;
 use super::pool::DmaPool;
 use crate::failure::catch_panic;
 use crate::sync::blocking::{MutexGuard, spawn_or_run};
@@ -42,8 +43,12 @@ impl DmaPool {
             let (capacity, failure) = (central.free.capacity(), central.growth_failure.clone());
             drop(central);
             // A registrar or a waker may panic, and later requests must still find a helper.
-            has_grown =
-                catch_panic(|| shared.grow(capacity, blocks, failure.as_deref()).is_ok()) == Some(true);
+            let grown = catch_panic(|| shared.grow(capacity, blocks, failure.as_deref()).is_ok());
+            has_grown = grown.unwrap_or_else(|| shared.central.lock().free.capacity() > capacity);
+            if grown.is_none() && !has_grown {
+                let (registrar, source) = ("a device".into(), "its registrar panicked".into());
+                shared.note_growth(Some(&Error::Registration { registrar, source, copier: None }), None);
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use super::error::Error;
 use super::piece::{ALIGNMENT, Piece, blocks_in};
 use super::region::Region;
 use super::registrar::{deregister_all, register_all};
-use super::shared::{Attachments, Shared};
+use super::shared::{Attachments, Shared, WakeOnDrop};
 
 /// When a request tries to grow a pool that has just failed to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,7 @@ impl Shared {
     pub fn fill(&self) -> Result<usize, Error> {
         let (mut attachments, mut capacity, mut largest) = (self.attachments.lock(), 0, 0);
         while capacity < self.plan.capacity {
-            let added = self.add_region(&attachments)?;
+            let (added, _) = self.add_region(&attachments)?;
             (capacity, largest) = (capacity + added, largest.max(added));
             attachments.first_regions += 1;
         }
@@ -76,20 +76,25 @@ impl Shared {
         if !is_due(&self.central.lock()) {
             return Ok(());
         }
-        let grown = self.add_region(&attachments).map(drop);
+        let grown = self.add_region(&attachments);
         drop(attachments);
+        self.note_growth(grown.as_ref().err(), earlier);
+        grown.map(drop)
+    }
+
+    /// Remembers how an attempt to grow has ended.
+    pub fn note_growth(&self, error: Option<&Error>, earlier: Option<&GrowthFailure>) {
         // Copy the error before taking the lock, because that runs a registrar's `Display`.
         let remember = |error| GrowthFailure::new(error, earlier, Instant::now(), self.supplier.conditions());
-        let failure = grown.as_ref().err().map(remember).map(Arc::new);
+        let failure = error.map(remember).map(Arc::new);
         let mut central = self.central.lock();
         // The old one is dropped after the lock, since it may hold a registrar's error.
         let _old = std::mem::replace(&mut central.growth_failure, failure);
-        Self::serve_and_unlock(central);
-        grown
+        drop(central);
     }
 
-    /// Returns the size of the new region. On failure or a panic, nothing has changed.
-    fn add_region(&self, attachments: &Attachments) -> Result<usize, Error> {
+    /// Returns the size of the new region, and the waiters that it has served. On failure or a panic, nothing has changed.
+    fn add_region(&self, attachments: &Attachments) -> Result<(usize, Vec<WakeOnDrop>), Error> {
         let central = self.central.lock();
         let (len, index) = (self.next_region_len(&central), central.free.lowest_unused_index());
         let total = self.plan.capacity.max(central.free.capacity() * ALIGNMENT + len);
@@ -101,8 +106,10 @@ impl Shared {
             register_all(attachments.registrars.iter().map(|(_, registrar)| (&**registrar, &*region)))?;
             self.regions.replace(index, Some(Arc::clone(&region)));
         }
-        self.central.lock().free.add_region(Arc::clone(&region));
-        Ok(region.size())
+        // Serve under the same lock, or a get would find the new room barred by a waiter, and grow again.
+        let mut central = self.central.lock();
+        central.free.add_region(Arc::clone(&region));
+        Ok((region.size(), Self::serve(central)))
     }
 
     /// Returns the bytes that were unmapped.

@@ -10,16 +10,19 @@ use super::{ALIGNMENT, DmaPool, Region, Registrar, RegistrarError, Registration}
 use crate::testing::pool_rig::Rig;
 use crate::testing::spawn;
 
-/// Explores `scenario` on a pool with these sizes in blocks, and checks that it is unmapped once.
-fn explore(region: usize, max: usize, scenario: fn(DmaPool)) {
+fn check(run: impl Fn() + Copy + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     (model.max_branches, model.preemption_bound) = (100_000, Some(2));
-    let run = move || {
+    model.check(move || spawn(run).join().unwrap());
+}
+
+/// Explores `scenario` on a pool with these sizes in blocks, and checks that it is unmapped once.
+fn explore(region: usize, max: usize, scenario: fn(DmaPool)) {
+    check(move || {
         let rig = Rig::default();
         scenario(rig.pool(region, region, max));
         assert!(rig.records().regions.is_empty(), "memory was lost");
-    };
-    model.check(move || spawn(run).join().unwrap());
+    });
 }
 
 #[test]
@@ -148,13 +151,21 @@ fn a_batch_against_a_flush() {
 
 #[test]
 fn a_helper_grows_the_pool_for_each_waiter() {
-    let mut model = loom::model::Builder::new();
-    (model.max_branches, model.preemption_bound) = (100_000, Some(2));
-    let run = || {
+    check(|| {
         // The second request may come just as the helper ends, and nothing is dropped until both are served.
         let pool = Rig::default().pool(1, 1, 3);
         let get = || pool.get_async(1).block_for(Duration::MAX).unwrap();
         drop([get(), get(), get()]);
-    };
-    model.check(move || spawn(run).join().unwrap());
+    });
+}
+
+#[test]
+fn a_get_finds_the_room_that_a_helper_has_made() {
+    check(|| {
+        let pool = Rig::default().pool(2, 2, 4);
+        let (_first, mut future) = (pool.get(2 * ALIGNMENT).unwrap(), pool.get_async(1));
+        let _ = std::pin::Pin::new(&mut future)
+            .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
+        pool.get(1).unwrap();
+    });
 }

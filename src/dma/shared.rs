@@ -31,6 +31,15 @@ pub(super) struct Attachments {
 #[cfg(feature = "storage")]
 type ByType = std::collections::BTreeMap<std::any::TypeId, std::sync::Weak<dyn std::any::Any + Send + Sync>>;
 
+/// Wakes on drop, so that one waker's panic does not keep the others asleep.
+pub(super) struct WakeOnDrop(Option<Waker>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Waker::wake);
+    }
+}
+
 /// The fields that are only read lie on other cache lines than the reference counts and the locks.
 #[repr(C, align(128))]
 pub(super) struct Shared {
@@ -101,17 +110,13 @@ impl Shared {
     }
 
     /// Serves waiters, and wakes them only after unlocking, because a waker may call into the pool.
-    pub fn serve_and_unlock(mut central: MutexGuard<'_, Central>) {
-        /// Wakes on drop, so that one waker's panic does not keep the others asleep.
-        struct WakeOnDrop(Option<Waker>);
-        impl Drop for WakeOnDrop {
-            fn drop(&mut self) {
-                self.0.take().into_iter().for_each(Waker::wake);
-            }
-        }
-        let _wakers: Vec<_> =
-            central.serve_waiters().into_iter().map(|waker| WakeOnDrop(Some(waker))).collect();
-        drop(central);
+    pub fn serve_and_unlock(central: MutexGuard<'_, Central>) {
+        drop(Self::serve(central));
+    }
+
+    /// Serves waiters and unlocks. Dropping the result wakes them.
+    pub fn serve(mut central: MutexGuard<'_, Central>) -> Vec<WakeOnDrop> {
+        central.serve_waiters().into_iter().map(|waker| WakeOnDrop(Some(waker))).collect()
     }
 
     pub fn stats(&self) -> PoolStats {

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use super::buffer::DeviceBuf;
 use super::device::Gpu;
 use super::error::Error;
+use super::pin::PinnedPool;
 use super::stream::{Completion, Stream};
 use crate::driver::{dispose, readable};
 use crate::storage;
@@ -65,13 +66,13 @@ impl AsyncStream {
     /// If the descriptor cannot be watched. An operation's own error is in its completion.
     pub async fn wait(&mut self) -> Result<Option<Completion>, Error> {
         while self.pending() > 0 {
-            // The operation may hold the last clone of its GPU memory, and freeing that waits for every kernel.
-            let memory = self.oldest_memory().cloned();
-            if let Some(completion) = self.poll() {
-                memory.and_then(DeviceBuf::into_last).into_iter().for_each(dispose);
-                return Ok(Some(completion));
+            // The operation may hold the last clone of its GPU memory or its pin, and undoing those waits for the GPU.
+            let ((memory, pin), completion) = (self.held_by_oldest(), self.poll());
+            memory.and_then(DeviceBuf::into_last).into_iter().for_each(dispose);
+            pin.and_then(PinnedPool::into_last).into_iter().for_each(dispose);
+            if completion.is_some() {
+                return Ok(completion);
             }
-            drop(memory);
             readable(self.completion_fd()?)
                 .await
                 .map_err(|error| storage::Error::os("wait for a stream", error))?;

@@ -106,6 +106,12 @@ impl PinnedPool {
         })
     }
 
+    /// Drops this clone, and returns the pin if it was the last.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn into_last(self) -> Option<impl Send> {
+        Arc::into_inner(self.0)
+    }
+
     fn spare_like(&self, buf: &DmaBuf) -> Option<DmaBuf> {
         let mut spare = self.pool().get_zeroed(buf.capacity()).ok()?;
         spare.set_len(buf.len()).ok().map(|()| spare)

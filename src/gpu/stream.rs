@@ -44,7 +44,8 @@ struct CopyBuffers {
     host: Buffers,
     len: usize,
     device: DeviceBuf,
-    _pinned: PinnedPool,
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "keeps the pool pinned"))]
+    pinned: PinnedPool,
 }
 
 /// All that the stream may touch until `done` fires.
@@ -189,7 +190,7 @@ impl Stream {
     pub fn upload(&mut self, pinned: &PinnedPool, from: impl Buffer + Into<Buffers>, to: &DeviceBuf) {
         self.add_copy(
             pinned.plan_upload(&from, to),
-            CopyBuffers { len: from.len(), host: from.into(), device: to.clone(), _pinned: pinned.clone() },
+            CopyBuffers { len: from.len(), host: from.into(), device: to.clone(), pinned: pinned.clone() },
         );
     }
 
@@ -197,7 +198,7 @@ impl Stream {
     pub fn download(&mut self, pinned: &PinnedPool, from: &DeviceBuf, mut to: DmaBuf) {
         self.add_copy(
             pinned.plan_download(from, &mut to),
-            CopyBuffers { len: to.len(), host: to.into(), device: from.clone(), _pinned: pinned.clone() },
+            CopyBuffers { len: to.len(), host: to.into(), device: from.clone(), pinned: pinned.clone() },
         );
     }
 
@@ -311,9 +312,15 @@ impl Stream {
 
 #[cfg(feature = "tokio")]
 impl Stream {
-    pub(super) fn oldest_memory(&self) -> Option<&DeviceBuf> {
-        let Operation { request, copy, .. } = self.operations.front()?;
-        request.as_ref().map(|request| &request.buf).or(copy.as_ref().map(|copy| &copy.device))
+    /// Clones of the oldest operation's GPU memory and pin.
+    pub(super) fn held_by_oldest(&self) -> (Option<DeviceBuf>, Option<PinnedPool>) {
+        match self.operations.front() {
+            Some(Operation { request: Some(request), .. }) => (Some(request.buf.clone()), None),
+            Some(Operation { copy: Some(copy), .. }) => {
+                (Some(copy.device.clone()), Some(copy.pinned.clone()))
+            }
+            _ => (None, None),
+        }
     }
 
     /// An event after all that is on the stream, which also signals the descriptor.

@@ -27,6 +27,7 @@ pub(super) fn is_readable(fd: BorrowedFd<'_>) -> bool {
 pub(super) const NO_KEY: u64 = u64::MAX;
 
 /// An epoll descriptor that is readable when any that it watches is, and when its timer has fired.
+#[derive(Debug)]
 pub(super) struct CompletionFd {
     epoll: Epoll,
     timer: TimerFd,

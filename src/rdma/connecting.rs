@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::completion_fd::is_readable;
 use super::library::Libraries;
 use super::{Connection, Endpoint, Error, ErrorKind, Incoming};
 use crate::dma::DmaBuf;
@@ -24,7 +25,10 @@ struct Shared {
 /// A connection that is being made. Its descriptor becomes readable when [`poll`](Self::poll) has the result.
 /// Dropping it gives the attempt up without waiting, and its buffers then return to the pool.
 #[must_use = "dropping it gives the attempt up"]
-pub struct Connecting(Arc<Shared>);
+pub struct Connecting {
+    shared: Arc<Shared>,
+    is_taken: bool,
+}
 
 impl Connecting {
     fn start(
@@ -36,23 +40,37 @@ impl Connecting {
                 .map_err(|errno| Error::os("start a connection", errno))
         };
         let shared = Arc::new(Shared { result: Mutex::new(None), done: eventfd()?, cancelled: eventfd()? });
-        let connecting = Self(Arc::clone(&shared));
+        let connecting = Self { shared: Arc::clone(&shared), is_taken: false };
         spawn_or_run("megablock-cm", move || {
             let panicked = || Err(Error::new(ErrorKind::Other, "make a connection", "the attempt panicked"));
             let result = catch_panic(|| attempt(shared.cancelled.as_fd())).unwrap_or_else(panicked);
-            *shared.result.lock() = Some(result);
-            _ = shared.done.write(1);
+            // Both happen under the lock, so that whoever takes the result finds the signal to clear.
+            let mut slot = shared.result.lock();
+            if !is_readable(shared.cancelled.as_fd()) {
+                *slot = Some(result);
+                _ = shared.done.write(1);
+            }
         });
         Ok(connecting)
     }
 
     /// Takes the result, if it is ready and has not been taken.
     pub fn poll(&mut self) -> Option<Result<Connection, Error>> {
-        Libraries::get().map_or_else(|error| Some(Err(error)), |_| self.0.result.lock().take())
+        if self.is_taken {
+            return None;
+        }
+        let result = match Libraries::get() {
+            Ok(_) => self.shared.result.lock().take().inspect(|_| _ = self.shared.done.read()),
+            Err(error) => Some(Err(error)),
+        };
+        result.inspect(|_| self.is_taken = true)
     }
 
     #[cfg(feature = "tokio")]
     pub(super) async fn finish(&mut self) -> Result<Connection, Error> {
+        if self.is_taken {
+            return Err(Error::invalid("wait for a connection", "`poll` has taken it already"));
+        }
         loop {
             if let Some(result) = self.poll() {
                 return result;
@@ -66,7 +84,7 @@ impl Connecting {
 
 impl AsFd for Connecting {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.done.as_fd()
+        self.shared.done.as_fd()
     }
 }
 
@@ -80,7 +98,11 @@ impl Drop for Connecting {
     fn drop(&mut self) {
         // A forked child shares the descriptor, and must not cancel its parent's attempt.
         if Libraries::get().is_ok() {
-            _ = self.0.cancelled.write(1);
+            _ = self.shared.cancelled.write(1);
+            let untaken = self.shared.result.lock().take();
+            if let Some(Ok(connection)) = untaken {
+                spawn_or_run("megablock-cm", move || drop(connection));
+            }
         }
     }
 }

@@ -318,6 +318,10 @@ impl Connection {
         self.pair.done.tasks.pop_front()
     }
 
+    pub(super) fn has_reader_completions(&self) -> bool {
+        !self.pair.done.readers.is_empty()
+    }
+
     pub(super) fn take_reader_completion(&mut self) -> Option<Completion> {
         self.pair.done.readers.pop_front()
     }

@@ -59,7 +59,9 @@ impl DirectFile {
 }
 
 /// Takes an open regular file or block device over, and opens it a second time through `/proc`. It keeps its
-/// access mode, its `flock` and any O_SYNC or O_DSYNC. One that was opened to append is refused.
+/// access mode, its locks and any O_SYNC or O_DSYNC. One that was opened to append is refused.
+///
+/// If it has O_DIRECT, `as_fd` gives the second descriptor, so its `flock` can be released only by the drop.
 impl TryFrom<File> for DirectFile {
     type Error = Error;
 
@@ -80,26 +82,21 @@ impl TryFrom<File> for DirectFile {
             adopted: Some(flags),
             ..OpenOptions::default()
         };
-        let mut others = options.complete(&file, path)?;
-        if !flags.contains(OFlag::O_DIRECT) {
-            return Ok(options.assemble(path, file, others));
-        }
-        // Its flags may be shared with other descriptors, so it becomes the direct one rather than lose O_DIRECT.
-        let buffered = options.options(0).open(&link).map_err(failed)?;
-        match &mut others.direct {
-            Some((direct, _)) => {
-                *direct = file;
-                stop_read_ahead(&buffered);
-            }
-            None => others.witness = Some(file),
-        }
-        Ok(options.assemble(path, buffered, others))
+        let (buffered, direct) = if flags.contains(OFlag::O_DIRECT) {
+            // Its flags may be shared with other descriptors, so it becomes the direct one rather than lose O_DIRECT.
+            let buffered = options.options(libc::O_NONBLOCK).open(&link).map_err(failed)?;
+            make_blocking(&buffered, path).map(|()| (buffered, Some(file)))?
+        } else {
+            (file, None)
+        };
+        options.complete(&buffered, path, direct).map(|others| options.assemble(path, buffered, others))
     }
 }
 
-/// Reading ahead would cache blocks that direct writes may be changing.
-fn stop_read_ahead(buffered: &File) {
-    let _ = posix_fadvise(buffered, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+fn make_blocking(file: &File, path: &Path) -> Result<(), Error> {
+    fcntl(file, FcntlArg::F_SETFL(OFlag::empty()))
+        .map(drop)
+        .map_err(|errno| Error::on_file("open", path, errno))
 }
 
 impl OpenOptions {
@@ -167,10 +164,7 @@ impl OpenOptions {
             Some(libc::EBUSY) if claims_device => refused(path, ErrorKind::InUse, DEVICE_IN_USE),
             _ => Error::on_file("open", path, error),
         })?;
-        let cleared = fcntl(&buffered, FcntlArg::F_SETFL(OFlag::empty()));
-        let others = cleared
-            .map_err(|errno| Error::on_file("open", path, errno))
-            .and_then(|_| self.complete(&buffered, path));
+        let others = make_blocking(&buffered, path).and_then(|()| self.complete(&buffered, path, None));
         // Remove the new file, or a second attempt would fail because it exists.
         let others =
             others.inspect_err(|_| _ = self.create_new.then(|| preflight::remove_own(&buffered, path)))?;
@@ -203,7 +197,8 @@ impl OpenOptions {
         self.write || self.truncate || self.may_create()
     }
 
-    fn complete(&self, buffered: &File, path: &Path) -> Result<Reopened, Error> {
+    /// `given` is a descriptor with O_DIRECT, if there is one already. Closing any would drop the process's `fcntl` locks.
+    fn complete(&self, buffered: &File, path: &Path, mut given: Option<File>) -> Result<Reopened, Error> {
         let failed = |error: io::Error| Error::on_file("open", path, error);
         let metadata = buffered.metadata().map_err(failed)?;
         let kind = metadata.file_type();
@@ -226,16 +221,25 @@ impl OpenOptions {
         }
         let alignment = alignment_of(buffered, kind.is_file());
         let direct = alignment
-            .map_or(Ok(None), |_| self.reopen(buffered, path, libc::O_DIRECT))
+            .map_or(Ok(None), |_| {
+                given
+                    .take()
+                    .map_or_else(|| self.reopen(buffered, path, libc::O_DIRECT), |given| Ok(Some(given)))
+            })
             .map_err(failed)?
             .zip(alignment);
         if direct.is_some() {
-            stop_read_ahead(buffered);
+            // Reading ahead would cache blocks that direct writes may be changing.
+            let _ = posix_fadvise(buffered, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
         } else if self.require_direct {
             return Err(refused(path, ErrorKind::DirectUnsupported, BufferedCause::Unsupported));
         }
         let needs_witness = self.may_write() && (self.dsync || direct.is_none());
-        let witness = if needs_witness { self.reopen(buffered, path, 0).map_err(failed)? } else { None };
+        let witness = if needs_witness && given.is_none() {
+            self.reopen(buffered, path, 0).map_err(failed)?
+        } else {
+            given
+        };
         if self.truncate && kind.is_file() {
             buffered.set_len(0).map_err(failed)?;
         }

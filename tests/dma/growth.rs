@@ -148,18 +148,14 @@ fn a_future_does_not_block_while_the_pool_grows() {
         gate.send(|| Err("on purpose".into())).unwrap();
         assert!(is_pending(&mut third).await);
         until(|| pool.stats().growth_failure.is_some()).await;
-        static HAS_PANICKED: AtomicUsize = AtomicUsize::new(0);
-        let panic = || {
-            HAS_PANICKED.store(1, Relaxed);
-            std::panic::resume_unwind(Box::new(()))
-        };
-        gate.send(panic).unwrap();
+        gate.send(|| std::panic::resume_unwind(Box::new(()))).unwrap();
         let mut cancelled = pool.get_async(1);
         assert!(is_pending(&mut cancelled).await);
-        until(|| HAS_PANICKED.load(Relaxed) == 1).await;
+        until(|| pool.stats().growth_failure.is_some_and(|why| why.contains("panicked"))).await;
         drop(cancelled);
         (0..2).for_each(|_| gate.send(|| Ok(())).unwrap());
         let (_fourth, _third) = (soon(pool.get_async(1)).await.unwrap(), soon(third).await.unwrap());
-        assert_eq!((pool.stats().capacity, pool.stats().growth_failure), (8 * MIB, None));
+        until(|| pool.stats().growth_failure.is_none()).await;
+        assert_eq!(pool.stats().capacity, 8 * MIB);
     });
 }

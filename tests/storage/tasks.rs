@@ -116,7 +116,15 @@ fn a_failed_request_gives_its_buffer_back_and_a_forked_child_gets_errors() {
                 one_thread().block_on(queue.run(Request::read(file, pool.get(1).unwrap(), u64::MAX).tag(5)));
             assert_eq!((done.tag, done.result.unwrap_err().kind()), (5, ErrorKind::InvalidInput));
             let (buf, mut queue) = (done.buffers.into_one().unwrap(), Some(queue));
+            // The runtime is not running, so this request is still pending at the fork.
+            let runtime = one_thread();
+            let idle = Queue::builder().build_async(pool).unwrap();
+            let mut pending = Some((runtime.enter(), idle.run(Request::sync_data(file))).1);
             let child = forked(|| {
+                assert_eq!(
+                    one_thread().block_on(pending.take().unwrap()).result.unwrap_err().kind(),
+                    ErrorKind::Forked
+                );
                 let done = one_thread().block_on(queue.take().unwrap().run(Request::write(file, buf, 0)));
                 assert!(
                     done.result.unwrap_err().kind() == ErrorKind::Forked && done.buffers.into_one().is_some()

@@ -6,13 +6,14 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::Poll;
 
 use tokio::sync::oneshot::{Sender, channel};
 
 use super::multiplexer::{Key, Multiplexer, NO_PEER};
 use super::{PeerId, ReadCompletion, Reader, ReaderBuilder};
 use crate::dma::{Buffer, Buffers, DmaBuf};
-use crate::driver::Handle;
+use crate::driver::{Handle, dispose};
 use crate::rdma::connection_grant::Unbound;
 use crate::rdma::library::Libraries;
 use crate::rdma::{
@@ -177,7 +178,9 @@ impl AsyncConnection {
         let (key, (sender, mut receiver), kept) = (self.0.key, channel(), self.clone());
         self.0.reader.send(move |engine| command(engine, key, sender));
         poll_fn(move |context| {
-            let _kept = &kept;
+            if kept.0.reader.0.is_inherited() {
+                return Poll::Ready(failed(unanswered()));
+            }
             Pin::new(&mut receiver)
                 .poll(context)
                 .map(|answer| answer.unwrap_or_else(|_| failed(unanswered())))
@@ -246,7 +249,7 @@ impl AsyncConnection {
         let (buf, kept) = (buf.clone(), buf.clone());
         self.read_with(
             move |reader, id, tag| reader.push_foreign(id, &buf, from, tag),
-            || kept.into_last().into_iter().for_each(crate::driver::dispose),
+            || kept.into_last().into_iter().for_each(dispose),
         )
     }
 
@@ -258,11 +261,14 @@ impl AsyncConnection {
         buf: &crate::gpu::DeviceBuf,
         from: RemoteBuf,
     ) -> impl Future<Output = ReadCompletion> + Send + Unpin + use<> {
-        // Freeing GPU memory waits for every kernel, so the driver must not drop the last clone.
-        let (pinned, buf, kept) = (pinned.clone(), buf.clone(), buf.clone());
+        // Freeing GPU memory and unpinning wait for the GPU, so the driver must not drop the last clone of either.
+        let [(pinned, buf), kept] = [(); 2].map(|()| (pinned.clone(), buf.clone()));
         self.read_with(
             move |reader, id, tag| reader.push_gpu(id, &pinned, &buf, from, tag),
-            || kept.into_last().into_iter().for_each(crate::driver::dispose),
+            || {
+                kept.0.into_last().into_iter().for_each(dispose);
+                kept.1.into_last().into_iter().for_each(dispose);
+            },
         )
     }
 

@@ -6,11 +6,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::transport::{STALL_TIME, Transport};
+use super::transport::Transport;
 use crate::rdma::completion_fd::{CompletionFd, NO_KEY};
 
-/// How soon to look again at a descriptor that epoll had no room for.
-const UNWATCHED_INTERVAL: Duration = Duration::from_millis(1);
+/// How soon to look again at what no descriptor signals.
+pub(super) const MOMENT: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
 pub(super) struct Events {
@@ -54,19 +54,16 @@ impl Events {
         transport.arm_dc();
     }
 
-    /// Leaves the descriptor unreadable until there is work, on a connection or on one of `others`.
+    /// Leaves the descriptor unreadable until there is work, on a connection or on one of `others`, or for `longest`.
     pub fn rest<'a>(
         &self,
         fd: &CompletionFd,
         transport: &'a Transport,
         others: impl Iterator<Item = BorrowedFd<'a>>,
+        longest: Duration,
     ) {
         let is_all_watched = fd.watch(others.chain(transport.dc_fd()), NO_KEY).is_ok() && self.is_all_watched;
-        let longest = match (is_all_watched, transport.has_competition()) {
-            (false, _) => UNWATCHED_INTERVAL,
-            (true, true) => STALL_TIME,
-            (true, false) => LONGEST_TICK,
-        };
+        let longest = if is_all_watched { longest } else { MOMENT };
         fd.fire_after(self.next_tick.saturating_duration_since(Instant::now()).min(longest));
     }
 }

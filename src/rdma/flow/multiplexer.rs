@@ -163,13 +163,9 @@ impl Engine for Multiplexer {
         has_answered
     }
 
+    /// An open connection always has work: its keepalive.
     fn is_idle(&self) -> bool {
-        self.requests.is_empty()
-            && self.reads.is_empty()
-            && self
-                .members
-                .values()
-                .all(|member| member.watchers.is_empty() && member.earlier.claims.is_empty())
+        self.members.is_empty() && self.reads.is_empty()
     }
 }
 

@@ -5,19 +5,22 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::dma::DmaBuf;
+use crate::rdma::completion_fd::CompletionFd;
 use crate::rdma::{Access, Completion, Connection, Error, Grant, Refused, Request};
 
 /// A [`Reader`](super::Reader)'s connection, for messages and grants. It cannot be swapped for
 /// another, since the reader may have READs on it.
 #[derive(Debug)]
-pub struct PeerConnection<'a>(pub(super) &'a mut Connection);
+pub struct PeerConnection<'a>(pub(super) &'a mut Connection, pub(super) Option<&'a CompletionFd>);
 
 macro_rules! forward {
     ($($(#[$mark:meta])? $name:ident($($argument:ident: $type:ty),*) $(-> $answer:ty)?;)*) => {$(
         #[doc = concat!("As [`Connection::", stringify!($name), "`].")]
         $(#[$mark])?
         pub fn $name(&mut self, $($argument: $type),*) $(-> $answer)? {
-            self.0.$name($($argument),*)
+            let answer = self.0.$name($($argument),*);
+            self.wake_reader();
+            answer
         }
     )*};
 }
@@ -30,9 +33,18 @@ impl PeerConnection<'_> {
         #[must_use] take_ready() -> Option<Completion>;
         #[must_use] wait() -> Option<Completion>;
         #[must_use] wait_timeout(timeout: Duration) -> Option<Completion>;
-        completion_fd() -> Result<BorrowedFd<'_>, Error>;
         grant(buf: DmaBuf, access: Access) -> Result<Grant, Refused>;
         disconnect();
+    }
+
+    /// As [`Connection::completion_fd`].
+    pub fn completion_fd(&mut self) -> Result<BorrowedFd<'_>, Error> {
+        self.0.completion_fd()
+    }
+
+    /// A call may have taken the event that would have made the reader's descriptor readable.
+    fn wake_reader(&self) {
+        self.1.filter(|_| self.0.has_reader_completions()).map(CompletionFd::wake);
     }
 }
 

@@ -93,7 +93,8 @@ impl Reader {
 
     /// A peer's connection, for messages and grants. Their completions stay with the connection.
     pub fn connection(&mut self, peer: PeerId) -> Option<PeerConnection<'_>> {
-        self.transport.peer_mut(peer).map(|peer| PeerConnection(&mut peer.connection))
+        let readers_fd = self.completion_fd.get().filter(|_| !self.generation.is_inherited());
+        self.transport.peer_mut(peer).map(|peer| PeerConnection(&mut peer.connection, readers_fd))
     }
 
     /// The bytes that have arrived from a peer so far, counted by segment.
@@ -231,7 +232,9 @@ impl Reader {
             self.events.attend(fd, &mut self.transport);
             let is_settled = (0..ROUNDS_PER_POLL).any(|_| !self.drive(false));
             match self.own_fd() {
-                Some(fd) if is_settled => self.events.rest(fd, &self.transport, self.copy_fds()),
+                Some(fd) if is_settled => {
+                    self.events.rest(fd, &self.transport, self.copy_fds(), self.longest_sleep())
+                }
                 _ => self.wake(),
             }
         }
@@ -260,7 +263,7 @@ impl Reader {
                 self.wake();
                 return self.reads.take();
             } else if is_prepared && !has_moved {
-                let longest = if self.transport.has_competition() { STALL_TIME } else { Duration::MAX };
+                let longest = self.longest_sleep();
                 let ticks = self.transport.active_connections().map(Connection::tick);
                 let fds = self.transport.active_connections().flat_map(Connection::fds);
                 sleep(
@@ -292,6 +295,14 @@ impl Reader {
 
     fn wake(&self) {
         self.own_fd().inspect(|fd| fd.wake());
+    }
+
+    fn longest_sleep(&self) -> Duration {
+        #[cfg(feature = "gpu")]
+        if self.staging.is_in_line() {
+            return super::events::MOMENT;
+        }
+        if self.transport.has_competition() { STALL_TIME } else { Duration::MAX }
     }
 
     fn copy_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -1,15 +1,19 @@
 //! Reads into GPU memory that the card cannot reach: each piece lands in the pool, and is copied on from there.
 //!
 //! A peer gets buffers only as it needs them, so the memory that this takes does not depend on the reads' lengths.
+//! One that has none and can get none waits in the pool's line, like any other request.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use super::piece::{PeerId, Piece, ReadId, Sink};
 use super::reads::Reads;
 use super::transport::{Transport, removed};
-use crate::dma::{self, ALIGNMENT, Buffers, DmaBuf, DmaPool};
+use crate::dma::{self, ALIGNMENT, Buffers, DmaBuf, DmaPool, GetFuture};
 use crate::gpu::{DeviceBuf, DeviceInfo, PinnedPool, Stream};
 use crate::rdma::{Error, RemoteBuf};
 
@@ -18,6 +22,8 @@ const MIN_PIECE: usize = 32 << 10;
 const MAX_PIECE: usize = 4 << 20;
 /// One piece arrives, the next keeps the window full, and the last is being copied.
 const PIECES_PER_PEER: usize = 3;
+/// After this long in the pool's line, a peer asks for one block instead of a whole piece.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// Where staged bytes go.
 #[derive(Clone)]
@@ -38,6 +44,14 @@ struct Backlog {
     waiting: VecDeque<Waiting>,
     /// The bytes of the pool that the peer's pieces have.
     held: usize,
+    /// The request for the first waiting range's buffer, while the pool has none.
+    in_line: Option<InLine>,
+}
+
+struct InLine {
+    request: GetFuture,
+    len: usize,
+    since: Instant,
 }
 
 struct Copier {
@@ -64,6 +78,33 @@ fn get_up_to(pool: &DmaPool, mut len: usize) -> Result<DmaBuf, dma::Error> {
     }
 }
 
+/// Like `get_up_to`, and waits in line for up to `timeout`. The reader looks again after a moment, so it needs no waker.
+fn poll_buffer(
+    line: &mut Option<InLine>,
+    pool: &DmaPool,
+    len: usize,
+    timeout: Duration,
+) -> Poll<Result<DmaBuf, dma::Error>> {
+    let join = |len: usize, since| InLine { request: pool.get_async(len), len, since };
+    let waiter = match line {
+        Some(waiter) => waiter,
+        None => line.insert(match get_up_to(pool, len) {
+            Ok(buf) => return Poll::Ready(Ok(buf)),
+            // Where others wait too, buffers come and go, and so a whole piece will come.
+            Err(dma::Error::Exhausted { waiting: 1.., .. }) => join(len, Instant::now()),
+            Err(_) => join(len.min(ALIGNMENT), Instant::now()),
+        }),
+    };
+    let (waited, poll) =
+        (waiter.since.elapsed(), Pin::new(&mut waiter.request).poll(&mut Context::from_waker(Waker::noop())));
+    if poll.is_pending() && waited >= timeout {
+        return Poll::Ready(Err(dma::Error::TimedOut { len: waiter.len, timeout }));
+    } else if poll.is_pending() && waited >= PATIENCE && waiter.len > ALIGNMENT {
+        *waiter = join(ALIGNMENT, waiter.since);
+    }
+    poll
+}
+
 impl Staging {
     pub fn new(window_bytes: usize) -> Self {
         Self { window_bytes, peers: BTreeMap::new(), copiers: Vec::new() }
@@ -78,6 +119,11 @@ impl Staging {
         self.peers.get(&peer).is_some_and(|backlog| !backlog.waiting.is_empty())
     }
 
+    /// Whether a peer waits for the pool, which no descriptor signals.
+    pub fn is_in_line(&self) -> bool {
+        self.peers.values().any(|backlog| backlog.in_line.is_some())
+    }
+
     /// The descriptors that signal the end of a copy.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.copiers.iter().map(|copier| copier.stream.as_fd())
@@ -86,30 +132,36 @@ impl Staging {
     /// Gives buffers to the peers in turn, and returns whether any range moved on.
     pub fn admit(&mut self, transport: &mut Transport, reads: &mut Reads) -> bool {
         let share = (self.window_bytes / self.peers.len().max(1)).clamp(MIN_PIECE, MAX_PIECE);
-        let (mut holds_any, mut has_moved) = (self.peers.values().any(|backlog| backlog.held > 0), false);
+        let mut has_moved = false;
         loop {
             let mut has_admitted = false;
-            for Backlog { waiting, held } in self.peers.values_mut() {
+            for Backlog { waiting, held, in_line } in self.peers.values_mut() {
                 let Some(next) = waiting.front_mut() else { continue };
                 let (read, pool) = (next.read, next.upload.pinned.pool());
                 // However small the pool, a peer that stalls must leave most of it to the others.
                 let longest = share.min(pool.max_buffer_len() / 8);
-                let piece = match transport.peer(read.peer) {
+                let len = longest.min(next.upload.to.len());
+                let piece = match transport.peer(read.peer).map(|peer| &peer.connection) {
                     Some(_) if *held >= PIECES_PER_PEER * longest => continue,
-                    Some(peer) if !reads.has_failed(read) => {
-                        match get_up_to(pool, longest.min(next.upload.to.len())) {
-                            Ok(buf) => next.cut(buf, peer.connection.domain()),
-                            // A buffer of ours will come back.
-                            Err(_) if holds_any => continue,
-                            Err(error) => {
-                                Err(Error::from(error).advising("it is to stage a read into GPU memory"))
-                            }
-                        }
+                    Some(connection) if connection.failure().is_none() && !reads.has_failed(read) => {
+                        let buf = match *held {
+                            0 => poll_buffer(in_line, pool, len, connection.timeout()),
+                            // One of the peer's own buffers will come back.
+                            _ => get_up_to(pool, len).map_or(Poll::Pending, |buf| Poll::Ready(Ok(buf))),
+                        };
+                        let Poll::Ready(buf) = buf else { continue };
+                        buf.map_err(|error| {
+                            Error::from(error).advising("it is to stage a read into GPU memory")
+                        })
+                        .and_then(|buf| next.cut(buf, connection.domain()))
                     }
-                    _ => Err(removed()),
+                    ended => Err(ended
+                        .and_then(|connection| connection.failure().cloned())
+                        .unwrap_or_else(removed)),
                 };
+                *in_line = None;
                 let result = piece.map(|piece| {
-                    (*held, holds_any) = (*held + piece.len().next_multiple_of(ALIGNMENT), true);
+                    *held += piece.len().next_multiple_of(ALIGNMENT);
                     reads.add_part(read);
                     transport.push(piece);
                 });

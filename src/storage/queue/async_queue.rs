@@ -10,7 +10,7 @@ use tokio::sync::oneshot::{Receiver, channel};
 use super::dispatcher::Dispatcher;
 use super::scheduler::forked;
 use super::{Completion, Queue, QueueBuilder, Request};
-use crate::dma::{Buffers, DmaPool};
+use crate::dma::{Buffers, DmaPool, Generation};
 use crate::driver::Handle;
 use crate::storage::{Engine, Error, ErrorKind};
 
@@ -90,7 +90,7 @@ impl AsyncQueue {
         if let Err((request, sender)) = self.0.handle.send((request, sender)) {
             _ = sender.send(request.fail(forked()));
         }
-        RunFuture { receiver, tag }
+        RunFuture { receiver, tag, generation: Generation::current() }
     }
 }
 
@@ -106,17 +106,21 @@ impl fmt::Debug for AsyncQueue {
 pub struct RunFuture {
     receiver: Receiver<Completion>,
     tag: u64,
+    generation: Generation,
 }
 
 impl Future for RunFuture {
     type Output = Completion;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Completion> {
-        Pin::new(&mut self.receiver).poll(context).map(|answer| {
-            answer.unwrap_or_else(|_| {
-                let error = Error::new(ErrorKind::Other, "finish a request", "the queue's driver panicked");
-                Completion { tag: self.tag, result: Err(error), buffers: Buffers::None }
-            })
-        })
+        let error = match Pin::new(&mut self.receiver).poll(context) {
+            Poll::Ready(Ok(completion)) => return Poll::Ready(completion),
+            Poll::Ready(Err(_)) => {
+                Error::new(ErrorKind::Other, "finish a request", "the queue's driver panicked")
+            }
+            Poll::Pending if self.generation.is_inherited() => forked(),
+            Poll::Pending => return Poll::Pending,
+        };
+        Poll::Ready(Completion { tag: self.tag, result: Err(error), buffers: Buffers::None })
     }
 }

@@ -1,11 +1,14 @@
 //! Flow-controlled reads into the stand-in's GPU memory.
 
+use std::time::Duration;
+
 use megablock::dma::DmaBuf;
 use megablock::gpu::{DeviceBuf, Gpu, PinnedPool, Vendor};
 use megablock::rdma::{Access, Endpoint, EndpointBuilder, ErrorKind, Grant, Reader};
 
 use super::{LONG, Rig, silence};
 use crate::support::files::{pool, random_bytes};
+use crate::support::runtimes::{is_pending, one_thread};
 use crate::support::stand_in::{self, count, fail, pause};
 use crate::support::{KIB, MIB, is_readable};
 
@@ -96,7 +99,12 @@ guest_tests! {
             }
             pause(false);
             for (tag, len, staged) in [(1, LEN, LEN), (2, 10, 0), (3, 9, 9), (4, 0, 0)] {
-                let done = std::iter::repeat_with(|| reader.poll().or_else(|| (assert!(is_readable(&reader, 60_000)), None).1)).flatten().next().unwrap();
+                let done = loop {
+                    match reader.poll() {
+                        Some(done) => break done,
+                        None => assert!(is_readable(&reader, 60_000)),
+                    }
+                };
                 assert_eq!((done.tag, done.result.unwrap(), done.staged, done.staged_cause.is_some()), (tag, len, staged, staged > 0));
                 assert!(tag != 1 || done.staged_cause.unwrap().to_string().contains("a card such as mlx5"));
             }
@@ -109,15 +117,24 @@ guest_tests! {
             reader.push_gpu(peer, pinned, &target, from, 0);
             assert!(reader.wait().unwrap().result.unwrap_err().to_string().contains("libcuda"));
 
-            // With one block free it still works, and with none it says why not.
+            // In a full pool it waits in line behind an earlier request, and then makes do with one block.
             let mut rest = Vec::from_iter([MIB, 4096].into_iter().flat_map(|len| std::iter::from_fn(move || rig.pool.get(len).ok())));
-            let small = target.slice(..20_000).unwrap();
-            reader.push_gpu(peer, pinned, &small, from, 0);
-            assert_eq!(reader.wait().unwrap().result.unwrap_err().kind(), ErrorKind::Limit);
-            rest.pop();
+            let (small, mut earlier) = (target.slice(..20_000).unwrap(), rig.pool.get_async(1));
+            assert!(one_thread().block_on(is_pending(&mut earlier)));
             reader.push_gpu(peer, pinned, &small, from.slice(1..).unwrap(), 0);
+            assert!(reader.poll().is_none() && rig.pool.stats().waiting == 2);
+            drop((rest.pop(), rest.pop()));
             assert_eq!(reader.wait().unwrap().result.unwrap(), 20_000);
-            drop(rest);
+
+            // If none comes, it says so.
+            rest.push(rig.filled(1, 0));
+            let hasty = Rig { pool: rig.pool.clone(), endpoint: Endpoint::builder().timeout(Duration::from_secs(2)).keepalive(None).build(&rig.pool).unwrap() };
+            let (near, _far) = hasty.pair();
+            let peer = reader.add(near);
+            reader.push_gpu(peer, pinned, &small, from, 0);
+            let error = reader.wait().unwrap().result.unwrap_err();
+            assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("to stage a read"), "{error}");
+            drop((rest, earlier));
             assert!(this.download(&small) == bytes[1..20_001] && this.staging_bytes() == 0);
             assert_eq!(count("cuMemGetHandleForAddressRange"), 1, "a refusal is remembered");
             drop((reader, whole, target, small, elsewhere));
@@ -144,7 +161,7 @@ guest_tests! {
             assert_eq!(this.staging_bytes(), 0);
 
             #[cfg(feature = "tokio")]
-            crate::support::runtimes::one_thread().block_on(async {
+            one_thread().block_on(async {
                 let connection = megablock::rdma::AsyncConnection::new(reader.remove(sound).unwrap()).unwrap();
                 let target = gpu.alloc(LEN - 3).unwrap();
                 let read = connection.read_gpu(pinned, &target, grant.descriptor().slice(3..).unwrap());

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{ADDRESS, LONG, Rig, silence};
 use crate::support::runtimes::{is_pending, one_thread, soon, two_threads, until};
-use crate::support::{KIB, eventually};
+use crate::support::{KIB, eventually, is_readable};
 
 const MOMENT: Duration = Duration::from_millis(10);
 
@@ -80,6 +80,21 @@ guest_tests! {
         });
         drop((runtime, grant));
         eventually("every buffer is back", || rig.pool.stats().in_use == 0);
+    }
+
+    fn an_event_loop_connects_and_the_result_is_taken_once() {
+        let rig = Rig::new();
+        let mut listener = rig.endpoint.listen((ADDRESS, 0)).unwrap();
+        let mut connecting = rig.endpoint.start_connect(listener.local_addr(), b"", []).unwrap();
+        let incoming = listener.incoming(LONG).unwrap().unwrap();
+        assert!(connecting.poll().is_none() && !is_readable(&connecting, 0));
+        let accepting = incoming.start_accept(b"", [rig.filled(1, 0)]).unwrap();
+        assert!(is_readable(&connecting, 60_000) && is_readable(&accepting, 60_000));
+        let _near = connecting.poll().unwrap().unwrap();
+        assert!(connecting.poll().is_none() && !is_readable(&connecting, 0));
+        assert_eq!(one_thread().block_on(soon(connecting)).unwrap_err().kind(), ErrorKind::InvalidInput);
+        drop(accepting);
+        eventually("the untaken connection has ended", || rig.pool.stats().in_use == 0);
     }
 
     fn an_idle_connection_in_a_task_finds_that_its_peer_has_crashed() {
