@@ -1,28 +1,29 @@
 //! loom models of the shipped pool. `docs/testing.md` has the command.
 #![allow(unsafe_code, reason = "lets loom watch a table's contents")]
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 
 use super::{ALIGNMENT, DmaPool, Region, Registrar, RegistrarError, Registration};
+use crate::sync::blocking::HELPERS;
 use crate::testing::pool_rig::Rig;
 use crate::testing::spawn;
 
-fn check(run: impl Fn() + Copy + Send + Sync + 'static) {
-    let mut model = loom::model::Builder::new();
-    (model.max_branches, model.preemption_bound) = (100_000, Some(2));
-    model.check(move || spawn(run).join().unwrap());
-}
-
 /// Explores `scenario` on a pool with these sizes in blocks, and checks that it is unmapped once.
 fn explore(region: usize, max: usize, scenario: fn(DmaPool)) {
-    check(move || {
+    let mut model = loom::model::Builder::new();
+    (model.max_branches, model.preemption_bound) = (100_000, Some(2));
+    let run = move || {
         let rig = Rig::default();
         scenario(rig.pool(region, region, max));
+        HELPERS.take().into_iter().for_each(|helper| helper.join().unwrap());
         assert!(rig.records().regions.is_empty(), "memory was lost");
-    });
+    };
+    model.check(move || spawn(run).join().unwrap());
 }
 
 #[test]
@@ -151,21 +152,17 @@ fn a_batch_against_a_flush() {
 
 #[test]
 fn a_helper_grows_the_pool_for_each_waiter() {
-    check(|| {
-        // The second request may come just as the helper ends, and nothing is dropped until both are served.
-        let pool = Rig::default().pool(1, 1, 3);
-        let get = || pool.get_async(1).block_for(Duration::MAX).unwrap();
-        drop([get(), get(), get()]);
+    explore(1, 3, |pool| {
+        // The last request may come just as the helper ends, and nothing is dropped until all are served.
+        drop([(); 3].map(|()| pool.get_async(1).block_for(Duration::MAX).unwrap()));
     });
 }
 
 #[test]
 fn a_get_finds_the_room_that_a_helper_has_made() {
-    check(|| {
-        let pool = Rig::default().pool(2, 2, 4);
+    explore(2, 4, |pool| {
         let (_first, mut future) = (pool.get(2 * ALIGNMENT).unwrap(), pool.get_async(1));
-        let _ = std::pin::Pin::new(&mut future)
-            .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
+        let _poll = Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop()));
         pool.get(1).unwrap();
     });
 }

@@ -51,7 +51,17 @@ pub(crate) fn spawn_or_run(name: &str, work: impl FnOnce() + Send + 'static) {
         let work = shared.lock().unwrap_or_else(PoisonError::into_inner).take();
         work.into_iter().for_each(|work| work());
     };
-    if builder.name(name.into()).spawn(run.clone()).is_err() {
-        run();
+    match builder.name(name.into()).spawn(run.clone()) {
+        #[cfg(loom)]
+        Ok(helper) => HELPERS.with_borrow_mut(|helpers| helpers.push(helper)),
+        #[cfg(not(loom))]
+        Ok(_) => {}
+        Err(_) => run(),
     }
+}
+
+#[cfg(loom)]
+thread_local! {
+    /// A model must join these before it ends. All of its threads run on one real thread.
+    pub(crate) static HELPERS: std::cell::RefCell<Vec<loom::thread::JoinHandle<()>>> = const { std::cell::RefCell::new(Vec::new()) };
 }

@@ -125,6 +125,7 @@ guest_tests! {
             assert!(reader.poll().is_none() && rig.pool.stats().waiting == 2);
             drop((rest.pop(), rest.pop()));
             assert_eq!(reader.wait().unwrap().result.unwrap(), 20_000);
+            assert_eq!(count("cuMemGetHandleForAddressRange"), 1, "a refusal is remembered");
 
             // If none comes, it says so.
             rest.push(rig.filled(1, 0));
@@ -136,7 +137,6 @@ guest_tests! {
             assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("to stage a read"), "{error}");
             drop((rest, earlier));
             assert!(this.download(&small) == bytes[1..20_001] && this.staging_bytes() == 0);
-            assert_eq!(count("cuMemGetHandleForAddressRange"), 1, "a refusal is remembered");
             drop((reader, whole, target, small, elsewhere));
             drop(this);
             assert_eq!(count("live"), 0);
