@@ -1,11 +1,12 @@
 //! Transfers and copies in the order of a stream.
 #![allow(unsafe_code, reason = "lends an operation's memory to the runtime")]
 
+mod events;
+
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 
 use super::buffer::DeviceBuf;
@@ -23,7 +24,6 @@ use super::staged::Run;
 use super::transfer::{Outcome, StagedCause, Transfer};
 use super::watcher::Watcher;
 use crate::dma::{Buffer, Buffers, DmaBuf};
-use crate::storage;
 
 /// An operation of a [`Stream`] that is done.
 #[derive(Debug)]
@@ -267,32 +267,6 @@ impl Stream {
         (is_ready(self) || (self.clear_signal() && is_ready(self))).then(|| self.wait())?
     }
 
-    /// A descriptor for an event loop. When it is readable, call [`poll`](Self::poll) until that gives `None`.
-    /// It may be readable for nothing. A thread waits for the GPU on its behalf.
-    ///
-    /// # Errors
-    ///
-    /// If no descriptor or thread can be had.
-    pub fn completion_fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        if let Some(watcher) = self.live_watcher() {
-            return Ok(watcher.as_fd());
-        }
-        self.raw.context.runtime.check_process()?;
-        let watcher = Watcher::new().map_err(|error| storage::Error::os("watch a stream", error))?;
-        self.operations.iter().for_each(|operation| watcher.watch(operation.done.as_ref()));
-        Ok(self.watcher.get_or_init(|| watcher).as_fd())
-    }
-
-    /// A forked child has no watcher's thread, and shares its descriptor with the parent.
-    fn live_watcher(&self) -> Option<&Watcher> {
-        self.watcher.get().filter(|_| self.raw.context.runtime.check_process().is_ok())
-    }
-
-    /// Returns whether there is a descriptor.
-    pub(super) fn clear_signal(&self) -> bool {
-        self.live_watcher().inspect(|watcher| watcher.clear()).is_some()
-    }
-
     /// Waits for the oldest completion. It gives `None` only when nothing is pending.
     #[must_use = "the operation may have failed"]
     pub fn wait(&mut self) -> Option<Completion> {
@@ -307,44 +281,6 @@ impl Stream {
         }
         let result = waited.and_then(|()| outcome.get());
         Some(Completion { tag, result, buffers: copy.map_or(Buffers::None, |copy| copy.host) })
-    }
-}
-
-#[cfg(feature = "tokio")]
-impl Stream {
-    /// Clones of the oldest operation's GPU memory and pin.
-    pub(super) fn held_by_oldest(&self) -> (Option<DeviceBuf>, Option<PinnedPool>) {
-        match self.operations.front() {
-            Some(Operation { request: Some(request), .. }) => (Some(request.buf.clone()), None),
-            Some(Operation { copy: Some(copy), .. }) => {
-                (Some(copy.device.clone()), Some(copy.pinned.clone()))
-            }
-            _ => (None, None),
-        }
-    }
-
-    /// An event after all that is on the stream, which also signals the descriptor.
-    pub(super) fn mark_end(&self) -> Result<Arc<Event>, Error> {
-        self.completion_fd()?;
-        let end = Arc::new(Event::sleeping(&self.raw.context)?);
-        end.record(&self.raw)?;
-        self.live_watcher().inspect(|watcher| watcher.watch(Some(&end)));
-        Ok(end)
-    }
-
-    /// Readies the stream for a drop at any later time. A forked child's waits for nothing, so it happens here.
-    pub(super) fn let_go_of_users_stream(mut self) -> Option<Self> {
-        self.is_raw_gone = !self.raw.is_owned;
-        self.raw.context.runtime.check_process().is_ok().then_some(self)
-    }
-}
-
-/// The descriptor of [`Stream::completion_fd`]. It panics where that would fail, so call that first to be safe.
-impl AsFd for Stream {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watcher
-            .get()
-            .map_or_else(|| self.completion_fd().unwrap_or_else(|error| panic!("{error}")), AsFd::as_fd)
     }
 }
 
