@@ -1,5 +1,5 @@
 //! 4 KiB random reads at a depth of 32: an `AsyncQueue` beside the plain `Queue` and `spawn_blocking` with `pread`.
-//! It writes a file of 1 GiB in `BENCH_DIR`, and prints the median of `RUNS` (9) runs of 1 s, taken by turns.
+//! It writes a file of 1 GiB in `BENCH_DIR`, and prints the median of `RUNS` (75) runs of 0.2 s, taken by turns.
 
 use std::fs::File;
 use std::io::Write;
@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 const BLOCK: usize = 4096;
 const BLOCKS: u64 = 1 << 18;
 const DEPTH: usize = 32;
-const TIME: Duration = Duration::from_secs(1);
+const TIME: Duration = Duration::from_millis(200);
 
 fn any_offset() -> u64 {
     fastrand::u64(..BLOCKS) * BLOCK as u64
@@ -90,7 +90,7 @@ fn main() {
     let [one, many] = [Builder::new_current_thread(), Builder::new_multi_thread()]
         .map(|mut builder| builder.enable_io().build().unwrap());
 
-    let runs = std::env::var("RUNS").map_or(9, |runs| runs.parse().unwrap());
+    let runs = std::env::var("RUNS").map_or(75, |runs| runs.parse().unwrap());
     let rounds = Vec::from_iter((0..runs).map(|_| {
         [
             plain(&pool, &file, &mut queue),

@@ -178,8 +178,10 @@ impl<E: Engine> Task<E> {
         let Some(driver) = &mut self.0 else { return Ok(()) };
         // SAFETY: the engine keeps its descriptor, and `self` outlives this variable.
         let fd = unsafe { register(driver.engine.as_fd()) }?;
+        let mut has_just_answered = false;
         loop {
             if driver.turn() {
+                has_just_answered = true;
                 let_others_run().await;
                 continue;
             } else if driver.is_closed && driver.engine.is_idle() {
@@ -190,7 +192,9 @@ impl<E: Engine> Task<E> {
                 Poll::Pending => waiting.poll_inbox(context.waker()).map(|()| Ok(true)),
                 ready => ready.map_ok(|()| false),
             });
-            if is_command.await? {
+            // Right after answers, a command comes from a task that another worker has taken. Waiting for
+            // this worker's tasks would not add to its batch, and each yield wakes a worker.
+            if is_command.await? & !std::mem::take(&mut has_just_answered) {
                 let_others_run().await;
             }
         }
