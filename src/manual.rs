@@ -2,13 +2,14 @@
 //!
 //! It exists only in the documentation. A page about a feature is here when that feature is on.
 
-/// The pages link to each other by their file names, which this points at the modules.
+/// The pages link to each other by their file names, which this points at the modules. Files outside the manual are
+/// not in the documentation, so their links become text.
 macro_rules! links {
     () => {
         r##"<script>for (const link of document.querySelectorAll(".docblock a")) {
     const page = /^([a-z-]+)\.md(#.*)?$/.exec(link.getAttribute("href"));
     if (page) link.href = `../${page[1].replaceAll("-", "_")}/index.html${page[2] ?? ""}`;
-    else if (link.getAttribute("href").startsWith("../examples/")) link.removeAttribute("href");
+    else if (link.getAttribute("href").startsWith("../")) link.removeAttribute("href");
 }</script>"##
     };
 }
