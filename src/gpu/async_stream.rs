@@ -73,9 +73,7 @@ impl AsyncStream {
             if completion.is_some() {
                 return Ok(completion);
             }
-            readable(self.completion_fd()?)
-                .await
-                .map_err(|error| storage::Error::os("wait for a stream", error))?;
+            signalled(self.completion_fd()?).await?;
         }
         Ok(None)
     }
@@ -94,9 +92,7 @@ impl AsyncStream {
             if end.is_done() {
                 break;
             }
-            readable(self.completion_fd()?)
-                .await
-                .map_err(|error| storage::Error::os("wait for a stream", error))?;
+            signalled(self.completion_fd()?).await?;
         }
         end.wait()?;
         // All of them are done, so none of these waits can be cut short.
@@ -106,6 +102,10 @@ impl AsyncStream {
         }
         Ok(completions)
     }
+}
+
+async fn signalled(fd: BorrowedFd<'_>) -> Result<(), storage::Error> {
+    readable(fd).await.map_err(|error| storage::Error::os("wait for a stream", error))
 }
 
 impl Deref for AsyncStream {

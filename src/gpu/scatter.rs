@@ -148,8 +148,7 @@ impl GpuFile {
             result.disk_bytes += whole.bytes as u64;
             for &piece in &span.members {
                 let (range, owner) = (&pieces.ranges[piece], pieces.owners[piece]);
-                // The file may have been cut since it was measured.
-                let [start, end] = [range.start, range.end].map(|at| span.position(at).min(whole.bytes));
+                let Range { start, end } = span.locate(range, whole.bytes);
                 let (offset, target) = &parts[owner];
                 let (from, to) =
                     (request.buf.address() + start as u64, target.address() + (range.start - offset));

@@ -94,11 +94,9 @@ impl DirectFile {
             let frozen = done.buffers.into_one().expect("the request had one buffer").freeze();
             disk_bytes += whole.bytes as u64;
             for &index in &span.members {
-                // The file may have been cut since it was measured.
-                let [start, end] =
-                    [ranges[index].start, ranges[index].end].map(|at| span.position(at).min(whole.bytes));
-                (bufs[index], transfers[index]) =
-                    (Some(frozen.slice(start..end)?), share_of(whole, &(start..end)));
+                let part = span.locate(&ranges[index], whole.bytes);
+                transfers[index] = share_of(whole, &part);
+                bufs[index] = Some(frozen.slice(part)?);
             }
         }
         Ok(Scattered { bufs: fill_empty(bufs, pool)?, transfers, disk_bytes })

@@ -15,9 +15,11 @@ impl Span {
         (self.blocks.end - self.blocks.start) as usize
     }
 
-    /// Where an offset of the file lies in the span.
-    pub fn position(&self, offset: u64) -> usize {
-        (offset - self.blocks.start) as usize
+    /// Where a member lies in the span, as far as the `read` bytes reach. The file may have been cut since it
+    /// was measured.
+    pub fn locate(&self, member: &Range<u64>, read: usize) -> Range<usize> {
+        let position = |offset: u64| ((offset - self.blocks.start) as usize).min(read);
+        position(member.start)..position(member.end)
     }
 }
 

@@ -128,7 +128,6 @@ pub fn has_helper_thread() -> bool {
     helper_thread().is_some()
 }
 
-/// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
 pub fn threads_named(prefix: &str) -> usize {
     let names = std::fs::read_dir("/proc/self/task")
         .unwrap()
@@ -136,6 +135,7 @@ pub fn threads_named(prefix: &str) -> usize {
     names.filter(|name| name.starts_with(prefix)).count()
 }
 
+/// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
 pub fn thread_count() -> usize {
     field("/proc/self/status", "Threads:")
 }

@@ -29,14 +29,17 @@ struct Member {
 /// The requests that a connection had when it was taken over.
 #[derive(Default)]
 struct Earlier {
-    unfinished: usize,
     done: VecDeque<Completion>,
     claims: VecDeque<Sender<Option<Completion>>>,
 }
 
 impl Earlier {
-    fn serve(&mut self) {
-        while let Some(claim) = self.claims.pop_front_if(|_| !self.done.is_empty() || self.unfinished == 0) {
+    /// A task's requests have a queue of their own, so whatever the connection gives or counts is an earlier one.
+    fn serve(&mut self, connection: &mut Connection) {
+        self.done.extend(std::iter::from_fn(|| connection.take_ready()));
+        while let Some(claim) =
+            self.claims.pop_front_if(|_| !self.done.is_empty() || connection.pending() == 0)
+        {
             // A claim whose future was dropped leaves its completion to the next.
             if let Err(Some(done)) = claim.send(self.done.pop_front()) {
                 self.done.push_front(done);
@@ -63,11 +66,7 @@ impl Multiplexer {
     }
 
     pub fn join(&mut self, key: Key, id: PeerId) {
-        let unfinished = self.reader.connection(id).map_or(0, |connection| connection.pending());
-        self.members.insert(
-            key,
-            Member { id, watchers: Vec::new(), earlier: Earlier { unfinished, ..Earlier::default() } },
-        );
+        self.members.insert(key, Member { id, watchers: Vec::new(), earlier: Earlier::default() });
     }
 
     pub fn claim_earlier(&mut self, key: Key, sender: Sender<Option<Completion>>) {
@@ -126,7 +125,9 @@ impl Multiplexer {
 fn answer_all(connection: &mut Connection, requests: &mut HashMap<u64, Reply<Completion>>) -> bool {
     let mut has_any = false;
     while let Some(done) = connection.take_task_completion() {
-        requests.remove(&done.tag).into_iter().zip([done]).for_each(|(reply, done)| reply(done));
+        if let Some(reply) = requests.remove(&done.tag) {
+            reply(done);
+        }
         has_any = true;
     }
     has_any
@@ -145,17 +146,15 @@ impl Engine for Multiplexer {
         }
         let (mut next, mut has_answered) = (self.reader.poll(), false);
         while let Some(done) = next {
-            self.reads.remove(&done.tag).into_iter().zip([done]).for_each(|(reply, done)| reply(done));
+            if let Some(reply) = self.reads.remove(&done.tag) {
+                reply(done);
+            }
             (next, has_answered) = (self.reader.take_ready(), true);
         }
         for Member { id, watchers, earlier } in self.members.values_mut() {
             let Some(connection) = self.reader.connection(*id) else { continue };
             has_answered |= answer_all(connection.0, &mut self.requests);
-            while let Some(done) = connection.0.take_ready() {
-                earlier.unfinished -= 1;
-                earlier.done.push_back(done);
-            }
-            earlier.serve();
+            earlier.serve(connection.0);
             if let Some(error) = connection.failure() {
                 watchers.drain(..).for_each(|sender| _ = sender.send(error.clone()));
             }

@@ -16,7 +16,6 @@ use super::ring::Ring;
 use super::workers::Workers;
 use crate::dma::DmaPool;
 use crate::storage::{Engine, Error, ErrorKind};
-use crate::sync::blocking::Mutex;
 
 pub(super) enum Driver {
     Ring(Ring),
@@ -37,7 +36,6 @@ pub struct Queue {
     backlog: VecDeque<Request>,
     done: VecDeque<Completion>,
     eventfd: Arc<OnceLock<EventFd>>,
-    making_fd: Mutex<()>,
     fallback_reason: Option<String>,
     pool: DmaPool,
 }
@@ -60,17 +58,7 @@ impl Queue {
     ) -> Self {
         let (eventfd, backlog, done) = (Arc::default(), VecDeque::new(), VecDeque::with_capacity(depth));
         let driver = ManuallyDrop::new(driver(Arc::clone(&eventfd)));
-        Self {
-            driver,
-            depth,
-            running: 0,
-            backlog,
-            done,
-            eventfd,
-            making_fd: Mutex::default(),
-            fallback_reason,
-            pool: pool.clone(),
-        }
+        Self { driver, depth, running: 0, backlog, done, eventfd, fallback_reason, pool: pool.clone() }
     }
 
     /// The best engine that this queue has. Each [`Transfer`](crate::storage::Transfer) names its own.
@@ -177,8 +165,6 @@ impl Queue {
     }
 
     fn make_fd(&self) -> Result<BorrowedFd<'_>, Error> {
-        // Threads that share a reference must not register two descriptors with the ring.
-        let _making = self.eventfd.get().is_none().then(|| self.making_fd.lock());
         if self.eventfd.get().is_none() {
             check_process(&self.pool)?;
             let failed = |error: std::io::Error| Error::os("make a completion descriptor", error);

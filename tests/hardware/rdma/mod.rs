@@ -11,15 +11,13 @@ mod reader;
 #[cfg(feature = "tokio")]
 mod tasks;
 
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use megablock::dma::{DmaBuf, DmaPool};
 use megablock::rdma::{Connection, Endpoint, EndpointBuilder, Error, Listener, Request};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::support::MIB;
 use crate::support::files::pool;
+use crate::support::{MIB, is_readable};
 
 pub const ADDRESS: &str = "192.0.2.1";
 pub const LONG: Duration = Duration::from_secs(60);
@@ -67,8 +65,7 @@ pub fn run(connection: &mut Connection, request: Request) -> Result<DmaBuf, Erro
 
 /// Waits until a request has reached the listener, and closes that without an answer.
 pub fn close_on_a_request(listener: Listener) {
-    let requests = &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-    assert_eq!(poll(requests, PollTimeout::try_from(LONG).unwrap()), Ok(1));
+    assert!(is_readable(&listener, LONG.as_millis() as i32));
 }
 
 /// Makes a connection drop every packet without a word, as a host that has crashed does.
