@@ -31,6 +31,7 @@
 //! | `profile` | the module `profile`: sampled heap profiles for pprof |
 //! | `metrics` | the module `metrics`: the figures of the heap and of pools, through the `metrics` crate |
 //! | `serde` | `Serialize` and `Deserialize` for [`Counters`], [`Stats`], a pool's statistics, transfers' results and RDMA's descriptors |
+//! | `malloc` | nothing to call; the package `megablock-malloc`, which serves C and C++, turns it on |
 //! | `cli` | the `megablock` command |
 
 // The layers. Each uses only those above it.
@@ -47,6 +48,7 @@
 //   profile     sampled heap profiles; the heap reaches it through hooks
 //   failure     the one implementation of the error types
 //   allocator   the global heap's public face
+//   malloc      the global heap as the package `megablock-malloc` calls it
 //   explicit    the public face of explicit heaps and of raw MBlocks
 //   sysfs       finds devices, and the devices below them
 //   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
@@ -93,6 +95,10 @@ cfg_if! {
         mod heap;
         #[cfg(any(doc, doctest))]
         pub mod manual;
+        #[cfg(all(feature = "malloc", not(loom)))]
+        #[doc(hidden)]
+        #[path = "malloc.rs"]
+        pub mod __malloc;
         pub mod mblock;
         mod meta;
         #[cfg(all(feature = "metrics", not(loom)))]

@@ -70,8 +70,8 @@ pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
 pub(crate) const WORTH_FINISHING: usize = 2 * MIB;
 /// The longest that a trim waits for the helper thread to end.
 pub(crate) const HELPER_EXIT_MS: u64 = 2000;
-/// A forked child starts a helper thread at once only for this much.
-pub(crate) const WORTH_A_CHILDS_HELPER: usize = 16 * MIB;
+/// A forked child, or a C program, may count on having one thread. It gets a helper only for this much.
+pub(crate) const WORTH_A_SECOND_THREAD: usize = 16 * MIB;
 /// Free memory may not suit new requests. When the heap grows past it, some goes back at once, rather
 /// than let the heap exceed its highest use by more than this fraction and a floor. The floor is lower
 /// for whole hugepages than for pages that need a split.
@@ -248,6 +248,15 @@ pub(crate) const SPAN_LISTS: usize = 4;
 pub(crate) const PREFETCHED_SPANS: usize = 32;
 /// From this size an object has whole 2 MiB pages to itself, so that it can grow by `mremap`.
 pub(crate) const REMAPPABLE: usize = 16 * MIB;
+
+// C's calls.
+
+/// Whether the global heap can find a small object's class from its address alone.
+pub(crate) const CLASS_MAP: bool = cfg!(any(feature = "malloc", all(test, not(loom)), fuzzing));
+/// `realloc` leaves a small object where it is while it stays over half full, and a large one while no more
+/// than this fraction is spare. A large one grows by at least as much, since C programs often grow in small steps.
+#[cfg(any(feature = "malloc", test, fuzzing))]
+pub(crate) const REALLOC_SLACK_DIVISOR: usize = 8;
 
 // Counters.
 

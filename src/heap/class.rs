@@ -15,6 +15,9 @@ pub(super) const MAX_SMALL: usize = 32 << 10;
 pub(super) const MAX_OBJECTS: usize = 512;
 /// Sizes up to this find their class inline.
 const MAX_TINY: usize = 1024;
+/// What `malloc` aligns every object to.
+#[cfg(any(feature = "malloc", test, fuzzing))]
+pub(crate) const C_ALIGN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Class(u8);
@@ -43,6 +46,16 @@ const fn table<const LEN: usize>(step: usize) -> [Class; LEN] {
 }
 
 const TINY: [Class; MAX_TINY / 8] = table(8);
+/// For C, by a size in units of its alignment, rounded up. Zero has a class too.
+#[cfg(any(feature = "malloc", test, fuzzing))]
+const TINY_FOR_C: [Class; MAX_TINY / C_ALIGN + 1] = {
+    let (mut table, mut units) = ([TINY[C_ALIGN / 8 - 1]; _], 1);
+    while units < table.len() {
+        table[units] = TINY[units * C_ALIGN / 8 - 1];
+        units += 1;
+    }
+    table
+};
 const MEDIUM: [Class; MAX_SMALL / 128] = table(128);
 
 /// How a class's spans are laid out.
@@ -122,6 +135,12 @@ impl Class {
         if last < MAX_TINY { Some(TINY[last / 8]) } else { None }
     }
 
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline(always)]
+    pub fn of_tiny_for_c(size: usize) -> Option<Self> {
+        if size <= MAX_TINY { Some(TINY_FOR_C[(size + C_ALIGN - 1) / C_ALIGN]) } else { None }
+    }
+
     #[inline]
     pub fn of(layout: Layout) -> Option<Self> {
         Self::of_tiny(layout).or_else(|| {
@@ -170,6 +189,12 @@ mod tests {
                 assert!(class.size().is_multiple_of(align), "{layout:?}");
                 assert!((padded..padded + 8.max(padded / 8)).contains(&class.size()), "{layout:?}");
             }
+        }
+        for size in 0..=MAX_TINY {
+            assert_eq!(
+                Class::of_tiny_for_c(size),
+                Class::of(Layout::from_size_align(size.max(1), 16).unwrap())
+            );
         }
         assert_eq!(Class::of(Layout::from_size_align(MAX_SMALL + 1, 1).unwrap()), None);
         assert_eq!(Class::of(Layout::from_size_align(1, 2 * BLOCK).unwrap()), None);

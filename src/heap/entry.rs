@@ -62,6 +62,25 @@ pub(crate) unsafe trait Caller: Copy {
         object as *mut u8
     }
 
+    /// `alloc` or `alloc_zeroed` with no inline part. A pop may have failed for this allocation already.
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline]
+    fn alloc_after_miss(self, layout: Layout, is_zeroed: bool) -> *mut u8 {
+        if is_zeroed && Class::of(layout).is_none() {
+            return alloc_large(self, layout, Contents::Zeroes) as *mut u8;
+        }
+        let object = alloc_slowly(self, layout);
+        // SAFETY: the object was just taken, and is this long.
+        unsafe {
+            #[cfg(debug_assertions)]
+            checks::note_lent(object, layout);
+            if is_zeroed && object != 0 {
+                (object as *mut u8).write_bytes(0, layout.size());
+            }
+        }
+        object as *mut u8
+    }
+
     #[inline(always)]
     fn alloc_zeroed(self, layout: Layout) -> *mut u8 {
         if Class::of(layout).is_none() {
@@ -238,7 +257,7 @@ extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize
 
 /// What a new large object starts with.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Contents {
+pub(super) enum Contents {
     Any,
     Zeroes,
     /// The bytes of a small object, which fill a good part of it.
@@ -246,7 +265,7 @@ enum Contents {
 }
 
 #[inline(never)]
-extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
+pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
     let is_zeroed = contents == Contents::Zeroes;
     let Some(context @ (heap, cache)) = caller.context() else {
         return alloc_without_heap(caller, layout, is_zeroed);
@@ -317,7 +336,7 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 ///
 /// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `asked` are the blocks of the layout.
 #[inline(never)]
-unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked: Blocks) {
+pub(super) unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked: Blocks) {
     let page_map = &heap.shared.page_map;
     let object = page_map.large_object(asked);
     heap.profiled.untag(object.addr()).into_iter().for_each(Tag::forget);
@@ -341,7 +360,12 @@ unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked:
 ///
 /// As for `GlobalAlloc::realloc`. Neither size has a class.
 #[inline(never)]
-unsafe extern "C" fn resize_large(caller: impl Caller, object: usize, old: Layout, size: usize) -> usize {
+pub(super) unsafe extern "C" fn resize_large(
+    caller: impl Caller,
+    object: usize,
+    old: Layout,
+    size: usize,
+) -> usize {
     let Some(context @ (heap, _)) = caller.context() else {
         // SAFETY: the caller's promise.
         return unsafe { system(caller).realloc(object as *mut u8, old, size) } as usize;

@@ -14,7 +14,7 @@
 //! | Part | Job |
 //! |---|---|
 //! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
-//! | `page_map` | from an address to its chunk, its object's size and its node |
+//! | `class_map`, `page_map` | from an address to its chunk, its object's size and its node |
 //! | `exclusion` | keeps frees of a profile's small objects off the fast path |
 //! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
 //! | `depot` | passes large objects from the threads that free them to those that want them |
@@ -27,6 +27,7 @@
 //! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
 //! | `meter` | counts objects against a tiny hard limit |
 //! | `entry`, `raw` | the four calls of an allocator; whole MBlocks |
+//! | `by_address` | the same calls for C, which gives no size when it frees |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
 //! that tests, loom and the fuzzer run this same code on a simulated kernel.
@@ -37,11 +38,14 @@ mod backoff;
 mod binding;
 mod bitmap;
 mod blocks;
+#[cfg(any(feature = "malloc", test, fuzzing))]
+mod by_address;
 mod cache;
 #[cfg(debug_assertions)]
 mod checks;
 mod chunk;
 mod class;
+mod class_map;
 mod collapse;
 mod counts;
 mod depot;
@@ -67,6 +71,8 @@ mod tests;
 mod usage;
 
 use arenas::Arenas;
+#[cfg(any(feature = "malloc", test, fuzzing))]
+pub(crate) use by_address::{ByAddress, usable_size};
 use cache::CacheRegistry;
 pub(crate) use cache::{Bins, ThreadCache};
 #[cfg(any(test, fuzzing))]
@@ -127,9 +133,18 @@ impl Heap {
 
     /// The address maps are sparse, so of those only the mapped MBlocks' records count.
     pub fn metadata_bytes(&self) -> usize {
-        let for_each =
-            MBlocks::RECORD_BYTES + size_of::<chunk::Chunk>() + self.profiled.tag_bytes_per_mblock();
+        let classes = self.shared.page_map.classes().map_or(0, |_| class_map::BYTES_PER_MBLOCK);
+        let for_each = MBlocks::RECORD_BYTES
+            + classes
+            + size_of::<chunk::Chunk>()
+            + self.profiled.tag_bytes_per_mblock();
         self.mblocks.metadata().taken.get() + self.mblocks.mapped() / MBLOCK * for_each
+    }
+
+    /// About how much is resident or may be, without a lock.
+    #[cfg(feature = "malloc")]
+    pub fn size(&self) -> usize {
+        self.shared.footprint().resident() + self.shared.untouched()
     }
 
     pub fn occupancy(&self) -> Occupancy {

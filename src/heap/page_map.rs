@@ -4,15 +4,19 @@
 use super::blocks::Blocks;
 use super::chunk::Chunk;
 use super::class::Class;
+use super::class_map::ClassMap;
 use super::depot;
 use super::span::SpanTable;
 use crate::mblock::{MBlocks, Placement, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
 use crate::sys::{Extent, OrAbort};
+use crate::tuning::CLASS_MAP;
 
 pub(super) struct PageMap {
     mblocks: &'static MBlocks,
     records: AddressMap<Chunk>,
+    /// Only a heap that serves C has one.
+    classes: Option<ClassMap>,
     /// Set once a large object's length could not be recorded for want of memory.
     pub is_incomplete: Flag,
     /// Set once a large object may be longer than its layout says.
@@ -31,8 +35,10 @@ pub(crate) struct Object {
 
 impl PageMap {
     pub fn new(mblocks: &'static MBlocks) -> Option<Self> {
+        let serves_c = CLASS_MAP && !mblocks.terms().is_explicit;
         Some(Self {
             mblocks,
+            classes: if serves_c { Some(ClassMap::new(mblocks.metadata())?) } else { None },
             records: AddressMap::new(mblocks.metadata())?,
             is_incomplete: Flag::default(),
             has_rounded: Flag::default(),
@@ -45,9 +51,22 @@ impl PageMap {
         self.records.get(mblock)
     }
 
+    #[inline]
+    pub fn classes(&self) -> Option<&ClassMap> {
+        self.classes.as_ref().filter(|_| CLASS_MAP)
+    }
+
     /// Makes the records of a run. It may call the kernel.
     pub fn prepare(&self, run: Run) -> Option<()> {
-        self.records.cover(run.start, run.end() - 1, self.mblocks.metadata())
+        self.records.cover(run.start, run.end() - 1, self.mblocks.metadata())?;
+        self.classes().map_or(Some(()), |classes| classes.prepare(run, self.mblocks.metadata()))
+    }
+
+    /// Sets memory aside, so that the next large object's length is recorded even if the kernel then has none.
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline]
+    pub fn keep_spare(&self) -> Option<()> {
+        self.records.keep_spare(self.mblocks.metadata())
     }
 
     /// The span table of a chunk, or of an MBlock that the caller holds, made if need be.
@@ -80,9 +99,8 @@ impl PageMap {
     /// The caller holds no lock.
     #[inline]
     pub fn set_large(&self, object: Blocks) {
-        let first = Run::new(object.mblock(), 1);
-        match self.record(first.start).or_else(|| self.prepare(first).and_then(|()| self.record(first.start)))
-        {
+        let first = object.mblock();
+        match self.record(first).or_else(|| self.records.get_or_make(first, self.mblocks.metadata())) {
             Some(record) => record.set_large_len(object.start, object.len()),
             None => self.is_incomplete.set(true),
         }
@@ -96,6 +114,16 @@ impl PageMap {
         } else {
             asked
         }
+    }
+
+    /// The large object that starts at an address, which may be any.
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    pub fn large_at(&self, addr: usize) -> Option<Blocks> {
+        use super::blocks::BLOCK;
+        let has_spans = |record: &Chunk| record.arena.get() != 0 && record.placement() == Placement::Spans;
+        let record = self.record(addr >> MBLOCK_SHIFT).filter(|record| !has_spans(record))?;
+        Some(Blocks::new(addr / BLOCK, record.large_len(addr / BLOCK)))
+            .filter(|object| object.len() > 0 && object.addr() == addr)
     }
 
     /// Whether an object that needs `asked` bytes may take `taken`.

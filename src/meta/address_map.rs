@@ -14,9 +14,21 @@ pub(crate) const ADDRESS_BITS: u32 = if cfg!(target_arch = "x86_64") { 47 } else
 const LEAF_LEN: usize = 1 << 11;
 const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
 
+/// All that a look-up needs.
+pub(crate) struct Root<T: 'static>(&'static [Link<[T; LEAF_LEN]>; ROOT_LEN]);
+
+impl<T: Zeroable> Root<T> {
+    #[inline(always)]
+    pub fn get(&self, mblock: usize) -> Option<&'static T> {
+        Some(&self.0.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
+    }
+}
+
 /// Indexed by MBlock number. Records start as zeroes.
 pub(crate) struct AddressMap<T: 'static> {
-    root: &'static [Link<[T; LEAF_LEN]>; ROOT_LEN],
+    root: Root<T>,
+    /// A leaf for when the kernel refuses another.
+    spare: Link<[T; LEAF_LEN]>,
     /// The lowest MBlock that was ever covered, and one past the highest.
     start: AtomicUsize,
     end: AtomicUsize,
@@ -25,17 +37,40 @@ pub(crate) struct AddressMap<T: 'static> {
 impl<T: Zeroable> AddressMap<T> {
     pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
         let (start, end) = (usize::MAX.into(), 0.into());
-        Some(Self { root: metadata.sparse_table()?, start, end })
+        Some(Self { root: Root(metadata.sparse_table()?), spare: Link::new(), start, end })
     }
 
     #[inline(always)]
     pub fn get(&self, mblock: usize) -> Option<&'static T> {
-        Some(&self.root.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
+        self.root.get(mblock)
+    }
+
+    pub fn root(&self) -> Root<T> {
+        Root(self.root.0)
+    }
+
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline]
+    pub fn keep_spare(&self, metadata: &MetadataAllocator) -> Option<()> {
+        self.spare
+            .get()
+            .map(drop)
+            .or_else(|| metadata.sparse_table().map(|leaf| self.spare.set_if_none(leaf)))
+    }
+
+    /// Like `cover` and then `get`, and it may use the spare leaf.
+    #[cold]
+    pub fn get_or_make(&self, mblock: usize, metadata: &MetadataAllocator) -> Option<&'static T> {
+        if self.cover(mblock, mblock, metadata).is_none() {
+            self.root.0.get(mblock / LEAF_LEN)?.set_if_none(self.spare.take()?);
+            self.cover(mblock, mblock, metadata);
+        }
+        self.get(mblock)
     }
 
     /// Makes sure that `get` finds the records of `first..=last`. It may call the kernel.
     pub fn cover(&self, first: usize, last: usize, metadata: &MetadataAllocator) -> Option<()> {
-        for link in self.root.get(first / LEAF_LEN..=last / LEAF_LEN)? {
+        for link in self.root.0.get(first / LEAF_LEN..=last / LEAF_LEN)? {
             if link.get().is_none() {
                 link.set_if_none(metadata.sparse_table()?);
             }
@@ -51,7 +86,7 @@ impl<T: Zeroable> AddressMap<T> {
     pub fn find_from(&self, from: usize, is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
         let (from, end) = (from.max(self.start.load(Relaxed)), self.end.load(Relaxed));
         (from / LEAF_LEN..end.div_ceil(LEAF_LEN)).find_map(|index| {
-            let (leaf, first) = (self.root.get(index)?.get()?, index * LEAF_LEN);
+            let (leaf, first) = (self.root.0.get(index)?.get()?, index * LEAF_LEN);
             (from.max(first)..end.min(first + LEAF_LEN)).find(|mblock| is_wanted(&leaf[mblock % LEAF_LEN]))
         })
     }

@@ -129,6 +129,11 @@ impl<T: Sync> Link<T> {
         written(&self.0).store(value.map_or(ptr::null(), ptr::from_ref).cast_mut(), Release);
     }
 
+    pub fn take(&self) -> Option<&'static T> {
+        // SAFETY: as in `get`.
+        unsafe { written(&self.0).swap(ptr::null_mut(), Acquire).as_ref() }
+    }
+
     /// Does nothing if another thread has come first.
     pub fn set_if_none(&self, value: &'static T) {
         let value = ptr::from_ref(value).cast_mut();

@@ -11,7 +11,7 @@ mod field;
 mod list;
 mod shared;
 
-pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT};
+pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root};
 pub(crate) use allocator::{MetadataAllocator, Reach};
 pub(crate) use buckets::Buckets;
 pub(crate) use field::{Flag, Gauge, Link, U8, U16, U32, U64, Word, Zeroable, written};

@@ -4,6 +4,8 @@
 //! that never run again, so their objects come back like those of any quiet thread.
 #![allow(unsafe_code, reason = "registers hooks")]
 
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::explicit;
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::process::at_fork;
@@ -11,9 +13,13 @@ use crate::sys::process::at_fork;
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
 static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
 
-pub(super) fn register() {
-    // SAFETY: the hooks are safe functions.
-    unsafe { at_fork(before, in_parent, in_child) };
+/// Only the first call does anything.
+pub(crate) fn register() {
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.swap(true, Relaxed) {
+        // SAFETY: the hooks are safe functions.
+        unsafe { at_fork(before, in_parent, in_child) };
+    }
 }
 
 extern "C" fn before() {
@@ -34,6 +40,8 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     in_parent();
+    #[cfg(feature = "malloc")]
+    super::c_caller::note_process();
     super::helper::THREAD.forget();
     explicit::helper::forget();
     explicit::numbers::forget_other_holders();

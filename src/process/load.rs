@@ -27,6 +27,8 @@ pub(super) fn keep_linked() {
 
 extern "C" fn on_load() {
     super::fork::register();
+    #[cfg(feature = "malloc")]
+    super::c_caller::on_load();
     ORIGIN.get_or_init(|| Origin { loader: Loader::pin_and_inspect(), scheduling: Scheduling::of_process() });
 }
 

@@ -1,8 +1,11 @@
 //! The global heap, and its ties to threads, `fork` and exit. `explicit` has the same for other heaps.
 
+#[cfg(feature = "malloc")]
+pub(crate) mod c_caller;
 pub(crate) mod controls;
+mod exit;
 pub(crate) mod explicit;
-mod fork;
+pub(crate) mod fork;
 mod gather;
 mod helper;
 mod helper_thread;
@@ -21,7 +24,7 @@ use crate::meta::{Flag, Link};
 use crate::settings::Settings;
 use crate::stats::{Counters, Size, Stats};
 use crate::sync::{SlowMutex, Wait};
-use crate::sys::{Linux, process, report};
+use crate::sys::{Linux, report};
 
 static HEAP: Link<Heap> = Link::new();
 static STARTING: SlowMutex<Changes> = SlowMutex::new(Changes::NONE);
@@ -53,22 +56,29 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
     if HEAP.get().is_some() || uses_system() {
         return HEAP.get();
     }
+    #[cfg(feature = "malloc")]
+    if load::origin().is_none() {
+        crate::sys::process::find_environment_early();
+    }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
+    settings.print_stats.then(exit::print_stats_at_exit);
     if settings.system {
         USES_SYSTEM.set(true);
-        settings.print_stats.then(|| process::at_exit(print_stats));
         return None;
     }
     let mblocks = MBlocks::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)))?;
     let start_helper = if settings.background { helper::start } else { || false };
-    let policy =
-        Policy { may_split: settings.split, is_confined: !settings.background, limit: None, start_helper };
+    let policy = Policy {
+        may_split: settings.split,
+        is_confined: !settings.background,
+        start_helper,
+        #[cfg(feature = "malloc")]
+        may_start_helper: c_caller::may_start_helper,
+        ..Policy::DEFAULT
+    };
     let heap = Heap::new(mblocks, settings.pages, policy)?;
     changes.apply(heap, settings);
     reserve(mblocks, settings);
-    if settings.print_stats {
-        process::at_exit(print_stats);
-    }
     thread::create_exit_hook();
     HEAP.set(Some(heap));
     Some(heap)
@@ -141,6 +151,11 @@ pub(crate) fn stats() -> Stats {
     heap().map_or(Stats { uses_system: uses_system(), ..Stats::default() }, gather::stats)
 }
 
-extern "C" fn print_stats() {
-    report::write_stderr(format!("{}\n", stats()).as_bytes());
+/// Whether the C library may have made this call, and so may hold any of its locks.
+#[cfg(feature = "profile")]
+pub(crate) fn may_be_inside_libc() -> bool {
+    #[cfg(feature = "malloc")]
+    return c_caller::may_be_inside_libc();
+    #[cfg(not(feature = "malloc"))]
+    false
 }

@@ -1,31 +1,31 @@
 //! Gives each thread a cache on its first slow path, and takes it back when the thread exits.
 #![allow(unsafe_code, reason = "vouches that a thread's cache is its own")]
 
-use core::cell::Cell;
 use core::ffi::c_void;
+use core::ptr;
 use std::sync::OnceLock;
 
 use crate::heap::{Bins, Caller, Context, Heap, ThreadCache};
 use crate::settings::Settings;
 use crate::sys::thread::ExitHook;
+use crate::sys::thread_word;
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
 pub(super) static CLOSED: Bins = Bins::closed();
 static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
 
-#[derive(Clone, Copy)]
-enum State {
-    New,
-    Caching(&'static ThreadCache),
-    /// The thread is exiting, or could not arrange to hear of its exit.
-    Uncached,
+thread_word! {
+    /// The address of the bins of the thread's cache, or of `CLOSED`.
+    OwnBins = &CLOSED
+}
+thread_word! {
+    /// The address of the thread's cache, or one of the two values below.
+    OwnCache
 }
 
-// Neither has a destructor, so both work while the thread's other locals are dropped, and after.
-thread_local! {
-    static BINS: Cell<&'static Bins> = const { Cell::new(&CLOSED) };
-    static STATE: Cell<State> = const { Cell::new(State::New) };
-}
+const NEW: usize = 0;
+/// The thread is exiting, or could not arrange to hear of its exit.
+const UNCACHED: usize = 1;
 
 /// The calling thread, with the settings to start the heap with if it is the first.
 #[derive(Clone, Copy)]
@@ -37,7 +37,8 @@ pub(crate) struct ThisThread<'a>(pub &'a Settings);
 unsafe impl Caller for ThisThread<'_> {
     #[inline(always)]
     fn bins(self) -> &'static Bins {
-        BINS.get()
+        // SAFETY: only the addresses of bins that last are stored.
+        unsafe { &*ptr::with_exposed_provenance(OwnBins::get()) }
     }
 
     #[inline]
@@ -54,10 +55,9 @@ unsafe impl Caller for ThisThread<'_> {
 
 #[inline]
 pub(crate) fn own_cache() -> Option<&'static ThreadCache> {
-    match STATE.get() {
-        State::Caching(cache) => Some(cache),
-        State::New | State::Uncached => None,
-    }
+    let cache = OwnCache::get();
+    // SAFETY: any other value is the address of a cache, which lasts.
+    (cache > UNCACHED).then(|| unsafe { &*ptr::with_exposed_provenance(cache) })
 }
 
 pub(super) fn create_exit_hook() {
@@ -65,19 +65,25 @@ pub(super) fn create_exit_hook() {
 }
 
 #[cold]
-fn start_caching(heap: &Heap) -> Option<&'static ThreadCache> {
-    // Arming the hook may call `malloc`, which a program may have routed back here.
-    if !matches!(STATE.replace(State::Uncached), State::New) || !(*EXIT_HOOK.get()?)?.arm() {
+pub(super) fn start_caching(heap: &Heap) -> Option<&'static ThreadCache> {
+    if OwnCache::get() != NEW {
+        return None;
+    }
+    // Arming the hook may call `malloc`, which may lead back here.
+    OwnCache::set(UNCACHED);
+    if !(*EXIT_HOOK.get()?)?.arm() {
         return None;
     }
     let cache = heap.caches.take();
-    STATE.set(cache.map_or(State::New, State::Caching));
-    cache.inspect(|cache| BINS.set(&cache.bins))
+    OwnCache::set(cache.map_or(NEW, |cache| ptr::from_ref(cache).expose_provenance()));
+    cache.inspect(|cache| OwnBins::set(ptr::from_ref(&cache.bins).expose_provenance()))
 }
 
 extern "C" fn stop_caching(_: *mut c_void) {
-    BINS.set(&CLOSED);
-    if let (State::Caching(cache), Some(heap)) = (STATE.replace(State::Uncached), super::heap()) {
+    let cache = own_cache();
+    OwnBins::set(ptr::from_ref(&CLOSED).expose_provenance());
+    OwnCache::set(UNCACHED);
+    if let (Some(cache), Some(heap)) = (cache, super::heap()) {
         // SAFETY: the cache was this thread's, which no longer knows of it.
         unsafe { heap.caches.retire(cache) };
         heap.scavenger.poll();

@@ -19,6 +19,12 @@ static OUTPUT: OnceLock<Output> = OnceLock::new();
 #[unsafe(link_section = ".init_array.00210")]
 static CONSTRUCTOR: extern "C" fn() = on_load;
 
+/// A linker drops an object file that nothing refers to, with its constructors.
+#[cfg(feature = "malloc")]
+pub(crate) fn keep_linked() {
+    std::hint::black_box(&CONSTRUCTOR);
+}
+
 pub(super) fn interval() -> usize {
     INTERVAL.get().copied().unwrap_or(DEFAULT_INTERVAL)
 }
@@ -35,7 +41,7 @@ impl Output {
     fn path(&self) -> PathBuf {
         let id = std::process::id();
         let mut path = OsString::from(self.folder.join(self.pattern.replace("%p", &id.to_string())));
-        // A forked child must not replace its parent's profile.
+        // A child must not replace its parent's profile.
         if id != self.first_process && !self.pattern.contains("%p") {
             path.push(format!(".{id}"));
         }
@@ -55,7 +61,9 @@ extern "C" fn on_load() {
         return;
     };
     let folder = std::env::current_dir().unwrap_or_default();
-    let output = OUTPUT.get_or_init(|| Output { folder, pattern, first_process: std::process::id() });
+    let first_process = settings::read(names::PROFILE_PID, |text| text.parse().ok(), "the id of a process");
+    let first_process = first_process.unwrap_or_else(std::process::id);
+    let output = OUTPUT.get_or_init(|| Output { folder, pattern, first_process });
     // Nobody should learn of a wrong path only after a long run.
     match check_writable(&output.path()).and_then(|()| super::start()) {
         Ok(()) => process::at_exit(on_exit),

@@ -6,20 +6,23 @@
 //!
 //! A thread's first gap is drawn as if it had been sampling for ever. So every object has the `chance`
 //! for its size, whatever came before it, and a sample that stands for the inverse of that has no bias.
+#![allow(unsafe_code, reason = "declares a thread-local word")]
 
-use std::cell::Cell;
+use crate::sys::{thread, thread_word};
 
-use crate::sys::thread;
+thread_word! {
+    /// The crate's own generator for each thread would allocate to find its seed.
+    RandomState
+}
 
 /// Uniform from zero to one.
 fn random() -> f64 {
-    // The crate's own generator for each thread would allocate to find its seed.
-    thread_local!(static STATE: Cell<u64> = const { Cell::new(0) });
-    let seed = || thread::now_us().rotate_left(32) ^ STATE.with(|state| state.as_ptr().addr() as u64);
-    let mut random =
-        fastrand::Rng::with_seed(Some(STATE.get()).filter(|&state| state != 0).unwrap_or_else(seed));
+    let state = RandomState::get() as u64;
+    // Each thread has a stack of its own.
+    let seed = || thread::now_us().rotate_left(32) ^ (&raw const state).addr() as u64;
+    let mut random = fastrand::Rng::with_seed(if state == 0 { seed() } else { state });
     let value = random.f64();
-    STATE.set(random.get_seed());
+    RandomState::set(random.get_seed() as usize);
     value
 }
 

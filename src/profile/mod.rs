@@ -44,6 +44,9 @@ use std::io::{self, ErrorKind, Write};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+#[cfg(feature = "malloc")]
+pub(crate) use environment::keep_linked;
+
 use crate::heap::Heap;
 use crate::process;
 use crate::stats::Size;

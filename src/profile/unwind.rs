@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "reads registers and the stack")]
 
 use std::arch::asm;
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -14,7 +13,8 @@ use super::chain::Chain;
 use super::sites::Site;
 use super::{fallible, modules};
 use crate::meta::ADDRESS_BITS;
-use crate::sys::{memory, thread};
+use crate::process;
+use crate::sys::{memory, thread, thread_word};
 
 /// Of a deeper stack, the outermost frames are left out.
 const MAX_FRAMES: usize = 128;
@@ -138,12 +138,22 @@ impl Walker {
     }
 }
 
+thread_word!(StackStart);
+thread_word! {
+    /// Zero until the stack has been looked for.
+    StackEnd
+}
+
 /// The end of the thread's stack. Of another stack, such as a fiber's, only one page is known to be there.
 #[inline]
 fn readable_end(stack_pointer: u64) -> u64 {
-    thread_local!(static STACK: Cell<Option<(u64, u64)>> = const { Cell::new(None) });
-    let (start, end) = STACK.get().unwrap_or_else(|| own_stack().unwrap_or_default());
-    STACK.set(Some((start, end)));
+    // `pthread_getattr_np` allocates with the thread's lock held, so it must not be asked from there.
+    if StackEnd::get() == 0 && !process::may_be_inside_libc() {
+        let (start, end) = own_stack().unwrap_or((1, 1));
+        StackStart::set(start as usize);
+        StackEnd::set(end as usize);
+    }
+    let (start, end) = (StackStart::get() as u64, StackEnd::get() as u64);
     if (start..end).contains(&stack_pointer) {
         end
     } else {

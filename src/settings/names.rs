@@ -15,9 +15,21 @@ pub const LIMIT: &CStr = c"MEGABLOCK_LIMIT";
 pub const RELEASE_DELAY: &CStr = c"MEGABLOCK_RELEASE_DELAY";
 pub const PROFILE: &CStr = c"MEGABLOCK_PROFILE";
 pub const PROFILE_INTERVAL: &CStr = c"MEGABLOCK_PROFILE_INTERVAL";
+pub const PROFILE_PID: &CStr = c"MEGABLOCK_PROFILE_PID";
 
-const ALL: [&CStr; 10] =
-    [PAGES, RESERVE, STATS, BACKGROUND, SPLIT, SYSTEM, LIMIT, RELEASE_DELAY, PROFILE, PROFILE_INTERVAL];
+const ALL: [&CStr; 11] = [
+    PAGES,
+    RESERVE,
+    STATS,
+    BACKGROUND,
+    SPLIT,
+    SYSTEM,
+    LIMIT,
+    RELEASE_DELAY,
+    PROFILE,
+    PROFILE_INTERVAL,
+    PROFILE_PID,
+];
 const PREFIX: &[u8] = b"MEGABLOCK_";
 /// No real name is longer, and of a wrong one no more is compared.
 const LONGEST: usize = 40;

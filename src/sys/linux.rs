@@ -1,7 +1,6 @@
 //! The real kernel behind the [`Kernel`] interface.
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
-use core::cell::Cell;
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,13 +9,18 @@ use super::scheduling::Rank;
 use super::windows::Windows;
 use super::{
     Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, names, process, residency,
-    thp, thread,
+    thp, thread, thread_word,
 };
 
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
 /// How long the kernel's word on THP, and on a thread's priority, is trusted.
 const ANSWER_LIFE_MS: u64 = 20;
 const STRICT_OVERCOMMIT: usize = 2;
+
+thread_word! {
+    /// Whether the thread has a low priority, in the lowest bit, and above that until when to trust it.
+    BackgroundAnswer
+}
 
 /// What a sandbox would not let the heap ask again after its start.
 #[derive(Clone, Copy)]
@@ -284,11 +288,11 @@ unsafe impl Kernel for Linux {
     }
 
     fn is_background_thread(&self) -> bool {
-        thread_local!(static ANSWER: Cell<(u64, bool)> = const { Cell::new((0, false)) });
-        let ((valid_until_ms, mut is_background), now_ms) = (ANSWER.get(), thread::now_ms());
+        let (answer, now_ms) = (BackgroundAnswer::get(), thread::now_ms());
+        let (valid_until_ms, mut is_background) = (answer as u64 / 2, answer % 2 == 1);
         if now_ms >= valid_until_ms && self.fixed.is_none() {
             is_background = Rank::of_thread(0).is_far_below(self.main_rank);
-            ANSWER.set((now_ms + ANSWER_LIFE_MS, is_background));
+            BackgroundAnswer::set((now_ms + ANSWER_LIFE_MS) as usize * 2 + usize::from(is_background));
         }
         is_background
     }

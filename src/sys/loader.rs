@@ -41,8 +41,48 @@ impl Loader {
     }
 }
 
+/// Where the code of glibc and of its loader lies.
+#[cfg(feature = "malloc")]
+pub(crate) struct LibcCode([core::ops::Range<usize>; 3]);
+
+#[cfg(feature = "malloc")]
+impl LibcCode {
+    /// `None` means that the C library is part of the program. Only a constructor may call this.
+    pub fn find() -> Option<Self> {
+        // Threads had a library of their own before glibc 2.34.
+        const NAMES: [&[u8]; 3] = [b"libc.so.", b"libpthread.so.", b"ld-linux"];
+        let mut code = [const { 0..0 }; _];
+        each_library(&mut |library| {
+            // SAFETY: the loader's record points to a C string, and to this many headers.
+            let (path, segments) = unsafe {
+                let path = if library.dlpi_name.is_null() {
+                    c""
+                } else {
+                    core::ffi::CStr::from_ptr(library.dlpi_name)
+                };
+                (path, core::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()))
+            };
+            let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+            let end = segments.iter().map(|segment| segment.p_vaddr + segment.p_memsz).max().unwrap_or(0);
+            if let Some((range, _)) = code.iter_mut().zip(NAMES).find(|(_, name)| file.starts_with(name)) {
+                *range = library.dlpi_addr as usize..(library.dlpi_addr + end) as usize;
+            }
+            false
+        });
+        (!code[0].is_empty()).then_some(Self(code))
+    }
+
+    pub fn contains(&self, addr: usize) -> bool {
+        self.0.iter().any(|code| code.contains(&addr))
+    }
+}
+
 /// Calls `visit` with each library, the program first, until it returns true.
-#[cfg(any(feature = "profile", all(target_env = "gnu", not(target_feature = "crt-static"))))]
+#[cfg(any(
+    feature = "malloc",
+    feature = "profile",
+    all(target_env = "gnu", not(target_feature = "crt-static"))
+))]
 pub(crate) fn each_library(mut visit: &mut dyn FnMut(&libc::dl_phdr_info) -> bool) {
     unsafe extern "C" fn callback(
         library: *mut libc::dl_phdr_info,

@@ -11,6 +11,8 @@ mod linux;
 pub(crate) mod loader;
 pub(crate) mod memory;
 mod names;
+#[cfg(feature = "malloc")]
+pub(crate) mod next_malloc;
 pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;
@@ -19,11 +21,13 @@ pub(crate) mod scheduling;
 pub(crate) mod smaps;
 pub(crate) mod thp;
 pub(crate) mod thread;
+mod thread_word;
 mod windows;
 
 pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};
 pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;
+pub(crate) use thread_word::thread_word;
 
 pub(crate) use crate::backing::{Backing, FallbackCause};

@@ -2,6 +2,8 @@
 #![allow(unsafe_code, reason = "calls into the C library")]
 
 use core::ffi::CStr;
+#[cfg(feature = "malloc")]
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::errno::preserving;
 
@@ -16,32 +18,58 @@ fn trusts_environment() -> bool {
     preserving(|| unsafe { libc::getauxval(libc::AT_SECURE) }).0 == 0
 }
 
-/// Calls `visit` with the name of each variable.
-pub(crate) fn for_each_env_name(mut visit: impl FnMut(&[u8])) {
-    // SAFETY: the list is null, or C strings up to a null. It stays so for the reason in `with_env`.
+/// The variables that the program was started with, for as long as the C library has yet to set `environ`.
+#[cfg(feature = "malloc")]
+static EARLY_ENVIRONMENT: AtomicUsize = AtomicUsize::new(0);
+
+/// For an allocation that comes before this library's constructor, and perhaps before the C library's.
+#[cfg(feature = "malloc")]
+pub(crate) fn find_environment_early() {
+    #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+    // SAFETY: only in a program with a dynamic loader does code run before `environ` is set. The loader has then
+    // noted the start of the stack, which holds the count of arguments, the arguments, a null and the variables.
     unsafe {
-        let mut entry = if trusts_environment() { environ } else { core::ptr::null() };
-        while !entry.is_null() && !(*entry).is_null() {
-            CStr::from_ptr(*entry).to_bytes().split(|&byte| byte == b'=').take(1).for_each(&mut visit);
-            entry = entry.add(1);
+        unsafe extern "C" {
+            static __libc_stack_end: *const usize;
+        }
+        if environ.is_null() {
+            EARLY_ENVIRONMENT.store(__libc_stack_end.add(*__libc_stack_end + 2) as usize, Relaxed);
         }
     }
 }
 
-/// Calls `read` with a variable's value.
-pub(crate) fn with_env<T>(name: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
-    if !trusts_environment() {
-        return None;
+/// Calls `visit` with the name and the value of each variable, until it gives an answer.
+fn find_in_environment<T>(mut visit: impl FnMut(&[u8], &[u8]) -> Option<T>) -> Option<T> {
+    // SAFETY: the list is null, or C strings up to a null. Whoever changes the environment must, by the
+    // contract of `set_var`, know that no other thread reads it.
+    unsafe {
+        let entry = environ;
+        #[cfg(feature = "malloc")]
+        let entry = if entry.is_null() { EARLY_ENVIRONMENT.load(Relaxed) as *const _ } else { entry };
+        (trusts_environment() && !entry.is_null()).then_some(())?;
+        (0..).map(|index| *entry.add(index)).take_while(|text| !text.is_null()).find_map(|text| {
+            let mut parts = CStr::from_ptr(text).to_bytes().splitn(2, |&byte| byte == b'=');
+            visit(parts.next()?, parts.next()?)
+        })
     }
-    // SAFETY: the name is a live C string. Whoever changes the environment must, by the contract
-    // of `set_var`, know that no other thread reads it.
-    let value = unsafe { libc::getenv(name.as_ptr()) };
-    // SAFETY: a value that is not null is a C string, and stays one for the same reason.
-    (!value.is_null()).then(|| read(unsafe { CStr::from_ptr(value) }.to_bytes()))
+}
+
+/// Calls `visit` with the name of each variable.
+pub(crate) fn for_each_env_name(mut visit: impl FnMut(&[u8])) {
+    find_in_environment(|name, _| {
+        visit(name);
+        None::<()>
+    });
+}
+
+/// Calls `read` with a variable's value. A program such as bash has a `getenv` of its own, which may allocate.
+pub(crate) fn with_env<T>(wanted: &CStr, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+    let mut read = Some(read);
+    find_in_environment(|name, value| read.take_if(|_| name == wanted.to_bytes()).map(|read| read(value)))
 }
 
 /// The id of the process, and so of its main thread.
-pub(super) fn id() -> libc::pid_t {
+pub(crate) fn id() -> libc::pid_t {
     // SAFETY: the call has no preconditions.
     unsafe { libc::getpid() }
 }
@@ -62,6 +90,7 @@ pub(super) fn has_address_limit() -> bool {
     })
 }
 
+#[cfg(feature = "profile")]
 pub(crate) fn at_exit(run: extern "C" fn()) {
     // SAFETY: the hook is a safe function.
     preserving(|| unsafe { libc::atexit(run) });

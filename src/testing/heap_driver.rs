@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use super::script::Script;
 use super::{Simulated, samples};
-use crate::heap::{Bins, Caller, Class, Context, Heap, Policy, ThreadCache};
+use crate::heap::{Bins, ByAddress, Caller, Class, Context, Heap, Policy, ThreadCache, usable_size};
 use crate::mblock::{MBlocks, Terms};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Backing, Extent};
@@ -15,12 +15,7 @@ use crate::tuning::{PROFILES, TICK_MS};
 /// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
-    let policy = Policy {
-        may_split: true,
-        is_confined: false,
-        limit: None,
-        start_helper: if has_helper { || true } else { || false },
-    };
+    let policy = Policy { start_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
     Heap::new(MBlocks::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
 }
 
@@ -153,10 +148,53 @@ impl Model {
         }
     }
 
+    /// One of C's calls, on an object that either kind of call may have made.
+    fn call_by_address(&mut self, thread: Thread, script: &mut Script<'_>) {
+        if self.heap.mblocks.terms().is_explicit || self.heap.has_lost_a_length() {
+            return;
+        }
+        let (call, size) = (script.below(3), size(script) - 1);
+        let (addr, old) = if call == 0 {
+            let align = 1 << script.pick(&[0, 0, 0, 6, 13]);
+            let cached = (align == 1).then(|| thread.alloc_cached(size)).flatten();
+            let addr = cached.unwrap_or_else(|| thread.alloc_findable(size, align, false));
+            assert!(addr.addr().is_multiple_of(align.max(16)));
+            (addr, None)
+        } else {
+            let Some(old) = self.let_go(script.below(self.objects.len())) else { return };
+            let addr = old.addr as *mut u8;
+            assert!(usable_size(Some(self.heap), addr) >= old.layout.size());
+            // SAFETY: the object is ours, and is not used again if it is freed or moves.
+            unsafe {
+                if call == 1 {
+                    return if !thread.free_cached(addr) {
+                        thread.free(addr)
+                    };
+                }
+                (thread.resize(addr, size), Some(old))
+            }
+        };
+        if addr.is_null() {
+            return old.into_iter().for_each(|old| self.hold(old.addr, old.layout));
+        }
+        let (usable, addr) = (usable_size(Some(self.heap), addr), addr as usize);
+        old.inspect(|&old| Object { addr, ..old }.check(old.layout.size().min(size)));
+        assert!(usable >= size);
+        // A layout that leads to the same object, so that Rust's calls can follow. Only a sample lacks one.
+        let is_large = self.heap.object_at(addr).is_some_and(|found| !found.is_small);
+        let is_sample = || self.heap.profiled.size_of_small(addr, Class::of_size(usable).unwrap()).is_some();
+        if is_large && usable <= 32 << 10 && (is_sample() || !addr.is_multiple_of(8192)) {
+            // SAFETY: the object is ours.
+            return unsafe { thread.free(addr as *mut u8) };
+        }
+        let align = if is_large && usable <= 32 << 10 { 8192 } else { 8 };
+        self.hold(addr, Layout::from_size_align(usable, align).unwrap());
+    }
+
     fn step(&mut self, script: &mut Script<'_>) {
         let (heap, which) = (self.heap, script.below(4));
         let thread = self.threads[which];
-        match script.below(38) {
+        match script.below(44) {
             0..=7 => self.alloc(thread, layout(script), script.below(3) == 0),
             8 => {
                 let size = script.pick(&[33_000, 40_000, 64 << 10, MBLOCK, MBLOCK + 1, 4 << 20]);
@@ -198,6 +236,7 @@ impl Model {
                 heap.scavenger.set_limit(script.pick(&[None, None, Some(8 * MBLOCK), Some(usize::MAX)]));
             }
             35 => self.reach_thps(thread),
+            36..=41 => self.call_by_address(thread, script),
             _ => self.check_counts(),
         }
         heap.audit();
@@ -296,12 +335,8 @@ pub fn drive_heap(bytes: &[u8]) {
             0 => MBlocks::with_terms(kernel, terms(script, backing)).unwrap(),
             _ => MBlocks::for_heap(kernel).unwrap(),
         };
-        let policy = Policy {
-            may_split: script.below(8) > 0 && mblocks.terms().has_starter,
-            is_confined: false,
-            limit: None,
-            start_helper: || false,
-        };
+        let policy =
+            Policy { may_split: script.below(8) > 0 && mblocks.terms().has_starter, ..Policy::DEFAULT };
         let heap = Heap::new(mblocks, backing, policy).unwrap();
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =

@@ -15,7 +15,7 @@ macro_rules! enabled {
 
 /// The features of this build. With any others, cargo would build the crate a second time.
 const FEATURES: &[&str] = &enabled!(
-    "allocator-api2" "bytes" "cli" "default" "dma" "gpu" "metrics" "pmem" "profile" "rdma" "serde" "storage" "tokio"
+    "allocator-api2" "bytes" "cli" "default" "dma" "gpu" "malloc" "metrics" "pmem" "profile" "rdma" "serde" "storage" "tokio"
 );
 
 pub struct Library {

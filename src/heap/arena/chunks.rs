@@ -146,6 +146,7 @@ impl LockedArena<'_> {
         let chunk = self.shared.page_map.record(mblock)?;
         if placement == Placement::Spans {
             self.shared.page_map.span_table(chunk, Reach::Lists)?;
+            self.shared.page_map.classes().is_none_or(|classes| classes.covers(mblock)).then_some(())?;
         }
         invariant!(chunk.arena.get() == 0 && context.node == self.arena.node.id);
         chunk.mblock.set(mblock as u32);

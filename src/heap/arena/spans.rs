@@ -154,6 +154,7 @@ impl LockedArena<'_> {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let span = chunk.add_span(blocks);
         span.begin(blocks.addr(), class);
+        self.shared.page_map.classes().inspect(|classes| classes.set(blocks, Some(class)));
         self.count_free(chunk, (blocks.len() * BLOCK) as isize);
         self.span_list(class, SPAN_LISTS).push_back(span);
         span
@@ -298,6 +299,7 @@ impl LockedArena<'_> {
             crate::heap::marks::wipe_free_marks(chunk, span);
         }
         chunk.remove_span(blocks);
+        self.shared.page_map.classes().inspect(|classes| classes.set(blocks, None));
         // SAFETY: the blocks were the span's, and the caller says that it is unused.
         unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
     }

@@ -20,7 +20,8 @@ use core::ops::Range;
 
 use super::countdown::Countdown;
 use crate::heap::class::Class;
-use crate::meta::{Word, written};
+use crate::heap::class_map::Classes;
+use crate::meta::{ADDRESS_BITS, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
 use crate::tuning::{MAX_BATCH, PROFILES};
@@ -47,6 +48,11 @@ pub(crate) struct Bins {
     /// empties the range to get the thread's attention.
     start: Word,
     len: AtomicUsize,
+    #[cfg_attr(
+        not(any(feature = "malloc", test, fuzzing)),
+        expect(dead_code, reason = "only C's frees ask")
+    )]
+    classes: Option<Classes>,
     countdown: Countdown,
     /// What the heap's gauge was last told that the bins may hold.
     pub(super) reported_capacity: Word,
@@ -69,8 +75,12 @@ macro_rules! constructors {
         impl Bins {
             /// Closed bins never touch a slot or count, so any number of threads may share them.
             pub $($constness)? fn closed() -> Self {
+                Self::with_classes(None)
+            }
+
+            pub(super) $($constness)? fn with_classes(classes: Option<Classes>) -> Self {
                 let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
-                Self { start, len, countdown, reported_capacity: Word::new(0), all: $all }
+                Self { start, len, classes, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
     };
@@ -87,7 +97,26 @@ impl Bins {
         object.wrapping_sub(self.start.get()) < self.len.load(Relaxed)
     }
 
+    /// Caches an object of any size if it can, and says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// As for `pop`, and the bins are those of a heap that serves C. If the address lies in a span, it is
+    /// that of an object, which nothing uses again.
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn push_by_address(&self, object: usize) -> bool {
+        // SAFETY: the caller's promises. Only a cache's own bins accept anything, and `accept` bounds that.
+        self.accepts(object)
+            && unsafe {
+                core::hint::assert_unchecked(object < 1 << ADDRESS_BITS);
+                let class = self.classes.as_ref().unwrap_unchecked().at(object);
+                class.is_some_and(|class| self.all[class.index()].push(object))
+            }
+    }
+
     pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
+        let addresses = addresses.start..addresses.end.min(1 << ADDRESS_BITS);
         self.start.set(addresses.start);
         written(&self.len).store(addresses.len(), Relaxed);
     }

@@ -51,6 +51,19 @@ pub(crate) struct Policy {
     pub limit: Option<usize>,
     /// Starts a thread that calls `helper_tick` until that returns false, and says whether it did.
     pub start_helper: fn() -> bool,
+    /// Whether this call may try that. If not, the callers tick until the first that may.
+    pub may_start_helper: fn() -> bool,
+}
+
+impl Policy {
+    /// It splits, measures and follows the cgroup's limit, and has no helper.
+    pub const DEFAULT: Self = Self {
+        may_split: true,
+        is_confined: false,
+        limit: None,
+        start_helper: || false,
+        may_start_helper: || true,
+    };
 }
 
 struct State {
@@ -89,6 +102,8 @@ pub(crate) struct Scavenger {
     /// Set while a call waits for the lock, so that a tick ends early.
     is_wanted: Flag,
     is_trimming: Flag,
+    /// Whether a helper was wanted during a call that could not start one.
+    is_helper_put_off: Flag,
     /// One more than the bytes that had gone back when the holder was last seen to stall.
     stalled_at: Word,
     state: SlowMutex<State>,
@@ -134,6 +149,7 @@ impl Scavenger {
             last_tick_ms: U64::new(0),
             is_wanted: Flag::new(false),
             is_trimming: Flag::new(false),
+            is_helper_put_off: Flag::new(false),
             stalled_at: Word::new(0),
             state: SlowMutex::new(state),
         }
@@ -186,7 +202,18 @@ impl Scavenger {
             // What kept the helper from starting may have passed.
             wants_helper = (has_work || !pacer.try_stop(Ticker::Callers)) && pacer.try_relieve_callers();
         }
-        if wants_helper && !(self.policy.start_helper)() {
+        if wants_helper || self.is_helper_put_off.get() {
+            self.start_helper(wants_helper);
+        }
+    }
+
+    /// With `has_turn`, the caller has handed the ticks to a helper already.
+    fn start_helper(&self, has_turn: bool) {
+        let (pacer, may_start) = (&self.shared.pacer, (self.policy.may_start_helper)());
+        self.is_helper_put_off.set_if_changed(!may_start);
+        if (has_turn || (may_start && pacer.try_relieve_callers()))
+            && !(may_start && (self.policy.start_helper)())
+        {
             pacer.leave_to_callers();
         }
     }

@@ -9,7 +9,7 @@ use crate::heap::pacer::Ticker;
 use crate::mblock::PageHeap;
 use crate::sync::Wait;
 use crate::tuning::{
-    IDLE_ALLOWANCE_DIVISOR, WORTH_A_CHILDS_HELPER, WORTH_FINISHING, WORTH_UNMAPPING_DIVISOR,
+    IDLE_ALLOWANCE_DIVISOR, WORTH_A_SECOND_THREAD, WORTH_FINISHING, WORTH_UNMAPPING_DIVISOR,
 };
 
 impl Scavenger {
@@ -98,7 +98,7 @@ impl Scavenger {
         if self.shared.pacer.restart() {
             let mut state = self.state.lock();
             self.release_hugepages(&mut state, usize::MAX, Wait::Forever);
-            let is_much_left = self.shared.footprint().slack >= state.settled_slack + WORTH_A_CHILDS_HELPER;
+            let is_much_left = self.shared.footprint().slack >= state.settled_slack + WORTH_A_SECOND_THREAD;
             drop(state);
             if is_much_left && self.policy.may_split {
                 self.poll();

@@ -67,7 +67,7 @@ fn without_sleeping(run: impl FnOnce()) {
 fn stall(backing: Backing, seed: u64, victim: fn(&Objects, Thread, &mut fastrand::Rng)) -> usize {
     Simulated::run(&[0], |kernel| {
         let start_helper = if seed % 2 == 1 { || true } else { || false };
-        let policy = Policy { may_split: true, is_confined: false, limit: None, start_helper };
+        let policy = Policy { start_helper, ..Policy::DEFAULT };
         let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
         let (objects, stalls) = (Objects { kernel, all: Rc::default() }, Rc::new(Cell::new(0)));
         let [own, other] = [(); 2].map(|()| Thread::new(heap).unwrap());

@@ -53,8 +53,8 @@ impl Handle {
         let policy = Policy {
             may_split: settings.split && plan.may_use_small_pages,
             is_confined: !settings.background,
-            limit: None,
             start_helper: if settings.background { helper::start } else { || false },
+            ..Policy::DEFAULT
         };
         let instance = Instance::new(kernel, plan, policy).inspect(|instance| registry::add(instance));
         Ok(instance.map(|instance| Self(instance.into())))

@@ -1,0 +1,160 @@
+//! The allocation functions of C and POSIX. Where the standards leave a choice, they do as glibc does.
+
+use core::ffi::c_int;
+use core::ptr::null_mut;
+
+use megablock::__malloc::{self as heap, ALIGN, Origin};
+
+use crate::origin::with_origin;
+
+// The C library calls these four. The registers are those of the argument after the last.
+with_origin! {
+    fn malloc(size: usize) -> *mut u8 = malloc_from, "rsi", "x1";
+    fn calloc(count: usize, size: usize) -> *mut u8 = calloc_from, "rdx", "x2";
+    fn realloc(object: *mut u8, size: usize) -> *mut u8 = realloc_from, "rdx", "x2";
+    fn free(object: *mut u8) = free_from, "rsi", "x1";
+}
+
+#[cold]
+fn fail(error: c_int) -> *mut u8 {
+    // SAFETY: the location is this thread's own.
+    unsafe { libc::__errno_location().write(error) };
+    null_mut()
+}
+
+#[inline(always)]
+fn or_no_memory(object: *mut u8) -> *mut u8 {
+    if object.is_null() { fail(libc::ENOMEM) } else { object }
+}
+
+pub(crate) extern "C" fn malloc_from(size: usize, origin: Origin) -> *mut u8 {
+    #[inline(never)]
+    extern "C" fn slowly(size: usize, origin: Origin) -> *mut u8 {
+        or_no_memory(heap::alloc(size, ALIGN, origin))
+    }
+    heap::alloc_cached(size).unwrap_or_else(|| slowly(size, origin))
+}
+
+pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) -> *mut u8 {
+    #[inline(never)]
+    extern "C" fn slowly(size: usize, origin: Origin) -> *mut u8 {
+        or_no_memory(heap::alloc_zeroed(size, origin))
+    }
+    // No heap has room for the largest size, so an overflow fails as that does.
+    let size = count.saturating_mul(size);
+    match heap::alloc_cached(size) {
+        // SAFETY: the object was just taken, and is this long.
+        Some(object) => unsafe { libc::memset(object.cast(), 0, size) }.cast(),
+        None => slowly(size, origin),
+    }
+}
+
+/// # Safety
+///
+/// As for `realloc`.
+pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+    if object.is_null() {
+        return malloc_from(size, origin);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if size == 0 {
+            free_from(object, origin);
+            return null_mut();
+        }
+        or_no_memory(heap::resize(object, size, origin))
+    }
+}
+
+/// # Safety
+///
+/// As for `free`.
+#[inline(always)]
+pub(crate) unsafe extern "C" fn free_from(object: *mut u8, origin: Origin) {
+    #[inline(never)]
+    unsafe extern "C" fn slowly(object: *mut u8, origin: Origin) {
+        // SAFETY: the caller's promise.
+        unsafe { heap::free(object, origin) }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !heap::free_cached(object) && !object.is_null() {
+            slowly(object, origin);
+        }
+    }
+}
+
+/// An alignment that is no power of two is rounded up to one.
+pub(crate) fn memalign_from(align: usize, size: usize, origin: Origin) -> *mut u8 {
+    match align.checked_next_power_of_two() {
+        Some(..=ALIGN) => malloc_from(size, origin),
+        Some(align) => or_no_memory(heap::alloc(size, align, origin)),
+        None => fail(libc::EINVAL),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn memalign(align: usize, size: usize) -> *mut u8 {
+    memalign_from(align, size, Origin::PROGRAM)
+}
+
+/// This refuses a bad alignment, as the standard and glibc from 2.38 do.
+#[unsafe(no_mangle)]
+pub extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut u8 {
+    if align.is_power_of_two() { memalign_from(align, size, Origin::PROGRAM) } else { fail(libc::EINVAL) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn posix_memalign(result: *mut *mut u8, align: usize, size: usize) -> c_int {
+    if !align.is_power_of_two() || align < size_of::<*mut u8>() {
+        return libc::EINVAL;
+    }
+    let object = memalign_from(align, size, Origin::PROGRAM);
+    if object.is_null() {
+        return libc::ENOMEM;
+    }
+    // SAFETY: the caller passes a place for the result.
+    unsafe { result.write(object) };
+    0
+}
+
+fn page_size() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn valloc(size: usize) -> *mut u8 {
+    memalign_from(page_size(), size, Origin::PROGRAM)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
+    valloc(size.max(1).checked_next_multiple_of(page_size()).unwrap_or(usize::MAX))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn reallocarray(object: *mut u8, count: usize, size: usize) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe { realloc_from(object, count.saturating_mul(size), Origin::PROGRAM) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn malloc_usable_size(object: *const u8) -> usize {
+    // SAFETY: the caller's promise.
+    if object.is_null() { 0 } else { unsafe { heap::usable_size(object) } }
+}
+
+// These ignore the size. So a wrong one, which glibc lets pass, cannot corrupt the heap.
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn free_sized(object: *mut u8, _size: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { free_from(object, Origin::PROGRAM) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn free_aligned_sized(object: *mut u8, _align: usize, _size: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { free_from(object, Origin::PROGRAM) }
+}

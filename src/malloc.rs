@@ -1,0 +1,110 @@
+//! The global heap as the package `megablock-malloc` calls it. This is no part of the API.
+//!
+//! The functions that end in `_cached` are the fast paths. Where one fails, the other of its name does the rest.
+//! None unwinds, and only the `malloc` behind `MEGABLOCK_SYSTEM` changes `errno`.
+#![allow(unsafe_code, reason = "hands out and takes back raw memory")]
+
+use crate::heap::ByAddress;
+pub use crate::process::c_caller::Origin;
+use crate::process::c_caller::{CCaller, forwards};
+use crate::sys::{errno, next_malloc, report};
+
+type Taking = CCaller<false>;
+type Freeing = CCaller<true>;
+
+/// The alignment of every object.
+pub const ALIGN: usize = Taking::ALIGN;
+
+#[inline(always)]
+#[must_use]
+pub fn alloc_cached(size: usize) -> Option<*mut u8> {
+    CCaller::<false>.alloc_cached(size)
+}
+
+/// `align` is a power of two. It returns null if there is no memory.
+#[inline(always)]
+#[must_use]
+pub fn alloc(size: usize, align: usize, origin: Origin) -> *mut u8 {
+    match forwards() {
+        // SAFETY: these take any size, and any power of two.
+        true if align <= ALIGN => unsafe { next_malloc::malloc(size) },
+        // SAFETY: as above.
+        true => unsafe { next_malloc::memalign(align, size) },
+        false => Taking::enter(origin, |caller| caller.alloc_findable(size, align, false)),
+    }
+}
+
+#[inline(always)]
+#[must_use]
+pub fn alloc_zeroed(size: usize, origin: Origin) -> *mut u8 {
+    if forwards() {
+        // SAFETY: it takes any size.
+        return unsafe { next_malloc::calloc(1, size) };
+    }
+    Taking::enter(origin, |caller| caller.alloc_findable(size, ALIGN, true))
+}
+
+/// # Safety
+///
+/// As for `free`, except that the object may be null.
+#[inline(always)]
+pub unsafe fn free_cached(object: *mut u8) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { CCaller::<true>.free_cached(object) }
+}
+
+/// # Safety
+///
+/// The caller holds the object, and nothing uses it again.
+#[inline(always)]
+pub unsafe fn free(object: *mut u8, origin: Origin) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if forwards() {
+            errno::preserving(|| next_malloc::free(object));
+        } else {
+            Freeing::enter(origin, |caller| caller.free(object));
+        }
+    }
+}
+
+/// # Safety
+///
+/// The caller holds the object, and after success uses only the address that this returns.
+#[inline(always)]
+#[must_use]
+pub unsafe fn resize(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if forwards() {
+            return next_malloc::realloc(object, size);
+        }
+        Taking::enter(origin, |caller| caller.resize(object, size))
+    }
+}
+
+/// # Safety
+///
+/// The caller holds the object.
+#[inline(always)]
+#[must_use]
+pub unsafe fn usable_size(object: *const u8) -> usize {
+    if forwards() {
+        // SAFETY: the caller's promise.
+        return unsafe { next_malloc::usable_size(object) };
+    }
+    crate::heap::usable_size(crate::process::heap(), object)
+}
+
+/// Registers the heap's fork hooks, unless that has been done. They must be the first of the process.
+pub fn register_fork_hooks() {
+    // A linker takes from a static library only what something refers to.
+    #[cfg(feature = "profile")]
+    crate::profile::keep_linked();
+    crate::process::fork::register();
+}
+
+/// Prints a line, and ends the process.
+pub fn abort(message: core::fmt::Arguments<'_>) -> ! {
+    report::abort(message)
+}

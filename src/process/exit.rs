@@ -1,0 +1,41 @@
+//! Prints the statistics as the process exits.
+#![allow(unsafe_code, reason = "registers a destructor")]
+
+#[cfg(feature = "malloc")]
+use std::sync::OnceLock;
+
+use crate::meta::Flag;
+use crate::sys::report;
+
+static IS_WANTED: Flag = Flag::new(false);
+#[cfg(feature = "malloc")]
+static SAVED_STDERR: OnceLock<Option<report::SavedStderr>> = OnceLock::new();
+
+/// `atexit` will not do: it allocates with a lock held, and may be the call that starts the heap.
+#[used]
+#[unsafe(link_section = ".fini_array.00200")]
+static DESTRUCTOR: extern "C" fn() = on_exit;
+
+/// The caller is starting the heap.
+pub(super) fn print_stats_at_exit() {
+    core::hint::black_box(&DESTRUCTOR);
+    IS_WANTED.set(true);
+    #[cfg(feature = "malloc")]
+    SAVED_STDERR.get_or_init(|| super::c_caller::has_called().then(report::SavedStderr::new)?);
+}
+
+extern "C" fn on_exit() {
+    if !IS_WANTED.get() {
+        return;
+    }
+    let text = format!("{}\n", super::stats());
+    // The programs that a preloaded one starts print theirs too.
+    #[cfg(feature = "malloc")]
+    let text = match super::c_caller::has_called().then(std::env::current_exe) {
+        Some(Ok(program)) => format!("{}, process {}\n{text}", program.display(), std::process::id()),
+        _ => text,
+    };
+    report::write_stderr(text.as_bytes());
+    #[cfg(feature = "malloc")]
+    SAVED_STDERR.get().and_then(Option::as_ref).inspect(|saved| saved.write_if_closed(text.as_bytes()));
+}
