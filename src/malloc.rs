@@ -1,6 +1,6 @@
 //! The global heap as the package `megablock-malloc` calls it. This is no part of the API.
 //!
-//! The functions that end in `_cached` are the fast paths. Where one fails, the other of its name does the rest.
+//! The functions with `cached` in their names are the fast paths. Where they fail, the plain one does the rest.
 //! None unwinds, and only the `malloc` behind `MEGABLOCK_SYSTEM` changes `errno`.
 #![allow(unsafe_code, reason = "hands out and takes back raw memory")]
 
@@ -19,6 +19,13 @@ pub const ALIGN: usize = Taking::ALIGN;
 #[must_use]
 pub fn alloc_cached(size: usize) -> Option<*mut u8> {
     CCaller::<false>.alloc_cached(size)
+}
+
+/// For sizes and alignments that `alloc_cached` leaves out.
+#[inline(always)]
+#[must_use]
+pub fn alloc_cached_again(size: usize, align: usize) -> Option<*mut u8> {
+    CCaller::<false>.alloc_cached_again(size, align)
 }
 
 /// `align` is a power of two. It returns null if there is no memory.
@@ -51,6 +58,28 @@ pub fn alloc_zeroed(size: usize, origin: Origin) -> *mut u8 {
 pub unsafe fn free_cached(object: *mut u8) -> bool {
     // SAFETY: the caller's promise.
     unsafe { CCaller::<true>.free_cached(object) }
+}
+
+/// For an object that lies far from the last.
+///
+/// # Safety
+///
+/// As for `free`.
+#[inline(always)]
+pub unsafe fn free_cached_again(object: *mut u8) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { CCaller::<true>.free_cached_again(object) }
+}
+
+/// If the object moves, `free` must free the old one.
+///
+/// # Safety
+///
+/// As for `resize`.
+#[inline(always)]
+pub unsafe fn resize_cached(object: *mut u8, size: usize, free: impl FnOnce()) -> Option<*mut u8> {
+    // SAFETY: the caller's promise.
+    unsafe { CCaller::<false>.resize_cached(object, size, free) }
 }
 
 /// # Safety
@@ -89,11 +118,18 @@ pub unsafe fn resize(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
 #[inline(always)]
 #[must_use]
 pub unsafe fn usable_size(object: *const u8) -> usize {
-    if forwards() {
-        // SAFETY: the caller's promise.
-        return unsafe { next_malloc::usable_size(object) };
+    #[inline(never)]
+    unsafe extern "C" fn slowly(object: *const u8) -> usize {
+        if forwards() {
+            // SAFETY: the caller's promise.
+            return unsafe { next_malloc::usable_size(object) };
+        }
+        crate::heap::usable_size(crate::process::heap(), object)
     }
-    crate::heap::usable_size(crate::process::heap(), object)
+    // SAFETY: the caller's promise.
+    CCaller::<false>
+        .cached_class(object as usize)
+        .map_or_else(|| unsafe { slowly(object) }, |class| class.size())
 }
 
 /// Registers the heap's fork hooks, unless that has been done. They must be the first of the process.

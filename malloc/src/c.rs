@@ -27,12 +27,18 @@ fn or_no_memory(object: *mut u8) -> *mut u8 {
     if object.is_null() { fail(libc::ENOMEM) } else { object }
 }
 
+#[inline(always)]
 pub(crate) extern "C" fn malloc_from(size: usize, origin: Origin) -> *mut u8 {
     #[inline(never)]
-    extern "C" fn slowly(size: usize, origin: Origin) -> *mut u8 {
-        or_no_memory(heap::alloc(size, ALIGN, origin))
+    extern "C" fn again(size: usize, origin: Origin) -> *mut u8 {
+        heap::alloc_cached_again(size, ALIGN).unwrap_or_else(|| alloc_slowly(size, origin, ALIGN))
     }
-    heap::alloc_cached(size).unwrap_or_else(|| slowly(size, origin))
+    heap::alloc_cached(size).unwrap_or_else(|| again(size, origin))
+}
+
+#[inline(never)]
+extern "C" fn alloc_slowly(size: usize, origin: Origin, align: usize) -> *mut u8 {
+    or_no_memory(heap::alloc(size, align, origin))
 }
 
 pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) -> *mut u8 {
@@ -53,6 +59,11 @@ pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) 
 ///
 /// As for `realloc`.
 pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+    #[inline(never)]
+    unsafe extern "C" fn slowly(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        or_no_memory(unsafe { heap::resize(object, size, origin) })
+    }
     if object.is_null() {
         return malloc_from(size, origin);
     }
@@ -62,7 +73,8 @@ pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origi
             free_from(object, origin);
             return null_mut();
         }
-        or_no_memory(heap::resize(object, size, origin))
+        heap::resize_cached(object, size, || free_from(object, origin))
+            .unwrap_or_else(|| slowly(object, size, origin))
     }
 }
 
@@ -76,10 +88,19 @@ pub(crate) unsafe extern "C" fn free_from(object: *mut u8, origin: Origin) {
         // SAFETY: the caller's promise.
         unsafe { heap::free(object, origin) }
     }
+    #[inline(never)]
+    unsafe extern "C" fn again(object: *mut u8, origin: Origin) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !heap::free_cached_again(object) {
+                slowly(object, origin);
+            }
+        }
+    }
     // SAFETY: the caller's promise.
     unsafe {
         if !heap::free_cached(object) && !object.is_null() {
-            slowly(object, origin);
+            again(object, origin);
         }
     }
 }
@@ -88,7 +109,9 @@ pub(crate) unsafe extern "C" fn free_from(object: *mut u8, origin: Origin) {
 pub(crate) fn memalign_from(align: usize, size: usize, origin: Origin) -> *mut u8 {
     match align.checked_next_power_of_two() {
         Some(..=ALIGN) => malloc_from(size, origin),
-        Some(align) => or_no_memory(heap::alloc(size, align, origin)),
+        Some(align) => {
+            heap::alloc_cached_again(size, align).unwrap_or_else(|| alloc_slowly(size, origin, align))
+        }
         None => fail(libc::EINVAL),
     }
 }

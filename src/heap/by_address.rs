@@ -26,6 +26,7 @@ enum Object {
 }
 
 impl Object {
+    #[inline(always)]
     fn size(self) -> usize {
         match self {
             Self::Small(class) => class.size(),
@@ -34,6 +35,7 @@ impl Object {
     }
 
     /// Whether it stays as it is when it is asked to have this size.
+    #[inline(always)]
     fn suits(self, size: usize) -> bool {
         let most_spare = match self {
             Self::Small(class) => (class.size() / 2).max(C_ALIGN),
@@ -61,7 +63,7 @@ fn not_ours(call: &str, addr: usize) -> ! {
 fn find(heap: Option<&Heap>, call: &str, addr: usize) -> Object {
     let found = heap.filter(|_| addr.is_multiple_of(MIN_ALIGN)).and_then(|heap| {
         let page_map = &heap.shared.page_map;
-        let class = page_map.classes()?.reader().at(addr);
+        let class = page_map.classes()?.at(addr);
         class.map(Object::Small).or_else(|| page_map.large_at(addr).map(Object::Large))
     });
     found.unwrap_or_else(|| not_ours(call, addr))
@@ -102,6 +104,19 @@ pub(crate) trait ByAddress: Caller {
         Some(object as *mut u8)
     }
 
+    /// The fast path for any size and alignment that has a class. `alloc_cached` may have failed before it.
+    #[inline(always)]
+    fn alloc_cached_again(self, size: usize, align: usize) -> Option<*mut u8> {
+        let class = Class::of(Layout::from_size_align(size, align.max(C_ALIGN)).ok()?)?;
+        // SAFETY: the bins are this thread's, and the object is then the caller's.
+        unsafe {
+            let object = self.bins().pop_again(class, size)?;
+            #[cfg(debug_assertions)]
+            checks::note_lent(object, layout_of(class));
+            Some(object as *mut u8)
+        }
+    }
+
     /// The rest of `malloc`, and all of its relatives. `align` is a power of two. A size of zero gets an object too.
     #[inline]
     fn alloc_findable(self, size: usize, align: usize, is_zeroed: bool) -> *mut u8 {
@@ -119,20 +134,59 @@ pub(crate) trait ByAddress: Caller {
     #[inline(always)]
     unsafe fn free_cached(self, object: *mut u8) -> bool {
         let object = object as usize;
-        #[cfg(debug_assertions)]
-        let small = self.bins().accepts(object).then(|| self.context()).flatten().and_then(|(heap, _)| {
-            let layout = layout_of(heap.shared.page_map.classes()?.reader().at(object)?);
-            checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout);
-            // SAFETY: the caller gives up the object.
-            unsafe { checks::note_returned(object, layout) };
-            Some(layout)
-        });
+        let Some(class) = self.cached_class(object) else { return false };
         // SAFETY: the bins are this thread's, and the caller gives up the object.
-        let is_freed = object.is_multiple_of(MIN_ALIGN) && unsafe { self.bins().push_by_address(object) };
-        #[cfg(debug_assertions)]
-        // SAFETY: the object is still the caller's.
-        small.filter(|_| !is_freed).inspect(|&layout| unsafe { checks::note_lent(object, layout) });
-        is_freed
+        unsafe {
+            #[cfg(debug_assertions)]
+            if let Some((heap, _)) = self.context() {
+                checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout_of(class));
+                checks::note_returned(object, layout_of(class));
+            }
+            let is_freed = self.bins().push_seen(class, object);
+            #[cfg(debug_assertions)]
+            if !is_freed {
+                checks::note_lent(object, layout_of(class));
+            }
+            is_freed
+        }
+    }
+
+    /// `free_cached` for an object that may lie far from the last one.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`.
+    #[inline(always)]
+    unsafe fn free_cached_again(self, object: *mut u8) -> bool {
+        // SAFETY: the bins are this thread's, and the caller's promise.
+        unsafe {
+            self.bins().look_at(object as usize);
+            self.free_cached(object)
+        }
+    }
+
+    #[inline(always)]
+    fn cached_class(self, object: usize) -> Option<Class> {
+        // SAFETY: the bins are this thread's.
+        object.is_multiple_of(MIN_ALIGN).then(|| unsafe { self.bins().class_at(object) })?
+    }
+
+    /// The fast path of `realloc`. If the object moves, `free` must free the old one.
+    ///
+    /// # Safety
+    ///
+    /// As for `resize`.
+    #[inline(always)]
+    unsafe fn resize_cached(self, object: *mut u8, size: usize, free: impl FnOnce()) -> Option<*mut u8> {
+        let class = self.cached_class(object as usize)?;
+        if Object::Small(class).suits(size) {
+            return Some(object);
+        }
+        let moved = self.alloc_cached(size)?;
+        // SAFETY: both objects are the caller's, apart, and at least this long.
+        unsafe { ptr::copy_nonoverlapping(object, moved, class.size().min(size)) };
+        free();
+        Some(moved)
     }
 
     /// # Safety
@@ -185,7 +239,7 @@ pub(crate) trait ByAddress: Caller {
                 (false, true) if size <= MAX_ORGANIC_GROWTH * had => {
                     alloc_large(self, new, Contents::Grown) as *mut u8
                 }
-                _ => self.alloc(new),
+                _ => self.alloc_after_miss(new, false),
             };
             if moved.is_null() {
                 // Programs count on a shrink never failing.
@@ -193,7 +247,7 @@ pub(crate) trait ByAddress: Caller {
             }
             if had.min(size) <= MAX_SMALL {
                 ptr::copy_nonoverlapping(object, moved, had.min(size));
-                if !self.free_cached(object) {
+                if !self.free_cached_again(object) {
                     self.free(object);
                 }
             }

@@ -22,6 +22,13 @@ impl<T: Zeroable> Root<T> {
     pub fn get(&self, mblock: usize) -> Option<&'static T> {
         Some(&self.0.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
     }
+
+    /// The records that lie in one array with this MBlock's, and the MBlock of the first.
+    #[cfg(any(feature = "malloc", test, fuzzing))]
+    #[inline(always)]
+    pub fn leaf(&self, mblock: usize) -> Option<(usize, &'static [T])> {
+        Some((mblock / LEAF_LEN * LEAF_LEN, self.0.get(mblock / LEAF_LEN)?.get()?))
+    }
 }
 
 /// Indexed by MBlock number. Records start as zeroes.

@@ -157,6 +157,7 @@ impl Model {
         let (addr, old) = if call == 0 {
             let align = 1 << script.pick(&[0, 0, 0, 6, 13]);
             let cached = (align == 1).then(|| thread.alloc_cached(size)).flatten();
+            let cached = cached.or_else(|| thread.alloc_cached_again(size, align));
             let addr = cached.unwrap_or_else(|| thread.alloc_findable(size, align, false));
             assert!(addr.addr().is_multiple_of(align.max(16)));
             (addr, None)
@@ -167,11 +168,16 @@ impl Model {
             // SAFETY: the object is ours, and is not used again if it is freed or moves.
             unsafe {
                 if call == 1 {
-                    return if !thread.free_cached(addr) {
+                    return if !thread.free_cached_again(addr) {
                         thread.free(addr)
                     };
                 }
-                (thread.resize(addr, size), Some(old))
+                (
+                    thread
+                        .resize_cached(addr, size, || thread.free(addr))
+                        .unwrap_or_else(|| thread.resize(addr, size)),
+                    Some(old),
+                )
             }
         };
         if addr.is_null() {

@@ -13,25 +13,29 @@ use crate::c::free_from;
 /// Asks the `new_handler` for room until there is some, and throws if there is no handler.
 #[inline(never)]
 extern "C-unwind" fn new_slowly(size: usize, align: usize) -> *mut u8 {
-    if !align.is_power_of_two() {
-        runtime::throw_bad_alloc();
-    }
     loop {
         match heap::alloc(size, align, Origin::PROGRAM) {
-            object if object.is_null() => runtime::new_handler().unwrap_or_else(|| runtime::throw_bad_alloc())(),
+            object if object.is_null() => {
+                runtime::new_handler().unwrap_or_else(|| runtime::throw_bad_alloc())()
+            }
             object => return object,
         }
     }
 }
 
+#[inline(never)]
+extern "C-unwind" fn new_again(size: usize, align: usize) -> *mut u8 {
+    heap::alloc_cached_again(size, align).unwrap_or_else(|| new_slowly(size, align))
+}
+
 #[unsafe(export_name = "_Znwm")]
 pub extern "C-unwind" fn new(size: usize) -> *mut u8 {
-    heap::alloc_cached(size).unwrap_or_else(|| new_slowly(size, ALIGN))
+    heap::alloc_cached(size).unwrap_or_else(|| new_again(size, ALIGN))
 }
 
 #[unsafe(export_name = "_ZnwmSt11align_val_t")]
 pub extern "C-unwind" fn new_aligned(size: usize, align: usize) -> *mut u8 {
-    new_slowly(size, align)
+    if align.is_power_of_two() { new_again(size, align) } else { runtime::throw_bad_alloc() }
 }
 
 #[unsafe(export_name = "_ZdlPv")]

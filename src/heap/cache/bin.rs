@@ -20,11 +20,11 @@ use core::ops::Range;
 
 use super::countdown::Countdown;
 use crate::heap::class::Class;
-use crate::heap::class_map::Classes;
-use crate::meta::{ADDRESS_BITS, Word, written};
+use crate::heap::class_map::Window;
+use crate::meta::{Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
-use crate::tuning::{MAX_BATCH, PROFILES};
+use crate::tuning::{CLASS_MAP, MAX_BATCH, PROFILES};
 
 const SLOT: usize = size_of::<AtomicUsize>();
 /// With this in the floor, `top - floor` is negative only if the bin is open and has an object.
@@ -48,11 +48,8 @@ pub(crate) struct Bins {
     /// empties the range to get the thread's attention.
     start: Word,
     len: AtomicUsize,
-    #[cfg_attr(
-        not(any(feature = "malloc", test, fuzzing)),
-        expect(dead_code, reason = "only C's frees ask")
-    )]
-    classes: Option<Classes>,
+    /// The same for a free that has no size. It shows only addresses that were accepted.
+    window: Window,
     countdown: Countdown,
     /// What the heap's gauge was last told that the bins may hold.
     pub(super) reported_capacity: Word,
@@ -60,7 +57,8 @@ pub(crate) struct Bins {
     pub(super) all: [Bin; Class::COUNT + 1],
 }
 
-// SAFETY: `countdown` lends the only field that is no atomic to the owner alone.
+// SAFETY: only the owner reaches the countdown, and the parts of the window that are no atomics. On bins that are
+// never opened, nothing writes those.
 unsafe impl Sync for Bins {}
 
 /// loom's constructors are not `const`.
@@ -75,12 +73,12 @@ macro_rules! constructors {
         impl Bins {
             /// Closed bins never touch a slot or count, so any number of threads may share them.
             pub $($constness)? fn closed() -> Self {
-                Self::with_classes(None)
+                Self::with_window(Window::unused())
             }
 
-            pub(super) $($constness)? fn with_classes(classes: Option<Classes>) -> Self {
+            pub(super) $($constness)? fn with_window(window: Window) -> Self {
                 let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
-                Self { start, len, classes, countdown, reported_capacity: Word::new(0), all: $all }
+                Self { start, len, window, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
     };
@@ -97,26 +95,7 @@ impl Bins {
         object.wrapping_sub(self.start.get()) < self.len.load(Relaxed)
     }
 
-    /// Caches an object of any size if it can, and says whether it did.
-    ///
-    /// # Safety
-    ///
-    /// As for `pop`, and the bins are those of a heap that serves C. If the address lies in a span, it is
-    /// that of an object, which nothing uses again.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
-    #[inline(always)]
-    pub(in crate::heap) unsafe fn push_by_address(&self, object: usize) -> bool {
-        // SAFETY: the caller's promises. Only a cache's own bins accept anything, and `accept` bounds that.
-        self.accepts(object)
-            && unsafe {
-                core::hint::assert_unchecked(object < 1 << ADDRESS_BITS);
-                let class = self.classes.as_ref().unwrap_unchecked().at(object);
-                class.is_some_and(|class| self.all[class.index()].push(object))
-            }
-    }
-
     pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
-        let addresses = addresses.start..addresses.end.min(1 << ADDRESS_BITS);
         self.start.set(addresses.start);
         written(&self.len).store(addresses.len(), Relaxed);
     }
@@ -124,6 +103,9 @@ impl Bins {
     /// Any thread may call this.
     pub(super) fn accept_nothing(&self) {
         written(&self.len).store(0, Relaxed);
+        if CLASS_MAP {
+            self.window.shut();
+        }
     }
 
     /// The bytes in the open bins. Any thread may call this, and gets a hint.
@@ -183,6 +165,32 @@ impl Bins {
     pub(in crate::heap) unsafe fn push(&self, class: Class, object: usize) -> bool {
         // SAFETY: the caller's promise.
         self.accepts(object) && unsafe { self.all[class.index()].push(object) }
+    }
+}
+
+/// For frees that have no size. Each requires that the calling thread owns the bins, or that they are never opened.
+#[cfg(any(feature = "malloc", test, fuzzing))]
+impl Bins {
+    /// The class of an object that the thread may cache, if the window shows that.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn class_at(&self, object: usize) -> Option<Class> {
+        self.window.class_at(object)
+    }
+
+    /// Makes the window show an address, if that is accepted.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn look_at(&self, object: usize) {
+        let accepted = self.start.get()..self.start.get().saturating_add(self.len.load(Relaxed));
+        if accepted.contains(&object) {
+            self.window.move_to(object, accepted);
+        }
+    }
+
+    /// `push`, for an object whose class `class_at` has just given.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn push_seen(&self, class: Class, object: usize) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.all[class.index()].push(object) }
     }
 }
 

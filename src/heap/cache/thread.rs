@@ -16,7 +16,7 @@ use crate::heap::binding::{Binding, Client};
 use crate::heap::blocks::Blocks;
 use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
-use crate::heap::class_map::ClassMap;
+use crate::heap::class_map::Window;
 use crate::heap::depot;
 use crate::heap::large::LargeObjects;
 use crate::mblock::Placement;
@@ -104,7 +104,7 @@ impl ThreadCache {
         in_use: &'static Stack<Self, InUse>,
     ) -> Self {
         Self {
-            bins: Bins::with_classes(arenas.shared.page_map.classes().map(ClassMap::reader)),
+            bins: Bins::with_window(arenas.shared.page_map.classes().map_or(Window::unused(), Window::on)),
             is_active: Flag::new(false),
             node_id: U32::new(0),
             layout_version: Word::new(0),
