@@ -5,14 +5,39 @@ use core::ptr::null_mut;
 
 use megablock::__malloc::{self as heap, ALIGN, Origin};
 
-use crate::origin::with_origin;
+use crate::origin::{self, fast_path, stubs};
 
-// The C library calls these four. The registers are those of the argument after the last.
-with_origin! {
-    fn malloc(size: usize) -> *mut u8 = malloc_from, "rsi", "x1";
+// The C library calls these four.
+fast_path!(
+    "megablock_malloc",
+    #[unsafe(no_mangle)]
+    pub extern "C" fn malloc(size: usize) -> *mut u8 {
+        match heap::alloc_cached(size) {
+            Some(object) => object,
+            // SAFETY: the stub goes on to a safe function.
+            None => unsafe { malloc_missed(size) },
+        }
+    }
+);
+fast_path!(
+    "megablock_free",
+    #[unsafe(no_mangle)]
+    pub unsafe extern "C" fn free(object: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !heap::free_cached(object) && !object.is_null() {
+                free_missed(object);
+            }
+        }
+    }
+);
+stubs! {
+    #[unsafe(no_mangle)]
     fn calloc(count: usize, size: usize) -> *mut u8 = calloc_from, "rdx", "x2";
+    #[unsafe(no_mangle)]
     fn realloc(object: *mut u8, size: usize) -> *mut u8 = realloc_from, "rdx", "x2";
-    fn free(object: *mut u8) = free_from, "rsi", "x1";
+    fn malloc_missed(size: usize) -> *mut u8 = malloc_again, "rsi", "x1";
+    fn free_missed(object: *mut u8) = free_again, "rsi", "x1";
 }
 
 #[cold]
@@ -28,17 +53,18 @@ fn or_no_memory(object: *mut u8) -> *mut u8 {
 }
 
 #[inline(always)]
-pub(crate) extern "C" fn malloc_from(size: usize, origin: Origin) -> *mut u8 {
-    #[inline(never)]
-    extern "C" fn again(size: usize, origin: Origin) -> *mut u8 {
-        heap::alloc_cached_again(size, ALIGN).unwrap_or_else(|| alloc_slowly(size, origin, ALIGN))
-    }
-    heap::alloc_cached(size).unwrap_or_else(|| again(size, origin))
+pub(crate) fn malloc_from(size: usize, origin: Origin) -> *mut u8 {
+    heap::alloc_cached(size).unwrap_or_else(|| malloc_again(size, origin))
+}
+
+#[inline(never)]
+extern "C" fn malloc_again(size: usize, origin: Origin) -> *mut u8 {
+    heap::alloc_cached_again(size, ALIGN).unwrap_or_else(|| alloc_slowly(size, origin, ALIGN))
 }
 
 #[inline(never)]
 extern "C" fn alloc_slowly(size: usize, origin: Origin, align: usize) -> *mut u8 {
-    or_no_memory(heap::alloc(size, align, origin))
+    or_no_memory(heap::alloc(size, align, origin::of_malloc(origin)))
 }
 
 pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) -> *mut u8 {
@@ -82,25 +108,29 @@ pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origi
 ///
 /// As for `free`.
 #[inline(always)]
-pub(crate) unsafe extern "C" fn free_from(object: *mut u8, origin: Origin) {
-    #[inline(never)]
-    unsafe extern "C" fn slowly(object: *mut u8, origin: Origin) {
-        // SAFETY: the caller's promise.
-        unsafe { heap::free(object, origin) }
-    }
-    #[inline(never)]
-    unsafe extern "C" fn again(object: *mut u8, origin: Origin) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !heap::free_cached_again(object) {
-                slowly(object, origin);
-            }
-        }
-    }
+pub(crate) unsafe fn free_from(object: *mut u8, origin: Origin) {
     // SAFETY: the caller's promise.
     unsafe {
         if !heap::free_cached(object) && !object.is_null() {
-            again(object, origin);
+            free_again(object, origin);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `free`, and the object is not null.
+#[inline(never)]
+unsafe extern "C" fn free_again(object: *mut u8, origin: Origin) {
+    #[inline(never)]
+    unsafe extern "C" fn slowly(object: *mut u8, origin: Origin) {
+        // SAFETY: the caller's promise.
+        unsafe { heap::free(object, origin::of_free(origin)) }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !heap::free_cached_again(object) {
+            slowly(object, origin);
         }
     }
 }

@@ -7,6 +7,7 @@ use core::ptr;
 
 use super::Heap;
 use super::blocks::{BLOCK, Blocks};
+use super::cache::Bins;
 #[cfg(debug_assertions)]
 use super::checks;
 use super::class::{C_ALIGN, Class, MAX_SMALL};
@@ -48,6 +49,15 @@ impl Object {
 fn layout_of(class: Class) -> Layout {
     // SAFETY: the size is small, and the alignment a power of two.
     unsafe { Layout::from_size_align_unchecked(class.size(), MIN_ALIGN) }
+}
+
+/// # Safety
+///
+/// As for `Bins::class_at`.
+#[inline(always)]
+unsafe fn class_in(bins: &Bins, object: usize) -> Option<Class> {
+    // SAFETY: the caller's promise.
+    if object.is_multiple_of(MIN_ALIGN) { unsafe { bins.class_at(object) } } else { None }
 }
 
 #[cold]
@@ -133,16 +143,16 @@ pub(crate) trait ByAddress: Caller {
     /// As for `free`.
     #[inline(always)]
     unsafe fn free_cached(self, object: *mut u8) -> bool {
-        let object = object as usize;
-        let Some(class) = self.cached_class(object) else { return false };
+        let (bins, object) = (self.bins(), object as usize);
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
+            let Some(class) = class_in(bins, object) else { return false };
             #[cfg(debug_assertions)]
             if let Some((heap, _)) = self.context() {
                 checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout_of(class));
                 checks::note_returned(object, layout_of(class));
             }
-            let is_freed = self.bins().push_seen(class, object);
+            let is_freed = bins.push_seen(class, object);
             #[cfg(debug_assertions)]
             if !is_freed {
                 checks::note_lent(object, layout_of(class));
@@ -168,7 +178,7 @@ pub(crate) trait ByAddress: Caller {
     #[inline(always)]
     fn cached_class(self, object: usize) -> Option<Class> {
         // SAFETY: the bins are this thread's.
-        object.is_multiple_of(MIN_ALIGN).then(|| unsafe { self.bins().class_at(object) })?
+        unsafe { class_in(self.bins(), object) }
     }
 
     /// The fast path of `realloc`. If the object moves, `free` must free the old one.

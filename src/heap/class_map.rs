@@ -51,9 +51,7 @@ impl ClassMap {
 #[cfg(any(feature = "malloc", test, fuzzing))]
 #[inline(always)]
 fn decode(entry: &U8) -> Option<Class> {
-    let index = usize::from(entry.get()).checked_sub(1)?;
-    // SAFETY: `set` writes nothing else.
-    Some(unsafe { Class::from_index(index).unwrap_unchecked() })
+    Class::from_index(usize::from(entry.get()).wrapping_sub(1))
 }
 
 /// One thread's view of a part of the map, in which an entry is one load away. It follows the thread's frees.

@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "vouches that a thread's cache is its own")]
 
 use core::alloc::Layout;
+use core::ops::RangeInclusive;
 use std::sync::OnceLock;
 
 use super::thread::start_caching;
@@ -16,7 +17,7 @@ use crate::sys::loader::LibcCode;
 use crate::sys::{process, thread_word};
 use crate::tuning::WORTH_A_SECOND_THREAD;
 
-/// Where a call came from.
+/// Where a call came from: its return address, which only assembly can pass, or one of the constants.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct Origin(usize);
@@ -27,10 +28,11 @@ impl Origin {
     /// For a function to which a program's own `malloc` may forward the C library's calls.
     pub const UNKNOWN: Self = Self(2);
 
-    /// A call that returns to this address. It has the layout of an address, so assembly can pass one too.
+    /// A return address within `code` says nothing about who has called that.
+    #[inline(always)]
     #[must_use]
-    pub const fn returning_to(addr: usize) -> Self {
-        Self(addr)
+    pub fn unless_within(self, code: RangeInclusive<*const u8>) -> Self {
+        if (code.start().addr()..=code.end().addr()).contains(&self.0) { Self::UNKNOWN } else { self }
     }
 
     fn may_be_libc(self) -> bool {

@@ -9,6 +9,7 @@ mod runtime;
 use megablock::__malloc::{self as heap, ALIGN, Origin};
 
 use crate::c::free_from;
+use crate::origin::fast_path;
 
 /// Asks the `new_handler` for room until there is some, and throws if there is no handler.
 #[inline(never)]
@@ -28,21 +29,27 @@ extern "C-unwind" fn new_again(size: usize, align: usize) -> *mut u8 {
     heap::alloc_cached_again(size, align).unwrap_or_else(|| new_slowly(size, align))
 }
 
-#[unsafe(export_name = "_Znwm")]
-pub extern "C-unwind" fn new(size: usize) -> *mut u8 {
-    heap::alloc_cached(size).unwrap_or_else(|| new_again(size, ALIGN))
-}
+fast_path!(
+    "megablock_new",
+    #[unsafe(export_name = "_Znwm")]
+    pub extern "C-unwind" fn new(size: usize) -> *mut u8 {
+        heap::alloc_cached(size).unwrap_or_else(|| new_again(size, ALIGN))
+    }
+);
 
 #[unsafe(export_name = "_ZnwmSt11align_val_t")]
 pub extern "C-unwind" fn new_aligned(size: usize, align: usize) -> *mut u8 {
     if align.is_power_of_two() { new_again(size, align) } else { runtime::throw_bad_alloc() }
 }
 
-#[unsafe(export_name = "_ZdlPv")]
-pub unsafe extern "C" fn delete(object: *mut u8) {
-    // SAFETY: the caller's promise.
-    unsafe { free_from(object, Origin::PROGRAM) }
-}
+fast_path!(
+    "megablock_delete",
+    #[unsafe(export_name = "_ZdlPv")]
+    pub unsafe extern "C" fn delete(object: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { free_from(object, Origin::PROGRAM) }
+    }
+);
 
 #[unsafe(export_name = "_ZdlPvSt11align_val_t")]
 pub unsafe extern "C" fn delete_aligned(object: *mut u8) {
