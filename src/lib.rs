@@ -138,6 +138,7 @@ cfg_if! {
             pub use crate::settings::{parse_pages, parse_size};
             pub use crate::stats::Size;
             pub use crate::storage::preflight::{has_room, is_mistyped_device, remove_own};
+            pub use crate::sys::numa::{bind_thread_memory, usable_nodes};
             pub use crate::sysfs::{entries, name_of, text};
         }
     } else {

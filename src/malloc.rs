@@ -134,13 +134,16 @@ pub unsafe fn usable_size(object: *const u8) -> usize {
 
 /// Registers the heap's fork hooks, unless that has been done. They must be the first of the process.
 pub fn register_fork_hooks() {
-    // A linker takes from a static library only what something refers to.
-    #[cfg(feature = "profile")]
-    crate::profile::keep_linked();
     crate::process::fork::register();
 }
 
 /// Prints a line, and ends the process.
 pub fn abort(message: core::fmt::Arguments<'_>) -> ! {
     report::abort(message)
+}
+
+/// A linker takes from a static library only what something refers to.
+pub fn keep_linked() {
+    #[cfg(feature = "profile")]
+    crate::profile::keep_linked();
 }

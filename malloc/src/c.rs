@@ -42,6 +42,10 @@ stubs! {
 
 #[cold]
 fn fail(error: c_int) -> *mut u8 {
+    // Any program that has `malloc` has this function, and here these cost nothing.
+    heap::keep_linked();
+    #[cfg(not(target_feature = "crt-static"))]
+    crate::fork::keep_linked();
     // SAFETY: the location is this thread's own.
     unsafe { libc::__errno_location().write(error) };
     null_mut()
@@ -186,10 +190,11 @@ pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
     valloc(size.max(1).checked_next_multiple_of(page_size()).unwrap_or(usize::MAX))
 }
 
+/// Like glibc's, this goes to the program's `realloc` if it has one. So do the sized frees.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn reallocarray(object: *mut u8, count: usize, size: usize) -> *mut u8 {
     // SAFETY: the caller's promise.
-    unsafe { realloc_from(object, count.saturating_mul(size), Origin::PROGRAM) }
+    unsafe { libc::realloc(object.cast(), count.saturating_mul(size)).cast() }
 }
 
 #[unsafe(no_mangle)]
@@ -203,11 +208,11 @@ pub unsafe extern "C" fn malloc_usable_size(object: *const u8) -> usize {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_sized(object: *mut u8, _size: usize) {
     // SAFETY: the caller's promise.
-    unsafe { free_from(object, Origin::PROGRAM) }
+    unsafe { libc::free(object.cast()) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_aligned_sized(object: *mut u8, _align: usize, _size: usize) {
     // SAFETY: the caller's promise.
-    unsafe { free_from(object, Origin::PROGRAM) }
+    unsafe { libc::free(object.cast()) }
 }

@@ -46,7 +46,8 @@ cfg_if! {
         any(target_arch = "x86_64", target_arch = "aarch64")
     ))] {
         mod c;
-        #[cfg(feature = "cxx")]
+        // Otherwise `bad_alloc` could not pass. The C++ library's own operators then call `malloc`.
+        #[cfg(all(feature = "cxx", panic = "unwind"))]
         mod cxx;
         #[cfg(not(target_feature = "crt-static"))]
         mod fork;

@@ -138,7 +138,7 @@ impl Class {
     #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn of_tiny_for_c(size: usize) -> Option<Self> {
-        if size <= MAX_TINY { Some(TINY_FOR_C[(size + C_ALIGN - 1) / C_ALIGN]) } else { None }
+        if size <= MAX_TINY { Some(TINY_FOR_C[(size + C_ALIGN - 1) >> C_ALIGN.ilog2()]) } else { None }
     }
 
     #[inline]

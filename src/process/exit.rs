@@ -6,10 +6,12 @@ use std::sync::OnceLock;
 
 use crate::meta::Flag;
 use crate::sys::report;
+#[cfg(feature = "malloc")]
+use crate::sys::saved_stderr::SavedStderr;
 
 static IS_WANTED: Flag = Flag::new(false);
 #[cfg(feature = "malloc")]
-static SAVED_STDERR: OnceLock<Option<report::SavedStderr>> = OnceLock::new();
+static SAVED_STDERR: OnceLock<Option<SavedStderr>> = OnceLock::new();
 
 /// `atexit` will not do: it allocates with a lock held, and may be the call that starts the heap.
 #[used]
@@ -21,7 +23,7 @@ pub(super) fn print_stats_at_exit() {
     core::hint::black_box(&DESTRUCTOR);
     IS_WANTED.set(true);
     #[cfg(feature = "malloc")]
-    SAVED_STDERR.get_or_init(|| super::c_caller::has_called().then(report::SavedStderr::new)?);
+    SAVED_STDERR.get_or_init(|| super::c_caller::has_called().then(SavedStderr::new)?);
 }
 
 extern "C" fn on_exit() {
@@ -37,5 +39,14 @@ extern "C" fn on_exit() {
     };
     report::write_stderr(text.as_bytes());
     #[cfg(feature = "malloc")]
-    SAVED_STDERR.get().and_then(Option::as_ref).inspect(|saved| saved.write_if_closed(text.as_bytes()));
+    SAVED_STDERR
+        .get()
+        .and_then(Option::as_ref)
+        .inspect(|saved| saved.write_if_stderr_is_closed(text.as_bytes()));
+}
+
+/// A daemon that kept the copy would keep its caller's pipe open.
+#[cfg(feature = "malloc")]
+pub(super) fn close_saved_stderr() {
+    SAVED_STDERR.get().and_then(Option::as_ref).inspect(|saved| saved.close());
 }

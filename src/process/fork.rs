@@ -13,6 +13,17 @@ use crate::sys::process::at_fork;
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
 static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
 
+/// `fork` takes the lock of the list of streams after all hooks. Its holder may wait for a stream whose holder
+/// allocates, so it must be taken before the heap's locks. It is recursive.
+#[cfg(all(feature = "malloc", target_env = "gnu"))]
+mod streams {
+    unsafe extern "C" {
+        pub fn _IO_list_lock();
+        pub fn _IO_list_unlock();
+        pub fn _IO_list_resetlock();
+    }
+}
+
 /// Only the first call does anything.
 pub(crate) fn register() {
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
@@ -23,6 +34,11 @@ pub(crate) fn register() {
 }
 
 extern "C" fn before() {
+    #[cfg(all(feature = "malloc", target_env = "gnu"))]
+    // SAFETY: one of the other two hooks follows on this thread.
+    unsafe {
+        streams::_IO_list_lock()
+    };
     let mut held = HeldLocks::new();
     held.hold(&super::STARTING);
     if let Some(heap) = super::heap() {
@@ -34,14 +50,31 @@ extern "C" fn before() {
 }
 
 extern "C" fn in_parent() {
+    drop_locks();
+    #[cfg(all(feature = "malloc", target_env = "gnu"))]
+    // SAFETY: `before` has taken the lock.
+    unsafe {
+        streams::_IO_list_unlock()
+    };
+}
+
+fn drop_locks() {
     let held = core::mem::replace(&mut *HELD.lock(), HeldLocks::new());
     drop(held);
 }
 
 extern "C" fn in_child() {
-    in_parent();
+    drop_locks();
+    #[cfg(all(feature = "malloc", target_env = "gnu"))]
+    // SAFETY: the child has no other thread.
+    unsafe {
+        streams::_IO_list_resetlock()
+    };
     #[cfg(feature = "malloc")]
-    super::c_caller::note_process();
+    {
+        super::c_caller::note_process();
+        super::exit::close_saved_stderr();
+    }
     super::helper::THREAD.forget();
     explicit::helper::forget();
     explicit::numbers::forget_other_holders();

@@ -5,10 +5,28 @@
 use super::symbols::Frame;
 
 /// For pprof, which drops these frames itself when it has had to name a stripped program's.
-pub(super) const ALLOCATOR_PATTERN: &str =
-    r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock::(allocator::Megablock|heap|profile)\b.*";
+pub(super) const ALLOCATOR_PATTERN: &str = r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock(_malloc|::(allocator::Megablock|heap|profile|__malloc))\b.*";
 
-const ALLOCATOR: [&str; 3] = ["megablock::heap::", "megablock::profile::", "megablock::allocator::Megablock"];
+const ALLOCATOR: [&str; 5] = [
+    "megablock::heap::",
+    "megablock::profile::",
+    "megablock::allocator::Megablock",
+    "megablock::__malloc::",
+    "megablock_malloc::",
+];
+/// The entry points of C and C++ that have frames of their own.
+const FOR_C: [&str; 10] = [
+    "malloc",
+    "calloc",
+    "realloc",
+    "reallocarray",
+    "aligned_alloc",
+    "posix_memalign",
+    "memalign",
+    "valloc",
+    "pvalloc",
+    "operator new",
+];
 const SHIMS: [&str; 3] = ["__rust_alloc", "__rust_alloc_zeroed", "__rust_realloc"];
 const LIBRARY_CRATES: [&str; 4] = ["alloc::", "core::", "hashbrown::", "std::"];
 const LIBRARY_FOLDERS: [&str; 5] =
@@ -36,6 +54,7 @@ fn owner(name: &str) -> &str {
 
 fn is_allocator(frame: &Frame) -> bool {
     SHIMS.iter().any(|shim| frame.name.ends_with(shim))
+        || frame.name.split(['(', '[']).next().is_some_and(|name| FOR_C.contains(&name))
         || ALLOCATOR.iter().any(|path| owner(&frame.name).starts_with(path))
 }
 
@@ -62,6 +81,8 @@ mod tests {
         let below = [
             "megablock::profile::sites::record",
             "?",
+            "megablock_malloc::cxx::new_slowly",
+            "operator new[](unsigned long, std::nothrow_t const&)",
             "__rustc::__rust_alloc",
             "<alloc::vec::Vec<T,A> as core::clone::Clone>::clone",
             "<T as alloc::string::ToString>::to_string",
@@ -72,6 +93,7 @@ mod tests {
             "<app::Row as core::clone::Clone>::clone",
             "<T as app::Encode>::encode",
             "allocations::main",
+            "malloc_rows",
             "std::sys::backtrace::__rust_begin_short_backtrace",
             "megablock::dma::builder::build",
             "?",
@@ -79,6 +101,6 @@ mod tests {
         for leaf in leaves {
             assert_eq!(leaf_of(&[&below[..], &[leaf, "core::iter::Iterator::fold", "main"]].concat()), leaf);
         }
-        assert_eq!(leaf_of(&below), below[3]);
+        assert_eq!(leaf_of(&below), below[5]);
     }
 }

@@ -17,6 +17,8 @@ pub(crate) mod numa;
 pub(crate) mod process;
 pub(crate) mod report;
 pub(crate) mod residency;
+#[cfg(feature = "malloc")]
+pub(crate) mod saved_stderr;
 pub(crate) mod scheduling;
 pub(crate) mod smaps;
 pub(crate) mod thp;

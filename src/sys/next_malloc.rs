@@ -13,34 +13,39 @@ thread_word! {
     IsLookingUp
 }
 
-fn look_up(slot: &AtomicPtr<c_void>, name: &CStr) -> *mut c_void {
-    if slot.load(Relaxed).is_null() && IsLookingUp::get() == 0 {
+const NAMES: [&CStr; 6] = [c"malloc", c"calloc", c"memalign", c"realloc", c"free", c"malloc_usable_size"];
+static FOUND: [AtomicPtr<c_void>; NAMES.len()] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+
+/// The first call finds them all. A later `dlsym` could come from inside `dlerror`, and would free its message.
+fn look_up(index: usize) -> *mut c_void {
+    if FOUND[index].load(Relaxed).is_null() && IsLookingUp::get() == 0 {
         IsLookingUp::set(1);
-        // SAFETY: the name is a C string.
-        let found = super::errno::preserving(|| unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }).0;
-        IsLookingUp::set(0);
-        if found.is_null() {
-            report::abort(format_args!(
-                "a static program has no other malloc to use: unset MEGABLOCK_SYSTEM"
-            ));
+        for (name, slot) in NAMES.into_iter().zip(&FOUND) {
+            // SAFETY: the name is a C string.
+            let found = super::errno::preserving(|| unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }).0;
+            if found.is_null() {
+                report::abort(format_args!(
+                    "a static program has no other malloc to use: unset MEGABLOCK_SYSTEM"
+                ));
+            }
+            slot.store(found, Relaxed);
         }
-        slot.store(found, Relaxed);
+        IsLookingUp::set(0);
     }
-    slot.load(Relaxed)
+    FOUND[index].load(Relaxed)
 }
 
 macro_rules! next {
-    ($($name:ident = $symbol:literal ($($argument:ident: $type:ty),*) -> $result:ty | $otherwise:expr;)*) => {$(
+    ($($index:literal: $name:ident($($argument:ident: $type:ty),*) -> $result:ty | $otherwise:expr;)*) => {$(
         /// # Safety
         ///
         /// As for the C function.
         #[cold]
         pub(crate) unsafe fn $name($($argument: $type),*) -> $result {
-            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
             type Function = unsafe extern "C" fn($($type),*) -> $result;
             // SAFETY: the symbol has this type, and the caller's promise.
             unsafe {
-                transmute::<*mut c_void, Option<Function>>(look_up(&NEXT, $symbol))
+                transmute::<*mut c_void, Option<Function>>(look_up($index))
                     .map_or($otherwise, |function| function($($argument),*))
             }
         }
@@ -48,10 +53,10 @@ macro_rules! next {
 }
 
 next! {
-    malloc = c"malloc"(size: usize) -> *mut u8 | ptr::null_mut();
-    calloc = c"calloc"(count: usize, size: usize) -> *mut u8 | ptr::null_mut();
-    memalign = c"memalign"(align: usize, size: usize) -> *mut u8 | ptr::null_mut();
-    realloc = c"realloc"(object: *mut u8, size: usize) -> *mut u8 | ptr::null_mut();
-    free = c"free"(object: *mut u8) -> () | ();
-    usable_size = c"malloc_usable_size"(object: *const u8) -> usize | 0;
+    0: malloc(size: usize) -> *mut u8 | ptr::null_mut();
+    1: calloc(count: usize, size: usize) -> *mut u8 | ptr::null_mut();
+    2: memalign(align: usize, size: usize) -> *mut u8 | ptr::null_mut();
+    3: realloc(object: *mut u8, size: usize) -> *mut u8 | ptr::null_mut();
+    4: free(object: *mut u8) -> () | ();
+    5: usable_size(object: *const u8) -> usize | 0;
 }

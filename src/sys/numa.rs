@@ -101,8 +101,19 @@ pub(crate) fn free_hugetlb_of(node: u32, page: usize) -> Option<usize> {
 }
 
 /// The nodes that memory may come from now, if the kernel will say.
-pub(crate) fn usable_nodes() -> impl Iterator<Item = u32> {
+pub fn usable_nodes() -> impl Iterator<Item = u32> {
     allowed_now().unwrap_or(NodeSet::EMPTY).iter()
+}
+
+/// From now on the calling thread takes memory only from this node, and so does a program that it becomes.
+#[cfg(feature = "cli")]
+pub fn bind_thread_memory(node: u32) -> std::io::Result<()> {
+    let nodes = NodeSet::only(node);
+    // SAFETY: the set is live and has the stated size.
+    checked(|| unsafe { libc::syscall(libc::SYS_set_mempolicy, MPOL_BIND, nodes.0.as_ptr(), NodeSet::BITS) }
+        as isize)
+    .map(drop)
+    .map_err(|Errno(code)| std::io::Error::from_raw_os_error(code))
 }
 
 fn cpu_and_node() -> Option<(usize, u32)> {

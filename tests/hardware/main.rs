@@ -43,6 +43,8 @@ mod pools;
 #[cfg(all(feature = "rdma", feature = "storage"))]
 mod rdma;
 #[cfg(feature = "cli")]
+mod run;
+#[cfg(feature = "cli")]
 mod stacks;
 #[cfg(feature = "tokio")]
 mod stalled_disk;

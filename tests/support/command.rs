@@ -91,3 +91,12 @@ impl Drop for Running {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
+
+/// Compiles a library that `megablock run` accepts, and that leaves every call to glibc.
+pub fn forwarding_malloc(folder: &std::path::Path) -> std::path::PathBuf {
+    let source = "void *__libc_malloc(unsigned long); void *malloc(unsigned long size) { return __libc_malloc(size); }";
+    std::fs::write(folder.join("malloc.c"), source).unwrap();
+    let flags = ["-shared", "-fPIC", "malloc.c", "-o", "libmegablock_malloc.so"];
+    assert!(Command::new("cc").args(flags).current_dir(folder).status().unwrap().success());
+    folder.join("libmegablock_malloc.so").canonicalize().unwrap()
+}

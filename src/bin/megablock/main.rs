@@ -1,4 +1,4 @@
-//! The `megablock` command. It exits 0 on success, 1 on failure and 2 on wrong usage.
+//! The `megablock` command. It exits 0 on success, 1 on failure and 2 on wrong usage. `run` exits as its program does.
 #![deny(unsafe_code)]
 
 mod check;
@@ -11,6 +11,7 @@ mod pattern;
 mod pmem;
 mod probe;
 mod rdma_fc;
+mod run;
 mod tlb;
 mod undo;
 mod values;
@@ -39,6 +40,8 @@ struct Arguments {
 enum Command {
     /// Show which hugepages a program would get here, and how to get more. Changes nothing
     Doctor,
+    /// Run a C, C++ or Python program, unchanged, on megablock's malloc
+    Run(run::Options),
     /// Show any process's memory by kind of page and by NUMA node. Changes nothing
     Inspect(inspect::Options),
     /// Measure random access on each kind of page, over growing working sets
@@ -59,6 +62,7 @@ enum Command {
 fn run(command: Command, output: Output) -> Result<ExitCode, Failure> {
     match command {
         Command::Doctor => output.print(&doctor::examine()),
+        Command::Run(options) => return run::run(&options, output),
         Command::Inspect(options) => inspect::run(&options, output),
         Command::Tlb(options) => output.print(&tlb::measure(&options)?),
         Command::Check(options) => return check::run(&options, output),
@@ -74,6 +78,8 @@ fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let output = Output { json };
     // Passing `ulimit -f` is then an error that a command can clean up after, and not its death.
-    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+    if !matches!(command, Command::Run(_)) {
+        let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+    }
     run(command, output).unwrap_or_else(|failure| output.fail(&failure))
 }

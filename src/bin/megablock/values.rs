@@ -1,4 +1,4 @@
-//! Sizes, times, addresses and process ids as arguments.
+//! Sizes, backings, times, addresses and process ids as arguments.
 
 use std::time::Duration;
 
@@ -8,6 +8,10 @@ pub fn size_argument(text: &str) -> Result<usize, &'static str> {
 
 pub fn nonzero_size_argument(text: &str) -> Result<usize, &'static str> {
     Some(size_argument(text)?).filter(|&bytes| bytes > 0).ok_or("the least is 1 byte")
+}
+
+pub fn pages_argument(text: &str) -> Result<megablock::Backing, &'static str> {
+    megablock::__cli::parse_pages(text).ok_or("expected thp, 2m, 1g or small")
 }
 
 pub fn time_argument(text: &str) -> Result<Duration, &'static str> {

@@ -6,13 +6,13 @@ mod text;
 use std::time::Duration;
 
 use chase::{Chase, Timing};
-use megablock::__cli::{Size, parse_pages};
+use megablock::__cli::Size;
 use megablock::Backing;
 use serde::{Deserialize, Serialize};
 
 use crate::output::{Failure, progress};
 use crate::probe;
-use crate::values::size_argument;
+use crate::values::{pages_argument, size_argument};
 
 const SMALLEST: usize = 1 << 20;
 const DEFAULT_LARGEST: usize = 1 << 30;
@@ -30,10 +30,6 @@ pub struct Options {
 
 fn working_set_argument(text: &str) -> Result<usize, &'static str> {
     Some(size_argument(text)?).filter(|&bytes| bytes >= SMALLEST).ok_or("the least is 1M")
-}
-
-fn pages_argument(text: &str) -> Result<Backing, &'static str> {
-    parse_pages(text).ok_or("expected thp, 2m, 1g or small")
 }
 
 #[derive(Serialize)]
