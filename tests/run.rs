@@ -40,7 +40,7 @@ fn assert_refused(command: &mut Command, status: i32, reason: &str) {
 fn the_program_gets_the_library_the_settings_and_its_own_arguments() {
     let folder = tempfile::tempdir().unwrap();
     let show = "grep -c megablock_malloc /proc/$$/maps >/dev/null && echo $0 $1 $2 $MEGABLOCK_PAGES $MEGABLOCK_STATS \
-                $PYTHONMALLOC $((MEGABLOCK_PROFILE_PID - $$)) $MEGABLOCK_PROFILE $LD_PRELOAD";
+                $PYTHONMALLOC $((MEGABLOCK_MAIN_PID - $$)) $MEGABLOCK_PROFILE $LD_PRELOAD";
     let flags = ["--pages", " Small", "--stats", "--profile", "heap.pb.gz"];
     let mut command = with_library(&[&flags[..], &["sh", "-c", show, "--json", "--", "--help"]].concat());
     let (status, stdout, _) = run(command.current_dir(&folder).env("LD_PRELOAD", "libm.so.6"));

@@ -19,7 +19,8 @@ def parse(parser):
     build = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
     built = subprocess.run(build, cwd=PACKAGE, check=True, stdout=subprocess.PIPE, text=True).stdout
     ours = next(text for text in built.split('"') if text.endswith("/libmegablock_malloc.so"))
-    return options, *zip(("megablock", ours), *options.peer, ("glibc", ""))
+    # A program may be linked to an allocator, as Debian's Redis is. So glibc is preloaded too.
+    return options, *zip(("megablock", ours), *options.peer, ("glibc", "libc.so.6"))
 
 
 def print_row(*cells):

@@ -61,7 +61,7 @@ extern "C" fn on_load() {
         return;
     };
     let folder = std::env::current_dir().unwrap_or_default();
-    let first_process = settings::read(names::PROFILE_PID, |text| text.parse().ok(), "the id of a process");
+    let first_process = settings::read(names::MAIN_PID, |text| text.parse().ok(), "the id of a process");
     let first_process = first_process.unwrap_or_else(std::process::id);
     let output = OUTPUT.get_or_init(|| Output { folder, pattern, first_process });
     // Nobody should learn of a wrong path only after a long run.

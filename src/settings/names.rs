@@ -15,7 +15,7 @@ pub const LIMIT: &CStr = c"MEGABLOCK_LIMIT";
 pub const RELEASE_DELAY: &CStr = c"MEGABLOCK_RELEASE_DELAY";
 pub const PROFILE: &CStr = c"MEGABLOCK_PROFILE";
 pub const PROFILE_INTERVAL: &CStr = c"MEGABLOCK_PROFILE_INTERVAL";
-pub const PROFILE_PID: &CStr = c"MEGABLOCK_PROFILE_PID";
+pub const MAIN_PID: &CStr = c"MEGABLOCK_MAIN_PID";
 
 const ALL: [&CStr; 11] = [
     PAGES,
@@ -28,7 +28,7 @@ const ALL: [&CStr; 11] = [
     RELEASE_DELAY,
     PROFILE,
     PROFILE_INTERVAL,
-    PROFILE_PID,
+    MAIN_PID,
 ];
 const PREFIX: &[u8] = b"MEGABLOCK_";
 /// No real name is longer, and of a wrong one no more is compared.

@@ -85,7 +85,7 @@ fn a_profile_names_the_programs_functions() {
     // A program that the profiled one has started leaves that one's file alone.
     let mut child = CALLS.case("closes_stderr");
     let mut child =
-        child.env("MEGABLOCK_PROFILE", "parent.pb.gz").env("MEGABLOCK_PROFILE_PID", "1").spawn().unwrap();
+        child.env("MEGABLOCK_PROFILE", "parent.pb.gz").env("MEGABLOCK_MAIN_PID", "1").spawn().unwrap();
     assert!(child.wait().unwrap().success() && !FOLDER.join("parent.pb.gz").exists());
     assert!(FOLDER.join(format!("parent.pb.gz.{}", child.id())).exists());
 }

@@ -81,7 +81,7 @@ pub fn run(options: &Options, output: Output) -> Result<ExitCode, Failure> {
     }
     if let Some(file) = &options.profile {
         command.env("MEGABLOCK_PROFILE", profile_path(file)?);
-        command.env("MEGABLOCK_PROFILE_PID", std::process::id().to_string());
+        command.env("MEGABLOCK_MAIN_PID", std::process::id().to_string());
     }
     options.node.map(node::bind).transpose()?;
     inherited::keep_sigpipe(&mut command);
