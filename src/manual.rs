@@ -27,6 +27,8 @@ macro_rules! pages {
 pages! {
     setup = include_str!("../docs/setup.md");
     heap = include_str!("../docs/heap.md");
+    malloc = include_str!("../docs/malloc.md");
+    migrating = include_str!("../docs/migrating.md");
     #[cfg(feature = "allocator-api2")]
     explicit_heaps = include_str!("../docs/explicit-heaps.md");
     #[cfg(all(feature = "dma", feature = "metrics"))]

@@ -101,6 +101,10 @@ pub(crate) const MAX_GAUGE_STEP: usize = 8 * MIB;
 pub(crate) const SPLIT_SIXTEENTHS: usize = 4;
 pub(crate) const COLLAPSE_DIVISOR: usize = 8;
 pub(crate) const COLLAPSE_DELAY_TICKS: u32 = 8;
+/// A heap with this many times as much free between its objects as in them is far from dense, though few of its
+/// pages may be empty. Then this many sixteenths are enough.
+pub(crate) const HOLLOW_FACTOR: usize = 2;
+pub(crate) const HOLLOW_SPLIT_SIXTEENTHS: usize = 2;
 /// Idle pages that make up this fraction of what is in use, or the minimum, split nothing.
 pub(crate) const IDLE_ALLOWANCE_DIVISOR: usize = 16;
 pub(crate) const MIN_IDLE_ALLOWANCE: usize = MIB;

@@ -1,6 +1,6 @@
 //! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy alone.
 
-use crate::tuning::{IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
+use crate::tuning::{HOLLOW_FACTOR, HOLLOW_SPLIT_SIXTEENTHS, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
 
 /// How much of a hugepage is idle, in sixteenths.
 pub(super) fn sixteenths(idle: usize, len: usize) -> usize {
@@ -25,9 +25,10 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// The plan that leaves a heap with `used` bytes in use no more than its allowance.
-    pub fn new(histogram: &Histogram, used: usize, min_allowance: usize) -> Self {
-        let candidates = histogram.0.iter().enumerate().skip(SPLIT_SIXTEENTHS).rev();
+    /// The plan that leaves a heap no more than its allowance. It has `used` bytes in use, and `holes` between them.
+    pub fn new(histogram: &Histogram, used: usize, holes: usize, min_allowance: usize) -> Self {
+        let lowest = if holes > HOLLOW_FACTOR * used { HOLLOW_SPLIT_SIXTEENTHS } else { SPLIT_SIXTEENTHS };
+        let candidates = histogram.0.iter().enumerate().skip(lowest).rev();
         let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(min_allowance);
         let quota = candidates.clone().map(|(_, bytes)| bytes).sum::<usize>().saturating_sub(allowance);
         let mut covered = 0;
@@ -35,7 +36,7 @@ impl Plan {
             covered += *bytes;
             covered >= quota
         });
-        Self { least: enough.map_or(SPLIT_SIXTEENTHS, |(least, _)| least), quota }
+        Self { least: enough.map_or(lowest, |(least, _)| least), quota }
     }
 
     pub fn allows(&self, idle: usize, len: usize) -> bool {
@@ -54,13 +55,20 @@ mod tests {
         pages
             .iter()
             .for_each(|&(count, percent)| (0..count).for_each(|_| histogram.add(LEN * percent / 100, LEN)));
-        Plan::new(&histogram, used, crate::tuning::MIN_IDLE_ALLOWANCE)
+        let holes = (pages.iter().map(|(count, _)| count).sum::<usize>() * LEN).saturating_sub(used);
+        Plan::new(&histogram, used, holes, crate::tuning::MIN_IDLE_ALLOWANCE)
     }
 
     #[test]
     fn small_holes_and_a_few_empty_hugepages_split_nothing() {
         assert_eq!(plan(&[(500, 20)], 400 * LEN).quota, 0);
         assert_eq!(plan(&[(10, 90)], 400 * LEN).quota, 0);
+    }
+
+    #[test]
+    fn a_heap_that_is_mostly_holes_splits_for_less() {
+        assert!(plan(&[(500, 15)], 100 * LEN).allows(LEN * 15 / 100, LEN));
+        assert_eq!(plan(&[(500, 10)], 100 * LEN).quota, 0);
     }
 
     #[test]

@@ -70,7 +70,9 @@ impl Sweep {
             }
         }
         let (shared, mut findings) = (worker.arenas.shared, self.findings);
-        let plan = Plan::new(&self.histogram, shared.footprint().used, shared.scaled(MIN_IDLE_ALLOWANCE));
+        let holes = shared.gauges.dirty.get() + shared.gauges.released.get();
+        let plan =
+            Plan::new(&self.histogram, shared.footprint().used, holes, shared.scaled(MIN_IDLE_ALLOWANCE));
         findings.releasable += plan.quota;
         // The same plan again would do no more, unless it has pages to wait for.
         findings.is_ripening |= plan.quota > 0 && (plan != self.plan || released > 0);
