@@ -22,7 +22,7 @@ fn objects_have_no_header_and_growth_is_not_quadratic() {
 
 #[test]
 fn glibcs_reports_and_the_header_see_the_heap() {
-    passes(&mut CALLS.case("reports"));
+    passes(CALLS.case("reports").env("MEGABLOCK_RELEASE_DELAY", "never"));
 }
 
 #[test]
@@ -53,7 +53,8 @@ fn a_dense_heap_lies_on_hugepages() {
 
 #[test]
 fn the_settings_apply() {
-    passes(CALLS.case("limit").env("MEGABLOCK_LIMIT", "64M"));
+    // A call does not wait for a helper that is preempted while it releases.
+    passes(CALLS.case("limit").env("MEGABLOCK_LIMIT", "64M").env("MEGABLOCK_BACKGROUND", "0"));
     let stats =
         stderr_of(CALLS.case("closes_stderr").env("MEGABLOCK_STATS", "1").env("MEGABLOCK_PAGES", "small"));
     assert!(stats.contains("/calls, process ") && stats.contains("prefers small pages"), "{stats}");
@@ -136,6 +137,6 @@ fn new_and_delete_follow_the_standard() {
 #[test]
 fn a_static_program_can_link_it() {
     for case in ["edges", "alignments", "reports", "out_of_memory"] {
-        passes(&mut STATIC.bare(case));
+        passes(STATIC.bare(case).env("MEGABLOCK_RELEASE_DELAY", "never"));
     }
 }

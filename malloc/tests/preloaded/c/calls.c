@@ -168,7 +168,8 @@ static void limit(void) {
 static void dense_heap(void) {
     for (size_t size = 48; size < MIB; size *= 20)
         for (size_t total = 0; total < 64 * MIB; total += size) filled(size);
-    CHECK(figure("/proc/self/smaps_rollup", "AnonHugePages:") << 10 >= resident() / 100 * 95);
+    /* Where memory is fragmented, the helper has to collapse some. The alarm ends a wait in vain. */
+    while (figure("/proc/self/smaps_rollup", "AnonHugePages:") << 10 < resident() / 100 * 95) usleep(100000);
 }
 
 void *keep_rows(void) {

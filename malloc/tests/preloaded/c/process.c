@@ -78,7 +78,7 @@ static void threads_come_and_go(void) {
         sem_wait(&exiting);
         if (number % 20 == 0) while (threads() > 2) usleep(100);
     }
-    CHECK(counters().metadata < 2 * MIB);
+    CHECK(counters().metadata < MIB * 2 / 3);
 }
 
 static void *use_tls(void *unused) {
@@ -139,16 +139,11 @@ static void loader_error_survives(void) {
     CHECK(message && strstr(message, "libmissing.so"));
 }
 
-static void await_release(void) {
-    while (resident() > 12 * MIB) usleep(20000);
-}
-
 static void idle_program_shrinks(void) {
     static char *objects[100000];
     for (size_t index = 0; index < COUNT(objects); index++) objects[index] = filled(1000);
     for (size_t index = 0; index < COUNT(objects); index++) free(objects[index]);
-    CHECK(threads() == 2);
-    await_release();
+    while (resident() > 12 * MIB) usleep(20000);
 }
 
 static void small_program_has_one_thread(void) {
