@@ -13,7 +13,7 @@ type Taking = CCaller<false>;
 type Freeing = CCaller<true>;
 
 /// The alignment of every object.
-pub const ALIGN: usize = Taking::ALIGN;
+pub const ALIGN: usize = crate::heap::C_ALIGN;
 
 #[inline(always)]
 #[must_use]

@@ -97,8 +97,6 @@ pub(crate) fn usable_size(heap: Option<&Heap>, object: *const u8) -> usize {
 
 /// For a caller of the global heap, whose calls do not go to the system allocator.
 pub(crate) trait ByAddress: Caller {
-    const ALIGN: usize = C_ALIGN;
-
     /// The fast path of `malloc`.
     #[inline(always)]
     fn alloc_cached(self, size: usize) -> Option<*mut u8> {

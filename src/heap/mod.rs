@@ -75,6 +75,8 @@ use arenas::Arenas;
 pub(crate) use by_address::{ByAddress, usable_size};
 use cache::CacheRegistry;
 pub(crate) use cache::{Bins, ThreadCache};
+#[cfg(feature = "malloc")]
+pub(crate) use class::C_ALIGN;
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use counts::Counts;
