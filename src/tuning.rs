@@ -259,7 +259,6 @@ pub(crate) const REMAPPABLE: usize = 16 * MIB;
 pub(crate) const CLASS_MAP: bool = cfg!(any(feature = "malloc", all(test, not(loom)), fuzzing));
 /// `realloc` leaves a small object where it is while it stays over half full, and a large one while no more
 /// than this fraction is spare. A large one grows by at least as much, since C programs often grow in small steps.
-#[cfg(any(feature = "malloc", test, fuzzing))]
 pub(crate) const REALLOC_SLACK_DIVISOR: usize = 8;
 
 // Counters.

@@ -16,7 +16,6 @@ pub(super) const MAX_OBJECTS: usize = 512;
 /// Sizes up to this find their class inline.
 const MAX_TINY: usize = 1024;
 /// What `malloc` aligns every object to.
-#[cfg(any(feature = "malloc", test, fuzzing))]
 pub(crate) const C_ALIGN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +46,6 @@ const fn table<const LEN: usize>(step: usize) -> [Class; LEN] {
 
 const TINY: [Class; MAX_TINY / 8] = table(8);
 /// For C, by a size in units of its alignment, rounded up. Zero has a class too.
-#[cfg(any(feature = "malloc", test, fuzzing))]
 const TINY_FOR_C: [Class; MAX_TINY / C_ALIGN + 1] = {
     let (mut table, mut units) = ([TINY[C_ALIGN / 8 - 1]; _], 1);
     while units < table.len() {
@@ -135,7 +133,6 @@ impl Class {
         if last < MAX_TINY { Some(TINY[last / 8]) } else { None }
     }
 
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn of_tiny_for_c(size: usize) -> Option<Self> {
         if size <= MAX_TINY { Some(TINY_FOR_C[(size + C_ALIGN - 1) >> C_ALIGN.ilog2()]) } else { None }

@@ -41,14 +41,12 @@ impl ClassMap {
     }
 
     /// The class of the span in which an address lies. It may be any address.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn at(&self, addr: usize) -> Option<Class> {
         decode(&self.0.get(addr >> MBLOCK_SHIFT)?[addr / BLOCK % BLOCKS_PER_MBLOCK])
     }
 }
 
-#[cfg(any(feature = "malloc", test, fuzzing))]
 #[inline(always)]
 fn decode(entry: &U8) -> Option<Class> {
     Class::from_index(usize::from(entry.get()).wrapping_sub(1))
@@ -79,7 +77,6 @@ impl Window {
     }
 
     /// Shows as many of `addresses` as lie in one leaf with `addr`, which is one of them. Only the owner calls this.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn move_to(&self, addr: usize, addresses: core::ops::Range<usize>) {
         let Some((first, leaf)) = self.map.as_ref().and_then(|map| map.leaf(addr >> MBLOCK_SHIFT)) else {
@@ -94,7 +91,6 @@ impl Window {
         self.entries.set(leaf.as_flattened().as_ptr().wrapping_sub(first * BLOCKS_PER_MBLOCK));
     }
 
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn class_at(&self, addr: usize) -> Option<Class> {
         if addr.wrapping_sub(self.start.get()) >= self.len.get() {

@@ -63,7 +63,6 @@ pub(crate) unsafe trait Caller: Copy {
     }
 
     /// `alloc` or `alloc_zeroed` with no inline part. A pop may have failed for this allocation already.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline]
     fn alloc_after_miss(self, layout: Layout, is_zeroed: bool) -> *mut u8 {
         if is_zeroed && Class::of(layout).is_none() {

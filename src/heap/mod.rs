@@ -38,7 +38,7 @@ mod backoff;
 mod binding;
 mod bitmap;
 mod blocks;
-#[cfg(any(feature = "malloc", test, fuzzing))]
+#[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls it"))]
 mod by_address;
 mod cache;
 #[cfg(debug_assertions)]

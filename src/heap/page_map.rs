@@ -1,7 +1,7 @@
 //! From any address to its chunk, and so to an object's size and node, with no lock.
 #![allow(unsafe_code, reason = "discards span tables")]
 
-use super::blocks::Blocks;
+use super::blocks::{BLOCK, Blocks};
 use super::chunk::Chunk;
 use super::class::Class;
 use super::class_map::ClassMap;
@@ -63,7 +63,6 @@ impl PageMap {
     }
 
     /// Sets memory aside, so that the next large object's length is recorded even if the kernel then has none.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline]
     pub fn keep_spare(&self) -> Option<()> {
         self.records.keep_spare(self.mblocks.metadata())
@@ -117,9 +116,7 @@ impl PageMap {
     }
 
     /// The large object that starts at an address, which may be any.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     pub fn large_at(&self, addr: usize) -> Option<Blocks> {
-        use super::blocks::BLOCK;
         let has_spans = |record: &Chunk| record.arena.get() != 0 && record.placement() == Placement::Spans;
         let record = self.record(addr >> MBLOCK_SHIFT).filter(|record| !has_spans(record))?;
         Some(Blocks::new(addr / BLOCK, record.large_len(addr / BLOCK)))
@@ -129,7 +126,6 @@ impl PageMap {
     /// Whether an object that needs `asked` bytes may take `taken`.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn may_take(&self, asked: usize, taken: usize) -> bool {
-        use super::blocks::BLOCK;
         taken == asked
             || (self.has_rounded.get() && (asked..=depot::most_for(asked / BLOCK) * BLOCK).contains(&taken))
     }
@@ -137,7 +133,6 @@ impl PageMap {
     /// The object that starts at an address. One that lies in a thread's bin counts as held.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn object_at(&self, addr: usize) -> Option<Object> {
-        use super::blocks::BLOCK;
         let record = self.records.get(addr >> MBLOCK_SHIFT)?;
         let node = self.mblocks.page_heap_of(addr >> MBLOCK_SHIFT).map_or(0, |heap| heap.context.node);
         let is_small = record.arena.get() != 0 && record.placement() == Placement::Spans;

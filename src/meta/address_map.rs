@@ -24,7 +24,6 @@ impl<T: Zeroable> Root<T> {
     }
 
     /// The records that lie in one array with this MBlock's, and the MBlock of the first.
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline(always)]
     pub fn leaf(&self, mblock: usize) -> Option<(usize, &'static [T])> {
         Some((mblock / LEAF_LEN * LEAF_LEN, self.0.get(mblock / LEAF_LEN)?.get()?))
@@ -56,7 +55,6 @@ impl<T: Zeroable> AddressMap<T> {
         Root(self.root.0)
     }
 
-    #[cfg(any(feature = "malloc", test, fuzzing))]
     #[inline]
     pub fn keep_spare(&self, metadata: &MetadataAllocator) -> Option<()> {
         self.spare

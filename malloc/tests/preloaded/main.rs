@@ -41,6 +41,16 @@ fn a_pointer_that_is_not_ours_aborts_with_a_message() {
     }
 }
 
+#[cfg(debug_assertions)]
+#[test]
+fn a_debug_build_checks_small_objects_too() {
+    for case in ["free_small_twice", "free_inside_small"] {
+        let output = CALLS.case(case).output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{case}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("is not a live allocation"), "{case}");
+    }
+}
+
 #[test]
 fn a_dense_heap_lies_on_hugepages() {
     let mode = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();

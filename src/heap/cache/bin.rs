@@ -169,7 +169,6 @@ impl Bins {
 }
 
 /// For frees that have no size. Each requires that the calling thread owns the bins, or that they are never opened.
-#[cfg(any(feature = "malloc", test, fuzzing))]
 impl Bins {
     /// The class of an object that the thread may cache, if the window shows that.
     #[inline(always)]
