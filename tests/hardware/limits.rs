@@ -6,7 +6,7 @@ use crate::guest::{THP_ENABLED, assortment, figure, hide, set, strays};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{helper_thread, on_thp, resident};
 use crate::support::limits::{disable_thp, fill_and_free, leave_stale_pages, run_on_cpu, set_policy};
-use crate::support::{KIB, MIB, objects};
+use crate::support::{KIB, MIB, eventually, objects};
 
 fn meminfo(key: &str) -> usize {
     figure("/proc/meminfo", key) * KIB
@@ -71,7 +71,9 @@ guest_tests! {
                 assert!(resident() < 4 * MIB && megablock::stats().kernel.unwrap().thp == 0, "a tiny heap stays tiny");
                 let _held = assortment();
                 let kernel = megablock::stats().kernel.unwrap();
-                assert!(kernel.hugepage_share() > 0.95 && kernel.thp <= on_thp(), "{kernel:?}");
+                assert!(kernel.small < 4 * MIB && (48 * MIB..=on_thp()).contains(&kernel.thp), "{kernel:?}");
+                // A sample's hugepage is left to the helper if that has just been busy, as it often is on emulated CPUs.
+                eventually("95% lies on hugepages", || megablock::stats().kernel.unwrap().hugepage_share() > 0.95);
             });
             isolated().env("MEGABLOCK_PAGES", "small").run(|| {
                 let _held = assortment();
