@@ -92,6 +92,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
     }
     let mut rows = Vec::new();
+    let (mut order, mut random) = (Vec::from_iter(0..contenders.len()), fastrand::Rng::with_seed(1));
     for (workload, threads) in
         workloads.into_iter().flat_map(|one| thread_counts(one).into_iter().map(move |count| (one, count)))
     {
@@ -102,11 +103,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         };
         let mut best = contenders.iter().map(run).collect::<Result<Vec<_>, _>>()?;
         let mut is_consistent = best.iter().all(|sample| sample.checksum == best[0].checksum);
-        for round in
-            1..if workload.measure.is_repeated() && !options.instructions { options.runs as usize } else { 1 }
-        {
-            // Whoever runs first may find memory that the host has not yet backed.
-            for index in (0..best.len()).map(|index| (index + round) % contenders.len()) {
+        for _ in 1..if workload.measure.is_repeated() && !options.instructions { options.runs } else { 1 } {
+            // A host takes back idle hugepages, so whoever follows a run on small pages pays for them again.
+            random.shuffle(&mut order);
+            for &index in &order {
                 let sample = run(&contenders[index])?;
                 is_consistent &= sample.checksum == best[index].checksum;
                 best[index] = best[index].best_of(sample);
