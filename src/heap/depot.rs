@@ -80,13 +80,13 @@ impl Stock {
     }
 }
 
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub(super) struct Depot {
-    /// False only if it is empty, and has been since the scavenger's last tick.
-    pub is_in_use: Flag,
-    /// A copy of how much it holds.
+    /// A copy of how much it holds. Whoever locks the stock writes this, so it shares the lock's cache line.
     pub bytes: Word,
     stock: Mutex<Stock>,
+    /// False only if it is empty, and has been since the scavenger's last tick.
+    pub is_in_use: Flag,
 }
 
 impl Depot {
