@@ -46,9 +46,11 @@ pub fn pool_file(node: u32, page: usize, name: &str) -> String {
     format!("/sys/devices/system/node/node{node}/hugepages/hugepages-{}kB/{name}", page / KIB)
 }
 
-/// Gives each node's pool this many pages.
+/// Gives each node's pool this many free pages. Those that earlier tests leaked on purpose stay in it: as surplus
+/// pages, they would make the kernel keep as many free ones on the other node.
 pub fn set_pools(page: usize, pages: usize) -> [Setting; 2] {
-    [0, 1].map(|node| set(&pool_file(node, page, "nr_hugepages"), pages))
+    let taken = pages_taken(page);
+    [0, 1].map(|node| set(&pool_file(node, page, "nr_hugepages"), taken[node as usize] + pages))
 }
 
 /// Counts the pages that are taken from each node's pool, without allocating.

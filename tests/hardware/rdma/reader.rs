@@ -57,7 +57,8 @@ guest_tests! {
         let mut connection = reader.connection(peer).unwrap();
         connection.push(Request::receive(rig.filled(9, 0)));
         connection.submit();
-        assert!(is_readable(&reader, 0) && reader.poll().is_none());
+        // A new descriptor watches nothing but its timer, whose interrupt takes a moment.
+        assert!(is_readable(&reader, 60_000) && reader.poll().is_none());
         far.push(Request::send(rig.filled(9, 1)));
         far.submit();
         while far.poll().is_none() {
