@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::numa::{NodePolicy, PolicyError, Topology};
 use super::scheduling::Rank;
@@ -42,8 +42,7 @@ pub(crate) struct Linux {
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
     avoids_mincore: bool,
-    /// When `MADV_DONTNEED` was last seen to work.
-    discard_worked_ms: AtomicU64,
+    has_discard_worked: AtomicBool,
     has_thp_until_ms: AtomicU64,
     /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
     fixed: Option<Fixed>,
@@ -65,7 +64,7 @@ impl Linux {
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
-            discard_worked_ms: AtomicU64::new(u64::MAX),
+            has_discard_worked: AtomicBool::new(false),
             has_thp_until_ms: AtomicU64::new(0),
             fixed: None,
         }
@@ -89,16 +88,10 @@ impl Linux {
         self.fixed.is_none().then(ask)?
     }
 
-    /// A seccomp filter can come at any time, so the test is repeated wherever its cost does not show:
-    /// once in each step of the coarse clock, and before each whole hugepage.
-    fn check_discard(&self, len: usize) -> Result<(), Errno> {
-        let now_ms = thread::now_ms();
-        if len >= self.thp_size || self.discard_worked_ms.load(Relaxed) != now_ms {
-            let works = memory::discard_works()?;
-            self.discard_worked_ms.store(if works { now_ms } else { u64::MAX }, Relaxed);
-            return if works { Ok(()) } else { Err(Errno(libc::ENOSYS)) };
-        }
-        Ok(())
+    fn check_discard(&self) -> Result<(), Errno> {
+        memory::discard_works()?
+            .then(|| self.has_discard_worked.store(true, Relaxed))
+            .ok_or(Errno(libc::ENOSYS))
     }
 
     /// For an explicit heap, which keeps what the process has found out, and has nodes and addresses of its own.
@@ -106,7 +99,7 @@ impl Linux {
         Ok(Self {
             topology: self.topology.with_policy(policy)?,
             windows: Windows::Scattered,
-            discard_worked_ms: AtomicU64::new(u64::MAX),
+            has_discard_worked: AtomicBool::new(false),
             has_thp_until_ms: AtomicU64::new(0),
             ..*self
         })
@@ -124,8 +117,8 @@ impl Linux {
     }
 }
 
-// SAFETY: private anonymous mappings are zeroed and exclusive, and MADV_DONTNEED is used only once it
-// has been seen to zero them again.
+// SAFETY: private anonymous mappings are zeroed and exclusive, and a discard succeeds only where
+// MADV_DONTNEED has been seen to zero them again.
 unsafe impl Kernel for Linux {
     fn map(
         &self,
@@ -173,9 +166,13 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
-        self.check_discard(extent.len)?;
+        if !self.has_discard_worked.load(Relaxed) {
+            self.check_discard()?;
+        }
         // SAFETY: the caller's promise.
-        unsafe { memory::discard(extent) }
+        unsafe { memory::discard(extent) }?;
+        // A seccomp filter can come to any thread at any time. It never goes, so asking afterwards leaves no gap.
+        if memory::discard_reaches_the_kernel() { Ok(()) } else { self.check_discard() }
     }
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {

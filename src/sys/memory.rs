@@ -199,6 +199,12 @@ pub(crate) fn prefetch_for_write(extent: Extent) {
     }
 }
 
+/// The kernel refuses an unaligned address before it takes any lock. A filter that feigns success does not.
+pub(super) fn discard_reaches_the_kernel() -> bool {
+    // SAFETY: the range is empty.
+    unsafe { discard(Extent::new(1, 0)) == Err(Errno(libc::EINVAL)) }
+}
+
 /// Whether `discard` zeroes memory. Some emulators report success and do nothing.
 pub(super) fn discard_works() -> Result<bool, Errno> {
     static SCRATCH: AtomicUsize = AtomicUsize::new(0);

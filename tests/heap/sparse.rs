@@ -98,3 +98,19 @@ fn zeroed_memory_is_zero_where_dontneed_does_nothing() {
         });
     }
 }
+
+/// A filter belongs to one thread, and can come at any moment.
+#[test]
+fn zeroed_memory_is_zero_where_dontneed_has_only_just_stopped_working() {
+    let round = || {
+        let mut held = objects(MIB, 8 * MIB);
+        held[1] = Box::default();
+        megablock::trim_splitting_hugepages();
+        ignore_dontneed();
+        held.iter_mut().skip(3).step_by(2).for_each(|object| *object = Box::default());
+        megablock::trim_splitting_hugepages();
+        let zeroed = std::hint::black_box([(); 4].map(|()| vec![0u8; MIB]));
+        assert!(zeroed.iter().all(|object| object.iter().step_by(KIB).all(|&byte| byte == 0)));
+    };
+    isolated().run(|| (0..20).for_each(|_| std::thread::spawn(round).join().unwrap()));
+}
