@@ -173,6 +173,21 @@ impl Depot {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sync::observer::{Event, observing};
+
+    #[test]
+    fn the_lock_and_the_byte_count_share_a_cache_line() {
+        let (depot, (sender, writes)) = (Depot::new(), std::sync::mpsc::channel());
+        depot.is_in_use.set(true);
+        let observer = move |event| {
+            if let Event::Wrote(addr) = event {
+                sender.send(addr / 64).unwrap();
+            }
+        };
+        observing(observer, || depot.take(LENGTHS.start));
+        let lines = Vec::from_iter(writes.try_iter());
+        assert!(lines.len() >= 2 && lines.iter().all(|&line| line == lines[0]), "{lines:x?}");
+    }
 
     #[test]
     fn each_length_gets_the_shortest_class_that_holds_it() {

@@ -26,15 +26,13 @@ struct Load {
 const OBJECTS: Load =
     Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false, pause_ms: 0 };
 const BUFFERS: Load = Load { name: "own buffers", shifts: (15, 18), burst: 16, pause_ms: 1, ..OBJECTS };
-const RECYCLED: Load =
-    Load { name: "handed buffers, recycled", burst: 32, is_handed_on: true, pause_ms: 0, ..BUFFERS };
 const LOADS: [Load; 6] = [
     OBJECTS,
     BUFFERS,
     Load { name: "own buffers, recycled", pause_ms: 0, ..BUFFERS },
     Load { name: "handed small objects", is_handed_on: true, ..OBJECTS },
     Load { name: "handed buffers", burst: 32, is_handed_on: true, ..BUFFERS },
-    RECYCLED,
+    Load { name: "handed buffers, recycled", burst: 32, is_handed_on: true, pause_ms: 0, ..BUFFERS },
 ];
 
 /// Each thread's objects, with their sizes.
@@ -132,13 +130,6 @@ fn no_cache_line_is_written_by_all_threads() {
             load.name
         );
     }
-}
-
-#[test]
-fn recycling_writes_one_shared_line_of_locks_and_records_for_each_pair_of_threads() {
-    const PAIRS: usize = 2;
-    let [all, busiest] = shared_writes(RECYCLED, 2 * PAIRS);
-    assert!(busiest > 0 && all < (PAIRS + 1) * busiest, "{all} handovers, {busiest} on the busiest line");
 }
 
 #[test]
