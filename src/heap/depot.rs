@@ -173,10 +173,11 @@ impl Depot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sync::observer::{Event, observing};
 
     #[test]
+    #[cfg(not(loom))]
     fn the_lock_and_the_byte_count_share_a_cache_line() {
+        use crate::sync::observer::{Event, observing};
         let (depot, (sender, writes)) = (Depot::new(), std::sync::mpsc::channel());
         depot.is_in_use.set(true);
         let observer = move |event| {
