@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::numa::{NodePolicy, PolicyError, Topology};
 use super::scheduling::Rank;
@@ -42,7 +42,6 @@ pub(crate) struct Linux {
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
     avoids_mincore: bool,
-    has_discard_worked: AtomicBool,
     has_thp_until_ms: AtomicU64,
     /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
     fixed: Option<Fixed>,
@@ -64,7 +63,6 @@ impl Linux {
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
-            has_discard_worked: AtomicBool::new(false),
             has_thp_until_ms: AtomicU64::new(0),
             fixed: None,
         }
@@ -88,18 +86,11 @@ impl Linux {
         self.fixed.is_none().then(ask)?
     }
 
-    fn check_discard(&self) -> Result<(), Errno> {
-        memory::discard_works()?
-            .then(|| self.has_discard_worked.store(true, Relaxed))
-            .ok_or(Errno(libc::ENOSYS))
-    }
-
     /// For an explicit heap, which keeps what the process has found out, and has nodes and addresses of its own.
     pub fn for_explicit_heap(&self, policy: NodePolicy) -> Result<Self, PolicyError> {
         Ok(Self {
             topology: self.topology.with_policy(policy)?,
             windows: Windows::Scattered,
-            has_discard_worked: AtomicBool::new(false),
             has_thp_until_ms: AtomicU64::new(0),
             ..*self
         })
@@ -166,13 +157,8 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
-        if !self.has_discard_worked.load(Relaxed) {
-            self.check_discard()?;
-        }
         // SAFETY: the caller's promise.
-        unsafe { memory::discard(extent) }?;
-        // A seccomp filter can come to any thread at any time. It never goes, so asking afterwards leaves no gap.
-        if memory::discard_reaches_the_kernel() { Ok(()) } else { self.check_discard() }
+        unsafe { memory::discard_verified(extent) }
     }
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {

@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "system calls")]
 
 use core::ffi::{c_int, c_void};
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::errno::{checked, preserving};
 use super::{Access, Backing, Errno, Extent};
@@ -110,7 +110,7 @@ pub(super) fn could_map(len: usize) -> bool {
 
 /// Whether `mlockall(MCL_FUTURE)` is in force. No call says so, but locked pages cannot be discarded.
 pub(super) fn locks_future_mappings() -> bool {
-    discard_works_on_a_new_page() == Err(Errno(libc::EINVAL))
+    discard_works() == Err(Errno(libc::EINVAL))
 }
 
 /// # Safety
@@ -199,47 +199,40 @@ pub(crate) fn prefetch_for_write(extent: Extent) {
     }
 }
 
+/// Like `discard`, but fails where that would report success and do nothing, as under some emulators and filters.
+///
+/// # Safety
+///
+/// As for `discard`.
+pub(super) unsafe fn discard_verified(extent: Extent) -> Result<(), Errno> {
+    static HAS_WORKED: AtomicBool = AtomicBool::new(false);
+    let verify = || discard_works()?.then_some(()).ok_or(Errno(libc::ENOSYS));
+    if !HAS_WORKED.load(Relaxed) {
+        verify()?;
+        HAS_WORKED.store(true, Relaxed);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { discard(extent) }?;
+    // A seccomp filter can come to any thread at any time. It never goes, so asking afterwards leaves no gap.
+    if discard_reaches_the_kernel() { Ok(()) } else { verify() }
+}
+
 /// The kernel refuses an unaligned address before it takes any lock. A filter that feigns success does not.
-pub(super) fn discard_reaches_the_kernel() -> bool {
+fn discard_reaches_the_kernel() -> bool {
     // SAFETY: the range is empty.
     unsafe { discard(Extent::new(1, 0)) == Err(Errno(libc::EINVAL)) }
 }
 
-/// Whether `discard` zeroes memory. Some emulators report success and do nothing.
-pub(super) fn discard_works() -> Result<bool, Errno> {
-    static SCRATCH: AtomicUsize = AtomicUsize::new(0);
-    static USES: AtomicUsize = AtomicUsize::new(0);
-    // The page stays, since `mmap` waits for every thread that is faulting or advising.
-    if SCRATCH.load(Relaxed) == 0 {
-        SCRATCH.store(mmap(0, page_size(), READ_WRITE, 0)?, Relaxed);
-    }
-    // SAFETY: the page serves only this, and each caller gets a byte of its own.
-    match unsafe { try_discard(SCRATCH.load(Relaxed), USES.fetch_add(1, Relaxed) % page_size()) } {
-        // It may have been locked with the rest of the process, and later mappings not.
-        Err(Errno(libc::EINVAL)) => discard_works_on_a_new_page(),
-        result => result,
-    }
-}
-
-fn discard_works_on_a_new_page() -> Result<bool, Errno> {
+/// Whether `discard` zeroes a new page.
+fn discard_works() -> Result<bool, Errno> {
     let page = Extent::new(mmap(0, page_size(), READ_WRITE, 0)?, page_size());
     // SAFETY: the page was just mapped, and nothing else knows of it.
     unsafe {
-        let works = try_discard(page.addr, 0);
+        let byte = page.addr as *mut u8;
+        byte.write_volatile(1);
+        let works = discard(page).map(|()| byte.read_volatile() == 0);
         let _ = unmap(page);
         works
-    }
-}
-
-/// # Safety
-///
-/// The page is mapped, and only this function uses it.
-unsafe fn try_discard(page: usize, offset: usize) -> Result<bool, Errno> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let byte = AtomicU8::from_ptr((page + offset) as *mut u8);
-        byte.store(1, SeqCst);
-        discard(Extent::new(page, page_size())).map(|()| byte.load(SeqCst) == 0)
     }
 }
 
