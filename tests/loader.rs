@@ -28,14 +28,15 @@ fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_
     }
     isolated().with_library(&HEAP_PLUGIN).run(|| {
         let (mut held, plugin) = (objects(64 * MIB, 64 * MIB), plugin_path());
-        eventually("no helper runs", || !has_helper_thread());
         let loader = thread::spawn(move || {
             while !IS_INSIDE.load(Relaxed) {
-                thread::yield_now();
+                thread::sleep(Duration::from_millis(1));
             }
             // SAFETY: the path is a C string, and the library's constructors are ours.
             assert!(!unsafe { libc::dlopen(plugin.as_ptr(), libc::RTLD_NOW) }.is_null());
         });
+        // A helper that runs already would keep the memory until its delay is over.
+        eventually("no helper runs", || !has_helper_thread());
         // SAFETY: the callback gets what it expects. The alarm ends the test if it deadlocks.
         unsafe {
             libc::alarm(60);

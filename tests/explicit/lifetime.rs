@@ -5,10 +5,10 @@ use std::time::Duration;
 use megablock::Heap;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{mappings, on_thp, resident, status};
+use crate::support::kernel::{mappings, on_thp, resident, status, thread_count};
 use crate::support::limits::forbid;
 use crate::support::{KIB, MIB, eventually};
-use crate::{Object, helpers, new_heap, objects, resident_in, thread_names};
+use crate::{Object, helpers, new_heap, objects, resident_in};
 
 fn footprint() -> [usize; 4] {
     [resident(), status("VmSize:"), status("VmPTE:"), mappings().len() * KIB]
@@ -97,10 +97,10 @@ fn with_no_release_delay_only_a_trim_gives_memory_back() {
 #[test]
 fn the_settings_of_a_sandbox_hold_for_explicit_heaps() {
     isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
-        let (threads, _first) = (thread_names().len(), new_heap());
+        let (threads, _first) = (thread_count(), new_heap());
         [libc::SYS_clone, libc::SYS_clone3, libc::SYS_mincore].into_iter().for_each(forbid);
         let heap = new_heap();
         drop([200, 100 * KIB].map(|size| objects(&heap, size, 32 * MIB)));
-        assert!(heap.trim() > 0 && thread_names().len() == threads);
+        assert!(heap.trim() > 0 && thread_count() == threads);
     });
 }

@@ -115,11 +115,6 @@ fn slots(count: usize) -> Vec<Option<Object>> {
     (0..count).map(|_| None).collect()
 }
 
-fn thread_names() -> Vec<String> {
-    let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
-    tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok()).collect()
-}
-
 fn helpers() -> usize {
-    thread_names().iter().filter(|name| *name == "megablock-heaps\n").count()
+    support::kernel::threads_named("megablock-heaps")
 }

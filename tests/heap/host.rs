@@ -33,6 +33,28 @@ fn the_helper_is_scheduled_like_the_process_and_not_like_the_thread_that_starts_
     });
 }
 
+/// Tests that wait for the helper's end rely on this.
+#[test]
+fn a_helper_is_seen_before_it_has_named_itself() {
+    isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
+        let (started, has_started) = std::sync::mpsc::channel();
+        thread::spawn(move || {
+            // SAFETY: a signal set may be zeroed, and the name is a C string.
+            unsafe {
+                let mut all = std::mem::zeroed();
+                libc::sigfillset(&raw mut all);
+                libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, std::ptr::null_mut());
+                started.send(()).unwrap();
+                thread::sleep(std::time::Duration::from_millis(200));
+                libc::prctl(libc::PR_SET_NAME, c"megablock".as_ptr());
+                libc::pause();
+            }
+        });
+        has_started.recv().unwrap();
+        assert!(has_helper_thread());
+    });
+}
+
 /// The calls in the manual's table for a sandbox.
 fn documented_calls() -> Vec<libc::c_long> {
     let line =

@@ -117,11 +117,31 @@ pub fn is_on_thp(percent: usize) -> bool {
     (on_thp() + thp_excess() * 3 / 2) * 100 >= resident() * percent
 }
 
+/// The id and the name of each thread.
+///
+/// A new thread has its creator's name until it first runs, which can take long on a busy machine. A helper blocks
+/// all signals from its start, so this waits while such a thread has not named itself.
+fn threads() -> Vec<(i32, String)> {
+    let read = |task: fs::DirEntry| {
+        let status = fs::read_to_string(task.path().join("status")).ok()?;
+        let value = |key| status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim();
+        let (name, blocked) = (value("Name:"), u64::from_str_radix(value("SigBlk:"), 16).unwrap());
+        // The kernel's workers for io_uring block all signals too.
+        let is_named = name.starts_with("megablock") || name.starts_with("iou-");
+        let is_starting = blocked.count_ones() > 32 && !is_named;
+        Some((!is_starting).then(|| (value("Pid:").parse().unwrap(), name.into())))
+    };
+    let mut threads = None;
+    super::eventually("each new thread has its name", || {
+        threads = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(read).collect();
+        threads.is_some()
+    });
+    threads.unwrap()
+}
+
 /// The kernel's id of the heap's helper thread.
 pub fn helper_thread() -> Option<i32> {
-    let is_helper =
-        |task: &fs::DirEntry| fs::read(task.path().join("comm")).is_ok_and(|name| name == b"megablock\n");
-    fs::read_dir("/proc/self/task").unwrap().flatten().find(is_helper)?.file_name().to_str()?.parse().ok()
+    threads().into_iter().find(|(_, name)| name == "megablock").map(|(id, _)| id)
 }
 
 pub fn has_helper_thread() -> bool {
@@ -129,10 +149,7 @@ pub fn has_helper_thread() -> bool {
 }
 
 pub fn threads_named(prefix: &str) -> usize {
-    let names = std::fs::read_dir("/proc/self/task")
-        .unwrap()
-        .flat_map(|task| std::fs::read_to_string(task?.path().join("comm")));
-    names.filter(|name| name.starts_with(prefix)).count()
+    threads().iter().filter(|(_, name)| name.starts_with(prefix)).count()
 }
 
 /// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
