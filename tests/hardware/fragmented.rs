@@ -47,13 +47,16 @@ impl Drop for Mapping {
     }
 }
 
-/// Takes nearly all free memory of node 0, and frees 64 KiB in every 128.
+/// Takes nearly all free memory of node 0, and frees 64 KiB in every 132.
+///
+/// A fault's compaction looks for free pages at every 128 KiB. With that period it could miss them all, and would
+/// give up too quickly to stall anything.
 fn cut_into_pieces() -> Mapping {
     let len = free_on_node_0() - 32 * MIB;
     let pieces = Mapping::new(len);
     pieces.advise(0, len, libc::MADV_NOHUGEPAGE);
     pieces.advise(0, len, libc::MADV_POPULATE_WRITE);
-    for offset in (0..len - 64 * KIB).step_by(128 * KIB) {
+    for offset in (0..len - 64 * KIB).step_by(132 * KIB) {
         pieces.advise(offset, 64 * KIB, libc::MADV_DONTNEED);
     }
     pieces
