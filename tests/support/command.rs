@@ -95,8 +95,11 @@ impl Drop for Running {
 /// Compiles a library that `megablock run` accepts, and that leaves every call to glibc.
 pub fn forwarding_malloc(folder: &std::path::Path) -> std::path::PathBuf {
     let source = "void *__libc_malloc(unsigned long); void *malloc(unsigned long size) { return __libc_malloc(size); }";
-    std::fs::write(folder.join("malloc.c"), source).unwrap();
-    let flags = ["-shared", "-fPIC", "malloc.c", "-o", "libmegablock_malloc.so"];
-    assert!(Command::new("cc").args(flags).current_dir(folder).status().unwrap().success());
-    folder.join("libmegablock_malloc.so").canonicalize().unwrap()
+    let (build, name) = (tempfile::tempdir_in(folder).unwrap(), "libmegablock_malloc.so");
+    std::fs::write(build.path().join("malloc.c"), source).unwrap();
+    let flags = ["-shared", "-fPIC", "malloc.c", "-o", name];
+    assert!(Command::new("cc").args(flags).current_dir(&build).status().unwrap().success());
+    // Test processes may run side by side, so the library is replaced in one step.
+    std::fs::rename(build.path().join(name), folder.join(name)).unwrap();
+    folder.canonicalize().unwrap().join(name)
 }

@@ -1,5 +1,6 @@
 //! Compiles the C and C++ programs of `c/`, once each, and runs their cases.
 
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::{LazyLock, OnceLock};
@@ -9,10 +10,19 @@ pub fn library(extension: &str) -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libmegablock_malloc").with_extension(extension)
 }
 
-/// Each build of the test has its own, so that debug and release builds can run side by side.
+/// Test processes may run side by side, as with cargo-nextest. Each locks a folder until it exits.
 pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::env::current_exe().unwrap().file_name().unwrap());
+    let claim = |number: u32| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("preloaded-{number}"));
+        let lock = File::create(folder.with_extension("lock")).unwrap();
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return None,
+            result => result.unwrap(),
+        }
+        std::mem::forget(lock);
+        Some(folder)
+    };
+    let folder = (0..).find_map(claim).unwrap();
     let _ = std::fs::remove_dir_all(&folder);
     std::fs::create_dir_all(&folder).unwrap();
     folder
