@@ -64,7 +64,15 @@ fn main() {
     if let Ok(wanted) = std::env::var(CASE) {
         return CASES.iter().find(|(name, _)| *name == wanted).unwrap().1();
     }
-    for (name, _) in CASES {
+    // cargo-nextest asks for a list, and then runs each case by its exact name.
+    let is_given = |wanted| std::env::args().any(|argument| argument == wanted);
+    if is_given("--list") {
+        return CASES
+            .iter()
+            .filter(|_| !is_given("--ignored"))
+            .for_each(|(name, _)| println!("{name}: test"));
+    }
+    for (name, _) in CASES.iter().filter(|(name, _)| !is_given("--exact") || is_given(name)) {
         let status =
             Command::new(std::env::current_exe().unwrap()).env_clear().env(CASE, name).status().unwrap();
         assert!(status.success(), "{name}: {status}");
