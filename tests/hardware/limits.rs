@@ -5,7 +5,9 @@ use megablock::{Backing, FallbackCause};
 use crate::guest::{THP_ENABLED, assortment, figure, hide, set, strays};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{helper_thread, on_thp, resident};
-use crate::support::limits::{disable_thp, fill_and_free, leave_stale_pages, run_on_cpu, set_policy};
+use crate::support::limits::{
+    disable_thp, fill_and_free, leave_stale_pages, let_other_threads_seem_idle, run_on_cpu, set_policy,
+};
 use crate::support::{KIB, MIB, eventually, objects};
 
 fn meminfo(key: &str) -> usize {
@@ -24,6 +26,10 @@ fn assert_no_thp_because(cause: FallbackCause) {
         matches!(stats.fallbacks[..], [step] if step.cause == cause && step.bytes >= 48 * MIB),
         "{stats}"
     );
+}
+
+fn is_on_hugepages() -> bool {
+    megablock::stats().kernel.unwrap().hugepage_share() > 0.95
 }
 
 guest_tests! {
@@ -69,11 +75,11 @@ guest_tests! {
             let _mode = set(THP_ENABLED, mode);
             isolated().run(|| {
                 assert!(resident() < 4 * MIB && megablock::stats().kernel.unwrap().thp == 0, "a tiny heap stays tiny");
+                let_other_threads_seem_idle();
                 let _held = assortment();
                 let kernel = megablock::stats().kernel.unwrap();
                 assert!(kernel.small < 4 * MIB && (48 * MIB..=on_thp()).contains(&kernel.thp), "{kernel:?}");
-                // A sample's hugepage is left to the helper if that has just been busy, as it often is on emulated CPUs.
-                eventually("95% lies on hugepages", || megablock::stats().kernel.unwrap().hugepage_share() > 0.95);
+                eventually("95% lies on hugepages", is_on_hugepages);
             });
             isolated().env("MEGABLOCK_PAGES", "small").run(|| {
                 let _held = assortment();
@@ -81,6 +87,16 @@ guest_tests! {
             });
             isolated().before_start(disable_thp).run(|| assert_no_thp_because(FallbackCause::ThpDisabledForProcess));
         }
+    }
+
+    fn beside_a_busy_thread_the_helper_gets_the_remaining_hugepages() {
+        isolated().run(|| {
+            std::thread::spawn(|| loop {
+                std::hint::black_box(());
+            });
+            let _held = assortment();
+            eventually("95% lies on hugepages", is_on_hugepages);
+        });
     }
 
     fn zeroed_memory_that_is_read_first_needs_the_huge_zero_page_turned_off() {

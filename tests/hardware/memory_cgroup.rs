@@ -6,7 +6,7 @@ use std::fs;
 use crate::guest::{cgroup, set};
 use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, read_number, resident};
-use crate::support::limits::run_on_cpu;
+use crate::support::limits::{let_other_threads_seem_idle, run_on_cpu};
 use crate::support::{KIB, MIB, barely_used, eventually, objects, survivors};
 
 const KHUGEPAGED: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged";
@@ -16,6 +16,7 @@ guest_tests! {
         let _eager = set(&format!("{KHUGEPAGED}/scan_sleep_millisecs"), 10);
         // The limit only gives the test a cgroup of its own.
         isolated().in_cgroup("memory.max", "3G").before_start(|| run_on_cpu(0)).run(|| {
+            let_other_threads_seem_idle();
             let charged = || read_number("/sys/fs/cgroup/memory.max-3G/memory.current");
             let (before, held) = (charged(), survivors(32 * KIB, 48 * MIB, 32));
             let is_small = || charged() < before + 8 * MIB && resident() < 8 * MIB;

@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use crate::support::child::isolated;
 use crate::support::kernel::{is_on_thp, on_thp, resident, thp_excess, thp_is_enabled};
-use crate::support::limits::{forbid, refuse};
+use crate::support::limits::{forbid, let_other_threads_seem_idle, refuse};
 use crate::support::{KIB, MIB, barely_used, eventually, objects};
 
 fn assert_resident_below(mib: usize) {
@@ -88,6 +88,7 @@ fn a_service_whose_filter_kills_on_mincore_still_runs_and_stays_small() {
 fn where_nothing_can_be_measured_buffers_get_hugepages() {
     isolated().run(|| {
         refuse(libc::SYS_mincore, libc::EPERM);
+        let_other_threads_seem_idle();
         let _buffers = objects(MIB, 100 * MIB);
         assert!(!thp_is_enabled() || on_thp() >= 96 * MIB - 2 * thp_excess(), "{} MiB", on_thp() / MIB);
     });

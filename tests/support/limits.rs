@@ -40,12 +40,25 @@ pub fn allow_these(calls: &[libc::c_long]) {
 
 /// Makes `MADV_DONTNEED` succeed and do nothing in this thread and those it starts, as an emulator may.
 pub fn ignore_dontneed() {
-    const THIRD_ARGUMENT: u32 = 32;
+    ignore(libc::SYS_madvise, 2, libc::MADV_DONTNEED);
+}
+
+/// Makes the process's CPU time read as zero, so that the heap never finds other threads busy.
+///
+/// Where they are, it leaves collapses to the helper. On a loaded or emulated CPU even the harness or the helper can
+/// seem busy. Call this after the heap has started, since a filter that is there before changes what it measures.
+pub fn let_other_threads_seem_idle() {
+    ignore(libc::SYS_clock_gettime, 0, libc::CLOCK_PROCESS_CPUTIME_ID);
+}
+
+/// Makes a call succeed and do nothing if the argument with this index has this value.
+fn ignore(call: libc::c_long, argument: u32, value: i32) {
+    const ARGUMENTS: u32 = 16;
     install(&mut [
         step(LOAD, 0, 0),
-        step(UNLESS_EQUAL_SKIP, 3, libc::SYS_madvise as u32),
-        step(LOAD, 0, THIRD_ARGUMENT),
-        step(UNLESS_EQUAL_SKIP, 1, libc::MADV_DONTNEED as u32),
+        step(UNLESS_EQUAL_SKIP, 3, call as u32),
+        step(LOAD, 0, ARGUMENTS + 8 * argument),
+        step(UNLESS_EQUAL_SKIP, 1, value as u32),
         step(RETURN, 0, libc::SECCOMP_RET_ERRNO),
         step(RETURN, 0, libc::SECCOMP_RET_ALLOW),
     ]);
