@@ -67,10 +67,10 @@ fn main() {
     // cargo-nextest asks for a list, and then runs each case by its exact name.
     let is_given = |wanted| std::env::args().any(|argument| argument == wanted);
     if is_given("--list") {
-        return CASES
-            .iter()
-            .filter(|_| !is_given("--ignored"))
-            .for_each(|(name, _)| println!("{name}: test"));
+        if !is_given("--ignored") {
+            CASES.iter().for_each(|(name, _)| println!("{name}: test"));
+        }
+        return;
     }
     for (name, _) in CASES.iter().filter(|(name, _)| !is_given("--exact") || is_given(name)) {
         let status =

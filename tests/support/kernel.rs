@@ -117,31 +117,45 @@ pub fn is_on_thp(percent: usize) -> bool {
     (on_thp() + thp_excess() * 3 / 2) * 100 >= resident() * percent
 }
 
-/// The id and the name of each thread.
-///
-/// A new thread has its creator's name until it first runs, which can take long on a busy machine. A helper blocks
-/// all signals from its start, so this waits while such a thread has not named itself.
-fn threads() -> Vec<(i32, String)> {
-    let read = |task: fs::DirEntry| {
+struct Thread {
+    id: i32,
+    name: String,
+    blocked_signals: u64,
+}
+
+impl Thread {
+    /// `None` means that the thread has ended.
+    fn read(task: fs::DirEntry) -> Option<Self> {
         let status = fs::read_to_string(task.path().join("status")).ok()?;
         let value = |key| status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim();
-        let (name, blocked) = (value("Name:"), u64::from_str_radix(value("SigBlk:"), 16).unwrap());
+        Some(Self {
+            id: value("Pid:").parse().unwrap(),
+            name: value("Name:").into(),
+            blocked_signals: u64::from_str_radix(value("SigBlk:"), 16).unwrap(),
+        })
+    }
+
+    /// A helper blocks all signals from its start, but has its creator's name until it first runs.
+    fn is_starting(&self) -> bool {
         // The kernel's workers for io_uring block all signals too.
-        let is_named = name.starts_with("megablock") || name.starts_with("iou-");
-        let is_starting = blocked.count_ones() > 32 && !is_named;
-        Some((!is_starting).then(|| (value("Pid:").parse().unwrap(), name.into())))
-    };
-    let mut threads = None;
+        let is_named = self.name.starts_with("megablock") || self.name.starts_with("iou-");
+        self.blocked_signals.count_ones() > 32 && !is_named
+    }
+}
+
+/// Waits for threads that are starting, which can take long on a busy machine.
+fn threads() -> Vec<Thread> {
+    let mut threads = Vec::new();
     super::eventually("each new thread has its name", || {
-        threads = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(read).collect();
-        threads.is_some()
+        threads = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(Thread::read).collect();
+        !threads.iter().any(Thread::is_starting)
     });
-    threads.unwrap()
+    threads
 }
 
 /// The kernel's id of the heap's helper thread.
 pub fn helper_thread() -> Option<i32> {
-    threads().into_iter().find(|(_, name)| name == "megablock").map(|(id, _)| id)
+    threads().into_iter().find(|thread| thread.name == "megablock").map(|thread| thread.id)
 }
 
 pub fn has_helper_thread() -> bool {
@@ -149,7 +163,7 @@ pub fn has_helper_thread() -> bool {
 }
 
 pub fn threads_named(prefix: &str) -> usize {
-    threads().iter().filter(|(_, name)| name.starts_with(prefix)).count()
+    threads().iter().filter(|thread| thread.name.starts_with(prefix)).count()
 }
 
 /// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
