@@ -78,15 +78,6 @@ impl Buffers {
         }
     }
 
-    /// Every buffer that nothing else holds. Frozen ones are thawed, and so come back whole.
-    #[must_use]
-    #[deprecated = "it leaves out frozen buffers that are still shared; use `try_into_vec` or `into_frozen`"]
-    pub fn into_vec(self) -> Vec<DmaBuf> {
-        let thaw =
-            |frozen: Self| frozen.into_frozen().into_iter().filter_map(|buf| buf.thaw().ok()).collect();
-        self.try_into_vec().unwrap_or_else(thaw)
-    }
-
     /// Whether any of them was got before this process was forked, and so has no memory here.
     #[cfg(feature = "storage")]
     pub(crate) fn any_is_inherited(&self) -> bool {

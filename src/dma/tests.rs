@@ -261,8 +261,4 @@ fn no_way_out_of_buffers_loses_a_frozen_one_unannounced() {
     let many = many.try_into_one().unwrap_err().try_into_vec().unwrap_err().into_frozen();
     assert!(many.iter().map(|buf| buf.len()).eq([4, 10]));
     assert_eq!(Buffers::from(pool.get(3).unwrap()).into_frozen()[0].len(), 3);
-    drop(shared);
-    #[allow(deprecated, reason = "it must keep working")]
-    let thawed = [Buffers::from(many), frozen().into()].map(|buffers| buffers.into_vec().len());
-    assert_eq!(thawed, [2, 1]);
 }

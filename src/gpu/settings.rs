@@ -104,11 +104,6 @@ impl GpuBuilder {
         Self { staging_pipelines, ..self }
     }
 
-    /// The older name of [`staging_pipelines`](Self::staging_pipelines).
-    pub fn lanes(self, lanes: usize) -> Self {
-        self.staging_pipelines(lanes)
-    }
-
     /// Rounds the sizes, and checks them against their limits.
     pub(super) fn checked(&self) -> Result<Self, &'static str> {
         let chunk_size = self.chunk_size.min(MAX_STAGING).next_multiple_of(LARGEST_BLOCK);

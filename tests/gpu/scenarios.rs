@@ -130,7 +130,8 @@ pub fn a_stream_keeps_its_order_and_owns_its_memory() {
 
 pub fn threads_share_files_and_every_gpu() {
     let rig = Rig::new();
-    let gpus = (0..).map_while(|index| Gpu::builder().chunk_size(64 * KIB).lanes(2).open(index).ok());
+    let gpus =
+        (0..).map_while(|index| Gpu::builder().chunk_size(64 * KIB).staging_pipelines(2).open(index).ok());
     let files: Vec<_> = gpus
         .flat_map(|gpu| {
             [staged(), direct()].map(|options| (options.register(&gpu, &rig.open()).unwrap(), gpu.clone()))
