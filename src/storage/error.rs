@@ -27,12 +27,12 @@ pub enum ErrorKind {
     InvalidInput,
     /// The queue was made before this process was forked.
     Forked,
-    /// Anything else. [`Error::raw_os_error`] has the kernel's answer.
-    Other,
     /// A pool has no buffer to give. The error's source is the pool's own.
     OutOfMemory,
     /// Exclusive use was asked for, and the file or the device is in use.
     InUse,
+    /// Anything else. [`Error::raw_os_error`] has the kernel's answer.
+    Other,
 }
 
 impl ErrorKind {
