@@ -52,6 +52,7 @@ functions!(pub(super) struct Driver {
     unpin = ["cuMemHostUnregister", "hipHostUnregister"]: fn(*mut u8) -> Code;
     upload = ["cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"]: fn(u64, *const u8, usize, Handle) -> Code;
     download = ["cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"]: fn(*mut u8, u64, usize, Handle) -> Code;
+    copy_on_gpu = ["cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"]: fn(u64, u64, usize, Handle) -> Code;
     exchange_capture_mode = ["cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"]: fn(*mut c_int) -> Code;
     stream_create = ["cuStreamCreate", "hipStreamCreateWithFlags"]: fn(*mut Handle, c_uint) -> Code;
     stream_wait = ["cuStreamSynchronize", "hipStreamSynchronize"]: fn(Handle) -> Code;
@@ -62,11 +63,6 @@ functions!(pub(super) struct Driver {
     event_query = ["cuEventQuery", "hipEventQuery"]: fn(Handle) -> Code;
     event_wait = ["cuEventSynchronize", "hipEventSynchronize"]: fn(Handle) -> Code;
     event_destroy = ["cuEventDestroy_v2", "hipEventDestroy"]: fn(Handle) -> Code;
-});
-
-// Only scatter reads need this.
-functions!(pub(super) struct GpuCopies {
-    copy = ["cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"]: fn(u64, u64, usize, Handle) -> Code;
 });
 
 functions!(pub(super) struct CudaContexts {

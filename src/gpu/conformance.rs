@@ -8,7 +8,6 @@ const HIP: &str = "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h
 fn driver(flavour: usize) -> Claims {
     let mut claims = Claims::default();
     Driver::describe(&mut claims, flavour);
-    GpuCopies::describe(&mut claims, flavour);
     PointerAttributes::describe(&mut claims, flavour);
     for (names, ours) in [
         (["CUDA_ERROR_OUT_OF_MEMORY", "hipErrorOutOfMemory"], OUT_OF_MEMORY),

@@ -64,11 +64,8 @@ impl RawStream {
             Memcpy::ToGpu { from, to, len } => unsafe { (calls.upload)(to, from, len, self.raw.0) },
             // SAFETY: the caller's promise.
             Memcpy::FromGpu { from, to, len } => unsafe { (calls.download)(to, from, len, self.raw.0) },
-            Memcpy::Within { from, to, len } => match &self.context.runtime.copies {
-                // SAFETY: the caller's promise.
-                Some(copies) => unsafe { (copies.copy)(to, from, len, self.raw.0) },
-                None => abi::NOT_SUPPORTED,
-            },
+            // SAFETY: the caller keeps both ranges valid until the stream has passed the copy.
+            Memcpy::Within { from, to, len } => unsafe { (calls.copy_on_gpu)(to, from, len, self.raw.0) },
         };
         let is_on_gpu = matches!(copy, Memcpy::Within { .. });
         self.context

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::OnceLock;
 
-use super::abi::{self, Code, CudaContexts, Driver, GpuCopies, Handle, HipDevices, flavour};
+use super::abi::{self, Code, CudaContexts, Driver, Handle, HipDevices, flavour};
 use super::error::{Error, ErrorKind};
 use crate::dma::Generation;
 use crate::dynamic::Library;
@@ -55,7 +55,6 @@ pub(super) struct Runtime {
     pub vendor: Vendor,
     pub library: Library,
     pub calls: Driver,
-    pub copies: Option<GpuCopies>,
     pub devices: Vec<DeviceInfo>,
     switch: Switch,
     generation: Generation,
@@ -79,16 +78,8 @@ impl Runtime {
                 Vendor::Nvidia => Switch::Contexts(CudaContexts::load(&library, 0)?),
                 Vendor::Amd => Switch::Devices(HipDevices::load(&library, 0)?),
             };
-            let (calls, copies) = (Driver::load(&library, flavour)?, GpuCopies::load(&library, flavour).ok());
-            Self {
-                vendor,
-                library,
-                calls,
-                copies,
-                devices: Vec::new(),
-                switch,
-                generation: Generation::current(),
-            }
+            let calls = Driver::load(&library, flavour)?;
+            Self { vendor, library, calls, devices: Vec::new(), switch, generation: Generation::current() }
         };
         let (name, mut count) = (runtime.library.name, 0);
         // SAFETY: the output is live.
