@@ -31,8 +31,6 @@ const ALL: [&CStr; 11] = [
     MAIN_PID,
 ];
 const PREFIX: &[u8] = b"MEGABLOCK_";
-/// Test harnesses may use such names as they like.
-const FOR_TESTS: &[u8] = b"MEGABLOCK_TEST_";
 /// No real name is longer, and of a wrong one no more is compared.
 const LONGEST: usize = 40;
 
@@ -40,7 +38,7 @@ const LONGEST: usize = 40;
 pub(super) fn report_unknown() {
     process::for_each_env_name(|name| {
         let is_meant = name.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX));
-        if is_meant && !name.starts_with(FOR_TESTS) && !ALL.iter().any(|real| real.to_bytes() == name) {
+        if is_meant && !ALL.iter().any(|real| real.to_bytes() == name) {
             let (nearest, name) = (nearest(name), shown(name));
             report::warn(format_args!("ignoring {name}: there is no such setting; did you mean {nearest}?"));
         }

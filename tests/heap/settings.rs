@@ -93,8 +93,3 @@ fn statistics_print_at_exit() {
         |stderr| assert!(stderr.contains(" 50 MiB") && stderr.contains("on hugepages"), "{stderr}"),
     );
 }
-
-#[test]
-fn names_for_tests_are_left_alone() {
-    isolated().env("MEGABLOCK_TEST_CASE", "1").run(|| drop(std::hint::black_box(Box::new(1))));
-}
