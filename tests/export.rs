@@ -54,17 +54,12 @@ fn metrics_have_the_figures_and_follow_prometheus_conventions() {
 fn figures_survive_json_under_plain_names() {
     let pool = DmaPool::builder().capacity(1 << 20).pages(Backing::Small).build().unwrap().stats();
     let (stats, counters) = (megablock::stats(), megablock::counters());
-    let mut json = to_value(&stats).unwrap();
+    let json = to_value(&stats).unwrap();
     assert!(
         json["preferred"] == "thp"
             && json["size_classes"][0]["size"].is_u64()
             && json["total"]["in_use"].is_u64()
     );
-    assert_eq!(from_value::<Stats>(json.clone()).unwrap(), stats);
-    // An older program's JSON lacks these.
-    ["is_limit_hard", "is_required"]
-        .iter()
-        .for_each(|key| _ = json.as_object_mut().unwrap().remove(*key).unwrap());
     assert_eq!(from_value::<Stats>(json).unwrap(), stats);
     assert_eq!(from_value::<Counters>(to_value(counters).unwrap()).unwrap(), counters);
     assert_eq!(from_value::<PoolStats>(to_value(&pool).unwrap()).unwrap(), pool);

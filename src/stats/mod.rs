@@ -29,10 +29,8 @@ pub struct Stats {
     /// The limit that is in force, in bytes, whether it was set or comes from a cgroup.
     pub limit: Option<usize>,
     /// Whether that is an explicit heap's hard limit. Otherwise it is soft.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub is_limit_hard: bool,
     /// Whether an explicit heap uses no other backing than `preferred`.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub is_required: bool,
     /// One entry for each size class that has memory, smallest first.
     pub size_classes: Vec<SizeClass>,
