@@ -51,7 +51,8 @@ pub(super) struct Device {
     pub info: DeviceInfo,
     pub limits: DeviceAttr,
     /// A test's replacement for the library's call.
-    pub register_dma_buf: Option<super::settings::RegisterDmaBuf>,
+    #[cfg(megablock_pretend)]
+    pub register_dma_buf: Option<super::pretend::RegisterDmaBuf>,
 }
 
 /// Lists the RDMA devices.
@@ -134,7 +135,14 @@ impl Device {
             max_region_size: limits.max_mr_size,
             ports: Vec::new(),
         };
-        let mut device = Self { libraries, context: Raw(context), info, limits, register_dma_buf: None };
+        let mut device = Self {
+            libraries,
+            context: Raw(context),
+            info,
+            limits,
+            #[cfg(megablock_pretend)]
+            register_dma_buf: None,
+        };
         for number in 1..=limits.phys_port_cnt {
             let port = device.port(number)?;
             device.info.ports.push(PortInfo {

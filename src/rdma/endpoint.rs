@@ -125,8 +125,8 @@ impl Endpoint {
             )
         };
         let device = all.into_iter().find(is_it).ok_or_else(missing)?;
-        #[cfg(debug_assertions)]
-        let device = self.settings().overridden(device);
+        #[cfg(megablock_pretend)]
+        let device = self.settings().overrides.apply(device);
         let ordering = Ordering::choose(self.settings().relaxed_ordering, device.info.has_windows);
         let domain = Domain::new(device, ordering, &self.0.pool)?;
         domains.push(domain.clone());

@@ -44,6 +44,8 @@ mod listener;
 mod mr;
 mod operation;
 mod ordering;
+#[cfg(megablock_pretend)]
+mod pretend;
 mod queue_pair;
 mod raw;
 mod remote;

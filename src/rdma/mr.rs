@@ -134,15 +134,11 @@ impl Mr {
             .dma_bufs
             .as_ref()
             .map_err(|problem| Error::new(ErrorKind::Unsupported, action, problem))?;
+        let register = calls.reg_mr;
+        #[cfg(megablock_pretend)]
+        let register = pd.device.register_dma_buf.unwrap_or(register);
         // SAFETY: the descriptor is open, and the kernel checks the range.
-        let raw = unsafe {
-            match pd.device.register_dma_buf {
-                Some(replacement) => {
-                    replacement(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access).cast()
-                }
-                None => (calls.reg_mr)(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access),
-            }
-        };
+        let raw = unsafe { register(pd.raw.0, offset, len, offset, fd.as_raw_fd(), access) };
         let raw = made(raw, action);
         let explain = |error: Error| match error.kind() {
             ErrorKind::Unsupported => {

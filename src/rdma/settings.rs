@@ -1,6 +1,5 @@
 //! An endpoint's settings, and their limits.
 
-use std::ffi::c_void;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -18,21 +17,8 @@ pub struct EndpointBuilder {
     pub(super) traffic_class: Option<u8>,
     pub(super) source: Option<IpAddr>,
     pub(super) relaxed_ordering: Option<bool>,
-    #[cfg(debug_assertions)]
-    pub(super) device_override: Option<DeviceOverride>,
-    #[cfg(debug_assertions)]
-    pub(super) dma_buf_override: Option<RegisterDmaBuf>,
-}
-
-/// The type of `ibv_reg_dmabuf_mr`.
-pub(super) type RegisterDmaBuf = unsafe extern "C" fn(*mut c_void, u64, usize, u64, i32, u32) -> *mut c_void;
-
-/// The capabilities that a test substitutes for those that the device reports.
-#[cfg(debug_assertions)]
-#[derive(Clone, Copy, Debug)]
-pub(super) struct DeviceOverride {
-    has_windows: bool,
-    is_iwarp: bool,
+    #[cfg(megablock_pretend)]
+    pub(super) overrides: super::pretend::Overrides,
 }
 
 impl Default for EndpointBuilder {
@@ -48,10 +34,8 @@ impl Default for EndpointBuilder {
             traffic_class: None,
             source: None,
             relaxed_ordering: None,
-            #[cfg(debug_assertions)]
-            device_override: None,
-            #[cfg(debug_assertions)]
-            dma_buf_override: None,
+            #[cfg(megablock_pretend)]
+            overrides: super::pretend::Overrides::default(),
         }
     }
 }
@@ -116,41 +100,6 @@ impl EndpointBuilder {
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     pub fn relaxed_ordering(self, is_relaxed: bool) -> Self {
         Self { relaxed_ordering: Some(is_relaxed), ..self }
-    }
-
-    /// For the crate's own tests: treats the device as if it had windows, or spoke iWARP.
-    /// A release build does not have it.
-    ///
-    /// # Safety
-    ///
-    /// With windows on Soft-RoCE, no peer reaches past its grant.
-    #[cfg(debug_assertions)]
-    #[doc(hidden)]
-    #[allow(unsafe_code, reason = "passes a duty on to the caller")]
-    pub unsafe fn __pretend(self, has_windows: bool, is_iwarp: bool) -> Self {
-        Self { device_override: Some(DeviceOverride { has_windows, is_iwarp }), ..self }
-    }
-
-    /// For the crate's own tests: calls this in place of `ibv_reg_dmabuf_mr`. A release build does not have it.
-    ///
-    /// # Safety
-    ///
-    /// The function keeps that one's contract.
-    #[cfg(debug_assertions)]
-    #[doc(hidden)]
-    #[allow(unsafe_code, reason = "passes a duty on to the caller")]
-    pub unsafe fn __pretend_dma_bufs(self, register: RegisterDmaBuf) -> Self {
-        Self { dma_buf_override: Some(register), ..self }
-    }
-
-    #[cfg(debug_assertions)]
-    pub(super) fn overridden(&self, mut device: super::device::Device) -> super::device::Device {
-        device.register_dma_buf = self.dma_buf_override;
-        if let Some(forced) = self.device_override {
-            device.info.has_windows = forced.has_windows;
-            device.info.is_iwarp = forced.is_iwarp;
-        }
-        device
     }
 
     /// How often a connection checks its timeout and its keepalive.

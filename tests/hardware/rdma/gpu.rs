@@ -6,6 +6,8 @@ use megablock::dma::DmaBuf;
 use megablock::gpu::{DeviceBuf, Gpu, PinnedPool, Vendor};
 use megablock::rdma::{Access, Endpoint, EndpointBuilder, ErrorKind, Grant, Reader};
 
+#[cfg(not(megablock_pretend))]
+use super::missing_hooks::MissingHooks;
 use super::{LONG, Rig, silence};
 use crate::support::files::{pool, random_bytes};
 use crate::support::runtimes::{is_pending, one_thread};
@@ -43,7 +45,6 @@ impl GpuRig {
 }
 
 /// Soft-RoCE has no dma-bufs. In their place this registers plain memory that starts with the export's bytes.
-#[cfg(debug_assertions)]
 mod dma_bufs {
     use std::ffi::c_void;
     use std::os::unix::fs::FileExt;
@@ -170,7 +171,6 @@ guest_tests! {
         });
     }
 
-    #[cfg(debug_assertions)]
     fn a_card_with_dma_bufs_writes_whole_pages_in_place_through_one_registration() {
         for &vendor in Vendor::ALL {
             stand_in::with(vendor).run(|| {

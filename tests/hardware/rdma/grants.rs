@@ -1,18 +1,18 @@
 //! A peer reaches what was granted, and nothing else.
 
-#[cfg(debug_assertions)]
-use megablock::rdma::Endpoint;
-use megablock::rdma::{Access, ErrorKind, RemoteBuf, Request};
+use megablock::rdma::{Access, Endpoint, ErrorKind, RemoteBuf, Request};
 
+#[cfg(not(megablock_pretend))]
+use super::missing_hooks::MissingHooks;
 use super::{Rig, run};
+use crate::guest::{hide, shell};
 use crate::support::KIB;
-#[cfg(debug_assertions)]
-use crate::{guest::hide, guest::shell, support::child::isolated, support::limits::limit_locked_memory};
+use crate::support::child::isolated;
+use crate::support::limits::limit_locked_memory;
 
 const LEN: usize = 4 * KIB - 96;
 
 /// Soft-RoCE does not check a window's range, so only the tests may use its windows.
-#[cfg(debug_assertions)]
 fn pretending(has_windows: bool, is_iwarp: bool) -> Rig {
     // SAFETY: no test reaches past a window.
     Rig::with(unsafe { Endpoint::builder().__pretend(has_windows, is_iwarp) })
@@ -42,7 +42,7 @@ guest_tests! {
     }
 
     fn a_revoked_key_and_the_wrong_direction_are_refused_with_and_without_windows() {
-        for rig in [Rig::new(), #[cfg(debug_assertions)] pretending(true, false)] {
+        for rig in [Rig::new(), pretending(true, false)] {
             for (access, is_revoked, is_write) in [(Access::Write, true, true), (Access::Read, true, false), (Access::Read, false, true), (Access::Write, false, false)] {
                 let (mut near, mut far) = rig.pair();
                 let grant = far.grant(rig.filled(LEN, 1), access).unwrap();
@@ -58,7 +58,6 @@ guest_tests! {
         }
     }
 
-    #[cfg(debug_assertions)]
     fn a_window_needs_no_registration_and_serves_its_own_connection_alone() {
         let rig = pretending(true, false);
         let ((_near, mut far), (mut stranger, _other)) = (rig.pair(), rig.pair());
@@ -70,7 +69,6 @@ guest_tests! {
         assert_eq!(rig.pool.stats().in_use, 4 * KIB);
     }
 
-    #[cfg(debug_assertions)]
     fn on_epyc_the_pool_is_relaxed_and_a_writable_window_gets_a_strict_registration() {
         isolated().before_start(|| hide(c"/mnt")).run(|| {
             shell("echo 'model name : AMD EPYC 7763' > /mnt/cpuinfo; mount --bind /mnt/cpuinfo /proc/cpuinfo");
@@ -91,7 +89,6 @@ guest_tests! {
         });
     }
 
-    #[cfg(debug_assertions)]
     fn on_iwarp_a_reads_buffer_is_open_for_that_read_alone() {
         let rig = pretending(false, true);
         let (mut near, mut far) = rig.pair();

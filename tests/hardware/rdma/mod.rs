@@ -7,6 +7,8 @@ mod failures;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod grants;
+#[cfg(not(megablock_pretend))]
+mod missing_hooks;
 mod reader;
 #[cfg(feature = "tokio")]
 mod tasks;

@@ -6,6 +6,8 @@ use megablock::rdma::{Access, AsyncConnection, AsyncReader, Endpoint, ErrorKind,
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+#[cfg(not(megablock_pretend))]
+use super::missing_hooks::MissingHooks;
 use super::{ADDRESS, LONG, Rig, silence};
 use crate::support::runtimes::{is_pending, one_thread, soon, two_threads, until};
 use crate::support::{KIB, eventually, is_readable};
@@ -15,7 +17,7 @@ const MOMENT: Duration = Duration::from_millis(10);
 guest_tests! {
     fn tasks_connect_accept_grant_and_read() {
         // SAFETY: no peer reaches past its grant.
-        for rig in [Rig::new(), #[cfg(debug_assertions)] Rig::with(unsafe { Endpoint::builder().__pretend(true, false) })] {
+        for rig in [Rig::new(), Rig::with(unsafe { Endpoint::builder().__pretend(true, false) })] {
             two_threads().block_on(soon(async {
                 let mut listener = rig.endpoint.listen((ADDRESS, 0)).unwrap();
                 let address = listener.local_addr();
