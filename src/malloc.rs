@@ -6,7 +6,8 @@
 
 use crate::heap::ByAddress;
 pub use crate::process::c_caller::Origin;
-use crate::process::c_caller::{CCaller, forwards};
+use crate::process::c_caller::{CCaller, Source, forwards};
+pub use crate::sys::elf::find_image;
 use crate::sys::{errno, next_malloc, report};
 
 type Taking = CCaller<false>;
@@ -37,8 +38,16 @@ pub fn alloc(size: usize, align: usize, origin: Origin) -> *mut u8 {
         true if align <= ALIGN => unsafe { next_malloc::malloc(size) },
         // SAFETY: as above.
         true => unsafe { next_malloc::memalign(align, size) },
-        false => Taking::enter(origin, |caller| caller.alloc_findable(size, align, false)),
+        false => take(size, align, false, origin),
     }
+}
+
+#[inline(always)]
+fn take(size: usize, align: usize, is_zeroed: bool, origin: Origin) -> *mut u8 {
+    Taking::take(origin, |caller, source| match source {
+        Source::Heap => caller.alloc_findable(size, align, is_zeroed),
+        Source::Apart => caller.alloc_apart(size, align),
+    })
 }
 
 #[inline(always)]
@@ -48,7 +57,7 @@ pub fn alloc_zeroed(size: usize, origin: Origin) -> *mut u8 {
         // SAFETY: it takes any size.
         return unsafe { next_malloc::calloc(1, size) };
     }
-    Taking::enter(origin, |caller| caller.alloc_findable(size, ALIGN, true))
+    take(size, ALIGN, true, origin)
 }
 
 /// # Safety
@@ -108,7 +117,10 @@ pub unsafe fn resize(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
         if forwards() {
             return next_malloc::realloc(object, size);
         }
-        Taking::enter(origin, |caller| caller.resize(object, size))
+        Taking::take(origin, |caller, source| match source {
+            Source::Heap => caller.resize(object, size),
+            Source::Apart => caller.resize_apart(object, size),
+        })
     }
 }
 
@@ -130,6 +142,34 @@ pub unsafe fn usable_size(object: *const u8) -> usize {
     CCaller::<false>
         .cached_class(object as usize)
         .map_or_else(|| unsafe { slowly(object) }, |class| class.size())
+}
+
+/// The least that `usable_size` gives for a new object, unless there can be none. `align` is a power of two.
+#[must_use]
+pub fn size_taken(size: usize, align: usize) -> Option<usize> {
+    if forwards() { Some(size) } else { crate::heap::size_taken(size, align) }
+}
+
+/// Lets the fast paths work, and keeps the loader's `malloc` out of the slow ones.
+///
+/// # Safety
+///
+/// The thread-local data of the library or program that has this crate lies at a fixed offset in every thread.
+pub unsafe fn fix_thread_words() {
+    // SAFETY: the caller vouches for the offset.
+    unsafe { crate::process::fix_thread_words() };
+}
+
+/// Starts the heap, and makes the C library's symbols of these names lead to this library's, if that serves the process.
+///
+/// # Safety
+///
+/// This library's functions of these names can stand in for the C library's, and none of those has a live object.
+pub unsafe fn redirect_libc(names: &[&core::ffi::CStr]) {
+    if !forwards() {
+        // SAFETY: the caller vouches for the functions.
+        errno::preserving(|| unsafe { crate::sys::redirect::redirect_libc(names) });
+    }
 }
 
 /// Registers the heap's fork hooks, unless that has been done. They must be the first of the process.

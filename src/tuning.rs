@@ -11,6 +11,12 @@ pub(crate) const SHORT_SPIN: u32 = if cfg!(loom) { 0 } else { 200 };
 pub(crate) const LONG_SPIN: u32 = if cfg!(loom) { 0 } else { 2000 };
 /// A thread that has nowhere else to go sleeps this long, and then looks everywhere again.
 pub(crate) const RETRY_MS: u8 = 1;
+/// A helper that waits for a lock looks this often, in milliseconds, whether a signal handler wants to fork.
+pub(crate) const URGENT_FORK_POLL_MS: u64 = 2;
+/// A C call waits twice this long, in milliseconds, for a fork to end, and then takes memory apart from the heap.
+/// Nearly every fork is over by then, unless it waits for a lock that the caller holds.
+#[cfg(feature = "malloc")]
+pub(crate) const FORK_WAIT_MS: u64 = 10;
 
 // Taking memory from the kernel.
 
@@ -83,6 +89,13 @@ pub(crate) const RELEASE_PIECE: usize = 64 * MIB;
 /// A stretch of released addresses this long is unmapped, which frees its page tables and its
 /// charge against `ulimit -v`. Shorter ones stay, or the mappings would multiply.
 pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
+/// Under `ulimit -v` or `ulimit -d`, the heap keeps unused addresses up to this fraction of the limit. That is 64 MiB
+/// of 1 GiB, as much as glibc may keep.
+pub(crate) const SPARE_ADDRESSES_DIVISOR: usize = 16;
+/// The heap asks for that limit whenever a page heap has this many more bytes free than at the last check.
+pub(crate) const ADDRESS_CHECK_STEP: usize = 8 * MIB;
+/// From this size in bytes glibc always unmaps a freed object, so a program may free one with a guard page in it.
+pub(crate) const ALWAYS_UNMAPPED_BY_GLIBC: usize = 32 * MIB;
 /// Under strict overcommit, `fork` first unmaps unused addresses if they are this fraction of memory.
 pub(crate) const WORTH_UNMAPPING_DIVISOR: usize = 32;
 /// From this size, used memory is zeroed by replacing its pages, since part may never be touched.

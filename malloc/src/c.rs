@@ -5,7 +5,9 @@ use core::ptr::null_mut;
 
 use megablock::__malloc::{self as heap, ALIGN, Origin};
 
+use crate::linked;
 use crate::origin::{self, fast_path, stubs};
+use crate::start::ensure_started;
 
 // The C library calls these four.
 fast_path!(
@@ -68,12 +70,14 @@ extern "C" fn malloc_again(size: usize, origin: Origin) -> *mut u8 {
 
 #[inline(never)]
 extern "C" fn alloc_slowly(size: usize, origin: Origin, align: usize) -> *mut u8 {
+    ensure_started();
     or_no_memory(heap::alloc(size, align, origin::of_malloc(origin)))
 }
 
 pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) -> *mut u8 {
     #[inline(never)]
     extern "C" fn slowly(size: usize, origin: Origin) -> *mut u8 {
+        ensure_started();
         or_no_memory(heap::alloc_zeroed(size, origin))
     }
     // No heap has room for the largest size, so an overflow fails as that does.
@@ -194,7 +198,7 @@ pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn reallocarray(object: *mut u8, count: usize, size: usize) -> *mut u8 {
     // SAFETY: the caller's promise.
-    unsafe { libc::realloc(object.cast(), count.saturating_mul(size)).cast() }
+    unsafe { linked::realloc(object, count.saturating_mul(size)) }
 }
 
 #[unsafe(no_mangle)]
@@ -208,11 +212,11 @@ pub unsafe extern "C" fn malloc_usable_size(object: *const u8) -> usize {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_sized(object: *mut u8, _size: usize) {
     // SAFETY: the caller's promise.
-    unsafe { libc::free(object.cast()) }
+    unsafe { linked::free(object) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_aligned_sized(object: *mut u8, _align: usize, _size: usize) {
     // SAFETY: the caller's promise.
-    unsafe { libc::free(object.cast()) }
+    unsafe { linked::free(object) }
 }

@@ -19,8 +19,11 @@
 // This package has the entry points and no policy.
 //
 //   origin      finds where a call came from
+//   linked      the process's `malloc`, which may be another's
+//   start       fixes the thread-local words and redirects glibc's symbols, at the first allocation
 //   c           the standard's and POSIX's functions, with glibc's behaviour at the edges
 //   glibc       glibc's own: statistics, trimming, internal names
+//   jemalloc    `mallocx` and its kin
 //   fork        puts the heap's fork hooks first
 //   header      what `include/megablock.h` declares
 //   cxx         `new` and `delete`
@@ -53,6 +56,9 @@ cfg_if! {
         mod fork;
         mod glibc;
         mod header;
+        mod jemalloc;
+        mod linked;
         mod origin;
+        mod start;
     }
 }

@@ -38,9 +38,9 @@ pub(crate) use {fast_path, stubs};
 
 unsafe extern "C" {
     // The linker defines these.
-    static __start_megablock_malloc: u8;
+    pub(crate) static __start_megablock_malloc: u8;
     static __stop_megablock_malloc: u8;
-    static __start_megablock_free: u8;
+    pub(crate) static __start_megablock_free: u8;
     static __stop_megablock_free: u8;
 }
 

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::threads;
 use crate::sys::process::at_fork;
 use crate::sys::report::abort;
-use crate::sys::{Errno, Extent, memory};
+use crate::sys::{Errno, Extent, ThreadWord, memory};
 
 /// Tells whether something was made in this process or in one that it was forked from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +40,17 @@ fn regions() -> Regions {
     REGIONS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The thread's word counts the calls and forks in which it wants the lock. Above one, a signal handler has
+/// interrupted such a call to fork, and must leave the list alone.
+const HOLDS: ThreadWord = ThreadWord::PoolRegionHolds;
+
+fn change_regions<R>(change: impl FnOnce(&mut LinkedList<Extent>) -> R) -> R {
+    HOLDS.add(1);
+    let result = change(&mut regions());
+    HOLDS.add(-1);
+    result
+}
+
 /// Keeps a range out of children until it is dropped, which must be before the range is unmapped.
 pub(super) struct DontFork(Extent);
 
@@ -48,18 +59,20 @@ impl DontFork {
         // A fork would make the pages copy-on-write, and leave a device with the child's.
         memory::dont_fork(extent)?;
         let mut node = LinkedList::from([extent]);
-        regions().append(&mut node);
+        change_regions(|regions| regions.append(&mut node));
         Ok(Self(extent))
     }
 }
 
 impl Drop for DontFork {
     fn drop(&mut self) {
-        let mut regions = regions();
-        let position = regions.iter().position(|&extent| extent == self.0).expect("`new` listed it");
-        let mut node = regions.split_off(position);
-        regions.append(&mut node.split_off(1));
-        drop(regions);
+        let node = change_regions(|regions| {
+            let position = regions.iter().position(|&extent| extent == self.0).expect("`new` listed it");
+            let mut node = regions.split_off(position);
+            regions.append(&mut node.split_off(1));
+            node
+        });
+        drop(node);
     }
 }
 
@@ -86,6 +99,10 @@ extern "C" fn register_hooks() {
 }
 
 extern "C" fn before() {
+    HOLDS.add(1);
+    if HOLDS.get() > 1 {
+        return;
+    }
     let regions = regions();
     // With its fork support on, libibverbs takes this advice back whenever it deregisters a range.
     regions.iter().for_each(|&extent| _ = memory::dont_fork(extent));
@@ -93,15 +110,31 @@ extern "C" fn before() {
     unsafe { *HELD.0.get() = Some(regions) };
 }
 
+/// Ends a fork, and hands `finish` the list if `before` has taken it.
+///
+/// # Safety
+///
+/// `before` has run on this thread.
+unsafe fn end_fork(finish: impl FnOnce(Regions)) {
+    // SAFETY: at a count of one, this thread holds the lock, until after the cell is empty.
+    if let Some(regions) = (HOLDS.get() == 1).then(|| unsafe { (*HELD.0.get()).take() }).flatten() {
+        finish(regions);
+    }
+    HOLDS.add(-1);
+}
+
 unsafe extern "C" fn in_parent() {
-    // SAFETY: this thread holds the lock, until after the cell is empty.
-    drop(unsafe { (*HELD.0.get()).take() });
+    // SAFETY: the C library has called `before`.
+    unsafe { end_fork(drop) };
 }
 
 unsafe extern "C" fn in_child() {
     threads::after_fork();
-    // SAFETY: this thread holds the lock.
-    let Some(mut regions) = (unsafe { (*HELD.0.get()).take() }) else { return };
+    // SAFETY: the C library has called `before`.
+    unsafe { end_fork(cover_all) };
+}
+
+fn cover_all(mut regions: Regions) {
     for &extent in regions.iter() {
         // SAFETY: the addresses are a pool's, and its buffers must not be touched here.
         if unsafe { memory::cover(extent) }.is_err() {

@@ -17,7 +17,7 @@ use super::fork::{DontFork, Generation};
 use super::stats::PoolFallback;
 use crate::mblock::{MBlocks, Node, PageHeap, Run};
 use crate::meta::{Link, MBLOCK};
-use crate::sys::{Backing, Extent, FallbackCause, Linux, numa, smaps};
+use crate::sys::{Backing, Extent, FallbackCause, Linux, file, numa, smaps};
 
 /// Regions are multiples of this, whatever their backing.
 pub(super) const REGION_UNIT: usize = 2 << 20;
@@ -201,11 +201,13 @@ fn page_faults() -> Option<usize> {
 /// Without `/proc` the answer is a hopeful no.
 fn has_small_pages(extent: Extent) -> bool {
     let mut found = false;
-    smaps::for_each(|mapping| {
+    let visit = |mapping: smaps::Mapping| {
         found |= mapping.extent.addr < extent.end()
             && extent.addr < mapping.extent.end()
             && mapping.thp < mapping.rss;
-    });
+    };
+    // A pool may grow on a thread that the program does not know of.
+    file::privately(|files| smaps::for_each(files, visit));
     found
 }
 

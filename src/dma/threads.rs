@@ -24,11 +24,11 @@ impl ThreadId {
 
 #[cfg(not(loom))]
 mod real {
-    use std::cell::Cell;
     use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
     use std::sync::atomic::{AtomicBool, AtomicUsize};
 
     use super::{NO_NUMBER, ThreadId};
+    use crate::sys::ThreadWord;
 
     pub const NUMBERS: usize = 256;
 
@@ -39,12 +39,13 @@ mod real {
 
     impl Drop for Claim {
         fn drop(&mut self) {
-            IS_TAKEN[ID.replace(ThreadId(NO_NUMBER)).number()].store(false, Release);
+            let number = id().number();
+            ThreadWord::PoolThreadId.set(NO_NUMBER);
+            IS_TAKEN[number].store(false, Release);
         }
     }
 
     thread_local! {
-        static ID: Cell<ThreadId> = const { Cell::new(ThreadId(NO_NUMBER)) };
         static CLAIM: Claim = {
             let is_now_ours = |number: &usize| !IS_TAKEN[*number].load(Relaxed) && !IS_TAKEN[*number].swap(true, Acquire);
             set_number((1..NUMBERS).find(is_now_ours).unwrap_or(NO_NUMBER));
@@ -53,15 +54,16 @@ mod real {
     }
 
     fn set_number(number: usize) {
-        ID.set(ThreadId(forks() * NUMBERS + number));
+        ThreadWord::PoolThreadId.set(forks() * NUMBERS + number);
     }
 
     #[inline(always)]
     pub fn id() -> ThreadId {
-        ID.get()
+        ThreadId(ThreadWord::PoolThreadId.get())
     }
 
-    /// The thread's id, after trying once to get a number.
+    /// The thread's id, after trying once to get a number. It is not inlined, for the sake of fibers that move.
+    #[inline(never)]
     pub fn claim_id() -> ThreadId {
         let _ = CLAIM.try_with(|_| ());
         id()

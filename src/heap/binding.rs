@@ -44,7 +44,7 @@ impl NodeArenas {
         first_id: u16,
     ) -> Option<Self> {
         let (first, count) = (
-            shared.mblocks.metadata().place(|| Arena::new(shared, first_id, node, Home::default()))?,
+            shared.mblocks.metadata().try_place(|| Arena::new(shared, first_id, node, Home::default()))?,
             Word::default(),
         );
         slots.first()?.publish(first);
@@ -70,11 +70,10 @@ impl NodeArenas {
         let _creating = (self.count.get() < most).then(|| self.creating.try_lock(Wait::Long))??;
         let position = Some(self.count.get()).filter(|&count| count < most)?;
         let (slot, id) = (self.slots.get(position)?, self.first.id + position as u16);
-        let arena = self
-            .shared
-            .mblocks
-            .metadata()
-            .place(|| Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD)))?;
+        let arena =
+            self.shared.mblocks.metadata().try_place(|| {
+                Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD))
+            })?;
         slot.publish(arena);
         self.count.set(position + 1);
         Some(arena)
@@ -84,9 +83,9 @@ impl NodeArenas {
     pub fn depot_of(&self, arena: &Arena) -> Option<&'static Depot> {
         arena.depot.get().or_else(|| {
             let _creating = self.creating.try_lock(Wait::Never)?;
-            let create = || {
-                self.shared.mblocks.metadata().place(Depot::new).inspect(|depot| arena.depot.publish(depot))
-            };
+            let metadata = self.shared.mblocks.metadata();
+            let create =
+                || metadata.try_place(|| Depot::new(metadata)).inspect(|depot| arena.depot.publish(depot));
             arena.depot.get().or_else(create)
         })
     }

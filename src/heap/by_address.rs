@@ -1,19 +1,22 @@
 //! The calls of C's allocator, which knows an object by its address alone. Objects have no header: the class
 //! map has a small one's size, and the page map a large one's.
+//!
+//! Each call first makes sure that a live object starts at the address, since glibc does. The fast paths see that from
+//! the class map and the object's `free_tag`. Whatever they doubt goes to `find`, which asks the records.
 #![allow(unsafe_code, reason = "hands out and takes back raw memory")]
 
 use core::alloc::Layout;
 use core::ptr;
 
-use super::Heap;
 use super::blocks::{BLOCK, Blocks};
 use super::cache::Bins;
-#[cfg(debug_assertions)]
-use super::checks;
 use super::class::{C_ALIGN, Class, MAX_SMALL};
-use super::entry::{Caller, Contents, alloc_large, dealloc_large, resize_large};
+use super::entry::{Caller, Contents, Context, alloc_large, dealloc_large, dealloc_slowly, resize_large};
+use super::large::blocks_of;
+use super::{Heap, free_tag, wrong_free};
 use crate::meta::MBLOCK;
-use crate::sys::report::abort;
+use crate::sync::Wait;
+use crate::sys::{Access, Backing};
 use crate::tuning::{MAX_ORGANIC_GROWTH, REALLOC_SLACK_DIVISOR, REMAPPABLE};
 
 /// Every object's address is a multiple of this, even if Rust has asked for it.
@@ -51,32 +54,61 @@ fn layout_of(class: Class) -> Layout {
     unsafe { Layout::from_size_align_unchecked(class.size(), MIN_ALIGN) }
 }
 
+/// The object that starts at an address. One that lies in a thread's bin counts too.
+#[inline]
+fn look_up(heap: &Heap, addr: usize) -> Option<Object> {
+    let page_map = &heap.shared.page_map;
+    let Some(span) = page_map.span_that_lent(addr) else { return page_map.large_at(addr).map(Object::Large) };
+    // The block's entry is hidden if its page has been released since the span was made.
+    page_map.classes()?.show(span, Blocks::new(addr / BLOCK, 1));
+    Some(Object::Small(span.class()))
+}
+
+/// Only Rust gets objects that are too small for a tag.
+fn has_room_for_tag(class: Class) -> bool {
+    class.size() >= C_ALIGN
+}
+
+/// Finds a live object, or ends the process. `call` is for the message.
+#[inline]
+fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object) {
+    let found = caller.context().and_then(|context @ (heap, _)| Some((context, look_up(heap, addr)?)));
+    let is_live = |&((heap, _), object): &(Context, Object)| {
+        let Object::Small(class) = object else { return true };
+        // SAFETY: a span has the object, and the bins are this thread's.
+        let is_suspect = unsafe {
+            (has_room_for_tag(class) && free_tag::is_on(addr))
+                || (!class.is_tiny() && caller.bins().may_hold(class, addr))
+        };
+        !(is_suspect && is_free(heap, addr))
+    };
+    found.filter(is_live).unwrap_or_else(|| wrong_free::no_object(call, addr))
+}
+
+/// Whether an object is neither in the thread's bin nor free in its span. glibc sees the second free of an object that
+/// is not tiny even if the program has overwritten it, and the bins of such objects are short.
+///
 /// # Safety
 ///
-/// As for `Bins::class_at`.
+/// The bins are the calling thread's.
 #[inline(always)]
-unsafe fn class_in(bins: &Bins, object: usize) -> Option<Class> {
-    // SAFETY: the caller's promise.
-    if object.is_multiple_of(MIN_ALIGN) { unsafe { bins.class_at(object) } } else { None }
+unsafe fn is_surely_lent(caller: impl Caller, bins: &Bins, class: Class, addr: usize) -> bool {
+    // SAFETY: the bins are this thread's.
+    let may_be_cached = unsafe { bins.may_hold(class, addr) };
+    !may_be_cached
+        && caller.context().is_some_and(|(heap, _)| heap.shared.page_map.span_that_lent(addr).is_some())
 }
 
+/// Searches every place in which a small object can be free. A correct program hardly ever gets here.
 #[cold]
-fn not_ours(call: &str, addr: usize) -> ! {
-    abort(format_args!(
-        "{call}({addr:#x}): no object starts there; it was freed already, points inside an object, or is \
-         from another allocator"
-    ))
-}
-
-/// Finds an object, or ends the process. `call` is for the message.
-#[inline]
-fn find(heap: Option<&Heap>, call: &str, addr: usize) -> Object {
-    let found = heap.filter(|_| addr.is_multiple_of(MIN_ALIGN)).and_then(|heap| {
-        let page_map = &heap.shared.page_map;
-        let class = page_map.classes()?.at(addr);
-        class.map(Object::Small).or_else(|| page_map.large_at(addr).map(Object::Large))
-    });
-    found.unwrap_or_else(|| not_ours(call, addr))
+fn is_free(heap: &Heap, addr: usize) -> bool {
+    let mut is_cached = false;
+    for cache in heap.caches.iter() {
+        cache.for_each_object(|object| is_cached |= object == addr);
+    }
+    // This finishes deferred frees.
+    heap.arenas.settle(Wait::Forever);
+    is_cached || heap.shared.page_map.span_that_lent(addr).is_none()
 }
 
 /// An object whose length the page map lacks could never be freed. Only one that covers an MBlock can be such.
@@ -92,7 +124,15 @@ fn can_record(caller: impl Caller, size: usize) -> bool {
 /// The bytes that the holder of an object may use.
 #[inline]
 pub(crate) fn usable_size(heap: Option<&Heap>, object: *const u8) -> usize {
-    find(heap, "malloc_usable_size", object as usize).size()
+    let found = heap.and_then(|heap| look_up(heap, object as usize));
+    found.unwrap_or_else(|| wrong_free::no_object("malloc_usable_size", object as usize)).size()
+}
+
+/// The least that `usable_size` gives for a new object of this size and alignment, unless there can be none.
+pub(crate) fn size_taken(size: usize, align: usize) -> Option<usize> {
+    let layout = Layout::from_size_align(size.max(1), align.max(C_ALIGN)).ok()?;
+    let of_blocks = || Some(blocks_of(0, layout).len() * BLOCK).filter(|&bytes| bytes > 0);
+    Class::of(layout).map(Class::size).or_else(of_blocks)
 }
 
 /// For a caller of the global heap, whose calls do not go to the system allocator.
@@ -101,15 +141,13 @@ pub(crate) trait ByAddress: Caller {
     #[inline(always)]
     fn alloc_cached(self, size: usize) -> Option<*mut u8> {
         let class = Class::of_tiny_for_c(size)?;
-        // SAFETY: the bins are this thread's.
-        let object = unsafe { self.bins().pop(class, size) }?;
-        // SAFETY: no object has the address zero, and this one was just taken.
+        // SAFETY: the bins are this thread's. No object has the address zero, and this one was just taken.
         unsafe {
+            let object = self.bins_inline()?.pop(class, size)?;
             core::hint::assert_unchecked(object != 0);
-            #[cfg(debug_assertions)]
-            checks::note_lent(object, layout_of(class));
+            free_tag::clear(object);
+            Some(object as *mut u8)
         }
-        Some(object as *mut u8)
     }
 
     /// The fast path for any size and alignment that has a class. `alloc_cached` may have failed before it.
@@ -118,9 +156,8 @@ pub(crate) trait ByAddress: Caller {
         let class = Class::of(Layout::from_size_align(size, align.max(C_ALIGN)).ok()?)?;
         // SAFETY: the bins are this thread's, and the object is then the caller's.
         unsafe {
-            let object = self.bins().pop_again(class, size)?;
-            #[cfg(debug_assertions)]
-            checks::note_lent(object, layout_of(class));
+            let object = self.bins_inline()?.pop_again(class, size)?;
+            free_tag::clear(object);
             Some(object as *mut u8)
         }
     }
@@ -128,10 +165,36 @@ pub(crate) trait ByAddress: Caller {
     /// The rest of `malloc`, and all of its relatives. `align` is a power of two. A size of zero gets an object too.
     #[inline]
     fn alloc_findable(self, size: usize, align: usize, is_zeroed: bool) -> *mut u8 {
-        match Layout::from_size_align(size.max(1), align.max(C_ALIGN)) {
-            Ok(layout) if can_record(self, size) => self.alloc_after_miss(layout, is_zeroed),
-            _ => ptr::null_mut(),
+        let layout = Layout::from_size_align(size.max(1), align.max(C_ALIGN));
+        let Some(layout) = layout.ok().filter(|_| can_record(self, size)) else { return ptr::null_mut() };
+        let object = self.alloc_after_miss(layout, is_zeroed);
+        if !object.is_null() && Class::of(layout).is_some() {
+            // SAFETY: the object was just taken. Clearing the tag keeps zeroes.
+            unsafe { free_tag::clear(object as usize) };
         }
+        object
+    }
+
+    /// Like `alloc_findable`, with no lock. The object is zeroed, and has whole MBlocks that no page heap owns.
+    #[cold]
+    fn alloc_apart(self, size: usize, align: usize) -> *mut u8 {
+        let map = |(heap, _): Context| {
+            let (kernel, page_map) = (heap.shared.kernel, &heap.shared.page_map);
+            let len = size_taken(size, align)?.next_multiple_of(MBLOCK);
+            page_map.keep_spare()?;
+            let addr = kernel.map(0, len, align.max(MBLOCK), Backing::Small, Access::Now).ok()?;
+            page_map.set_large(Blocks::new(addr / BLOCK, len / BLOCK));
+            Some(addr as *mut u8)
+        };
+        self.context().and_then(map).unwrap_or(ptr::null_mut())
+    }
+
+    /// The class of an object that the window shows, and that has no tag.
+    #[inline(always)]
+    fn live_class(self, object: usize) -> Option<(&'static Bins, Class)> {
+        let bins = self.bins_inline()?;
+        // SAFETY: the bins are this thread's, and the class map shows only objects that have room for a tag.
+        unsafe { bins.class_at(object).filter(|_| !free_tag::is_on(object)).map(|class| (bins, class)) }
     }
 
     /// The fast path of `free`. It says whether it has freed the object.
@@ -141,42 +204,35 @@ pub(crate) trait ByAddress: Caller {
     /// As for `free`.
     #[inline(always)]
     unsafe fn free_cached(self, object: *mut u8) -> bool {
-        let (bins, object) = (self.bins(), object as usize);
-        // SAFETY: the bins are this thread's, and the caller gives up the object.
-        unsafe {
-            let Some(class) = class_in(bins, object) else { return false };
-            #[cfg(debug_assertions)]
-            if let Some((heap, _)) = self.context() {
-                checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout_of(class));
-                checks::note_returned(object, layout_of(class));
-            }
-            let is_freed = bins.push_seen(class, object);
-            #[cfg(debug_assertions)]
-            if !is_freed {
-                checks::note_lent(object, layout_of(class));
-            }
-            is_freed
-        }
+        let object = object as usize;
+        self.live_class(object).is_some_and(|(bins, class)| {
+            // SAFETY: the bins are this thread's, and the caller gives up the object.
+            class.is_tiny() && unsafe { bins.push_seen(class, object, || free_tag::put(object)) }
+        })
     }
 
-    /// `free_cached` for an object that may lie far from the last one.
+    /// `free_cached` for an object that is not tiny, or that may lie far from the last one.
     ///
     /// # Safety
     ///
     /// As for `free`.
     #[inline(always)]
     unsafe fn free_cached_again(self, object: *mut u8) -> bool {
-        // SAFETY: the bins are this thread's, and the caller's promise.
+        let (Some(bins), object) = (self.bins_inline(), object as usize) else { return false };
+        // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
-            self.bins().look_at(object as usize);
-            self.free_cached(object)
+            bins.look_at(object);
+            self.live_class(object).is_some_and(|(bins, class)| {
+                (class.is_tiny() || is_surely_lent(self, bins, class, object))
+                    && bins.push_seen(class, object, || free_tag::put(object))
+            })
         }
     }
 
     #[inline(always)]
     fn cached_class(self, object: usize) -> Option<Class> {
         // SAFETY: the bins are this thread's.
-        unsafe { class_in(self.bins(), object) }
+        unsafe { self.bins_inline()?.class_at(object) }
     }
 
     /// The fast path of `realloc`. If the object moves, `free` must free the old one.
@@ -186,7 +242,7 @@ pub(crate) trait ByAddress: Caller {
     /// As for `resize`.
     #[inline(always)]
     unsafe fn resize_cached(self, object: *mut u8, size: usize, free: impl FnOnce()) -> Option<*mut u8> {
-        let class = self.cached_class(object as usize)?;
+        let (_, class) = self.live_class(object as usize)?;
         if Object::Small(class).suits(size) {
             return Some(object);
         }
@@ -199,24 +255,50 @@ pub(crate) trait ByAddress: Caller {
 
     /// # Safety
     ///
-    /// The caller holds the object, and nothing uses it again. Only some other addresses are caught.
+    /// The caller holds the object, and nothing uses it again. Most other addresses are caught.
     #[inline]
     unsafe fn free(self, object: *mut u8) {
-        let context = self.context();
+        let ((heap, cache), found) = find(self, "free", object as usize);
         // SAFETY: the caller's promise, the size is the object's, and the cache is this thread's.
         unsafe {
-            match (find(context.map(|(heap, _)| heap), "free", object as usize), context) {
-                (Object::Small(class), _) => self.dealloc(object, layout_of(class)),
-                (found @ Object::Large(blocks), Some((heap, cache))) => {
+            match found {
+                Object::Small(class) => {
+                    if has_room_for_tag(class) {
+                        free_tag::put(object as usize);
+                    }
+                    dealloc_slowly(self, object as usize, layout_of(class));
+                }
+                Object::Large(blocks) => {
                     let class = Class::of_size(found.size());
                     if !class.is_some_and(|class| heap.profiled.free_small(blocks.addr(), class)) {
-                        dealloc_large(heap, cache, blocks);
+                        dealloc_large(heap, cache, blocks, true);
                     }
                     heap.scavenger.poll();
                 }
-                (Object::Large(_), None) => not_ours("free", object as usize),
             }
         }
+    }
+
+    /// Like `resize`, with no lock.
+    ///
+    /// # Safety
+    ///
+    /// As for `resize`.
+    #[cold]
+    unsafe fn resize_apart(self, object: *mut u8, size: usize) -> *mut u8 {
+        let had = find(self, "realloc", object as usize).1.size();
+        if size <= had {
+            return object;
+        }
+        let moved = self.alloc_apart(size, C_ALIGN);
+        if !moved.is_null() {
+            // SAFETY: both objects are the caller's, apart, and at least this long.
+            unsafe {
+                ptr::copy_nonoverlapping(object, moved, had);
+                self.free(object);
+            }
+        }
+        moved
     }
 
     /// Keeps all usable bytes that fit the new size. After a failure the object is as it was.
@@ -226,7 +308,7 @@ pub(crate) trait ByAddress: Caller {
     /// As for `free`, except that the object lives on at the address that this returns.
     #[inline]
     unsafe fn resize(self, object: *mut u8, size: usize) -> *mut u8 {
-        let found = find(self.context().map(|(heap, _)| heap), "realloc", object as usize);
+        let (_, found) = find(self, "realloc", object as usize);
         let had = found.size();
         if found.suits(size) {
             return object;
@@ -247,7 +329,7 @@ pub(crate) trait ByAddress: Caller {
                 (false, true) if size <= MAX_ORGANIC_GROWTH * had => {
                     alloc_large(self, new, Contents::Grown) as *mut u8
                 }
-                _ => self.alloc_after_miss(new, false),
+                _ => self.alloc_findable(size, C_ALIGN, false),
             };
             if moved.is_null() {
                 // Programs count on a shrink never failing.

@@ -11,6 +11,7 @@ use core::ops::Range;
 use super::bitmap::Bitmap;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::span::{Span, SpanTable};
+use super::wrong_free;
 use crate::mblock::{Placement, round_up};
 use crate::meta::{Flag, Link, Linked, Links, U8, U16, U32, U64, Zeroable};
 use crate::sys::{OrAbort, invariant};
@@ -70,6 +71,12 @@ impl Chunk {
         Placement::from_index(self.placement.get())
     }
 
+    /// Whether the MBlock is a chunk of spans.
+    #[inline]
+    pub fn holds_spans(&self) -> bool {
+        self.arena.get() != 0 && self.placement() == Placement::Spans
+    }
+
     pub fn blocks(&self, within: Range<usize>) -> Blocks {
         Blocks::new(self.mblock.get() as usize * BLOCKS_PER_MBLOCK + within.start, within.len())
     }
@@ -117,7 +124,9 @@ impl Chunk {
 
     /// The reverse of `take`, with the same result.
     pub fn give(&self, within: Range<usize>) -> usize {
-        invariant!(self.free_blocks.next(true, within.start) >= within.end);
+        if self.free_blocks.next(true, within.start) < within.end {
+            wrong_free::not_lent(self.blocks(within).addr());
+        }
         self.free_blocks.flip(within.clone());
         self.free_blocks.run_around(within).max(self.longest.get().into())
     }

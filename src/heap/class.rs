@@ -103,6 +103,12 @@ impl Shape {
     pub fn index_at(self, offset: usize) -> usize {
         (offset * self.reciprocal as usize) >> 32
     }
+
+    /// Whether an object starts at `offset` of a span. The low half of the product is the remainder's share of the size.
+    #[inline(always)]
+    pub fn starts_object(self, offset: usize) -> bool {
+        (offset as u32).wrapping_mul(self.reciprocal) < self.reciprocal
+    }
 }
 
 const SHAPES: [Shape; Class::COUNT] = {
@@ -125,6 +131,16 @@ fn last_byte(layout: Layout) -> usize {
 
 impl Class {
     pub const COUNT: usize = index_of(MAX_SMALL - 1) + 1;
+
+    /// Each class's `Shape::reciprocal`, side by side.
+    pub(super) const RECIPROCALS: [u32; Self::COUNT] = {
+        let (mut all, mut index) = ([0; _], 0);
+        while index < Self::COUNT {
+            all[index] = SHAPES[index].reciprocal;
+            index += 1;
+        }
+        all
+    };
 
     /// The class of the commonest layouts. For a constant layout it is a constant.
     #[inline(always)]
@@ -153,6 +169,20 @@ impl Class {
     #[inline(always)]
     pub fn from_index(index: usize) -> Option<Self> {
         (index < Self::COUNT).then_some(Self(index as u8))
+    }
+
+    /// # Safety
+    ///
+    /// The index is that of a class.
+    #[inline(always)]
+    pub(super) unsafe fn from_index_unchecked(index: u8) -> Self {
+        Self(index)
+    }
+
+    /// Whether `of_tiny` can give this class.
+    #[inline(always)]
+    pub(super) fn is_tiny(self) -> bool {
+        self.index() <= const { index_of(MAX_TINY - 1) }
     }
 
     #[inline(always)]
@@ -204,6 +234,7 @@ mod tests {
             assert_eq!(size * objects, shape.blocks as usize * BLOCK);
             assert!((MIN_SPAN_OBJECTS..=MAX_OBJECTS).contains(&objects));
             assert!((0..size * objects).all(|offset| shape.index_at(offset) == offset / size));
+            assert!((0..size * objects).all(|offset| shape.starts_object(offset) == (offset % size == 0)));
             for list in 0..SPAN_LISTS {
                 let most = shape.most_free_on(list);
                 assert_eq!([most, most + 1].map(|free| shape.list_for(free)), [list, list + 1], "{size}");

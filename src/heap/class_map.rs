@@ -1,22 +1,52 @@
 //! From an address to its size class in one load, for a free that is given no size.
 //!
-//! The span's record has the class too, but lies four loads away and is 12 times as large.
+//! The span's record has the class too, but lies four loads away. The same load also tells whether an object starts
+//! at the address. Where the map has no answer, the caller asks the span.
 #![allow(unsafe_code, reason = "reads entries through a pointer")]
 
 use core::cell::Cell;
 
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::class::Class;
+use super::class::{C_ALIGN, Class, MAX_SMALL};
+use super::span::Span;
 use crate::mblock::Run;
-use crate::meta::{AddressMap, MBLOCK_SHIFT, MetadataAllocator, Root, U8, Word};
+use crate::meta::{AddressMap, MBLOCK_SHIFT, MetadataAllocator, Root, U32, Word};
 use crate::sys::OrAbort;
 
-/// For each block, one more than the index of its span's class, or zero if it lies in no span.
-type Entries = [U8; BLOCKS_PER_MBLOCK];
+/// For each block of a span, a result of `encode`. Otherwise zero.
+type Entries = [U32; BLOCKS_PER_MBLOCK];
 
 pub(super) const BYTES_PER_MBLOCK: usize = size_of::<Entries>();
 
-/// The lock of a span's arena guards the span's entries. Whoever holds one of its objects may read them.
+/// Modulo 2^32, an offset in a span times its class's reciprocal is below this just where an object starts. That
+/// still holds with a class's index added.
+const START_BOUND: u32 = ((1u64 << 32) / MAX_SMALL as u64) as u32;
+
+/// An entry turns an address's product into its offset's, less `START_BOUND`. A span starts on a block, which leaves
+/// the lowest byte for the class.
+fn encode(span_addr: usize, class: Class) -> u32 {
+    let product = (span_addr as u32).wrapping_mul(class.shape().reciprocal);
+    product.wrapping_add(START_BOUND).wrapping_neg() | class.index() as u32
+}
+
+/// The first class is too small for C. Its factor is zero, so that an entry of zero matches no address.
+static FACTORS: [u32; Class::COUNT] = {
+    let mut factors = Class::RECIPROCALS;
+    factors[0] = 0;
+    factors
+};
+
+/// The class of the object that starts at `addr`, if the entry of its block shows one.
+#[inline(always)]
+fn decode(entry: u32, addr: usize) -> Option<Class> {
+    // SAFETY: an entry is zero, or has a class's index in its lowest byte.
+    let class = unsafe { Class::from_index_unchecked(entry as u8) };
+    let product = (addr as u32).wrapping_mul(FACTORS[class.index()]).wrapping_add(entry);
+    (product >= START_BOUND.wrapping_neg()).then_some(class)
+}
+
+/// The lock of a span's arena guards the span's entries. Whoever holds an object may read and show that of its
+/// first block.
 pub(super) struct ClassMap(AddressMap<Entries>);
 
 impl ClassMap {
@@ -34,22 +64,26 @@ impl ClassMap {
     }
 
     #[inline]
-    pub fn set(&self, span: Blocks, class: Option<Class>) {
-        let entries = self.0.get(span.mblock()).and_then(|entries| entries.get(span.within_mblock()));
-        let value = class.map_or(0, |class| class.index() as u8 + 1);
-        entries.or_abort("a span's MBlock is in the class map").iter().for_each(|entry| entry.set(value));
+    fn set(&self, blocks: Blocks, value: u32) {
+        let entries = self.0.get(blocks.mblock()).and_then(|entries| entries.get(blocks.within_mblock()));
+        for entry in entries.or_abort("a span's MBlock is in the class map") {
+            entry.set_if_changed(value);
+        }
     }
 
-    /// The class of the span in which an address lies. It may be any address.
-    #[inline(always)]
-    pub fn at(&self, addr: usize) -> Option<Class> {
-        decode(&self.0.get(addr >> MBLOCK_SHIFT)?[addr / BLOCK % BLOCKS_PER_MBLOCK])
+    /// Lets frees in some of a span's blocks take the fast path.
+    #[inline]
+    pub fn show(&self, span: &Span, blocks: Blocks) {
+        if span.class().size() >= C_ALIGN {
+            self.set(blocks, encode(span.blocks().addr(), span.class()));
+        }
     }
-}
 
-#[inline(always)]
-fn decode(entry: &U8) -> Option<Class> {
-    Class::from_index(usize::from(entry.get()).wrapping_sub(1))
+    /// For blocks that hold no object now.
+    #[inline]
+    pub fn hide(&self, blocks: Blocks) {
+        self.set(blocks, 0);
+    }
 }
 
 /// One thread's view of a part of the map, in which an entry is one load away. It follows the thread's frees.
@@ -58,7 +92,7 @@ pub(super) struct Window {
     start: Cell<usize>,
     len: Word,
     /// Where the entry of address zero would be.
-    entries: Cell<*const U8>,
+    entries: Cell<*const U32>,
     map: Option<Root<Entries>>,
 }
 
@@ -97,6 +131,25 @@ impl Window {
             return None;
         }
         // SAFETY: `move_to` keeps the window within one leaf, and other threads only shut it.
-        decode(unsafe { &*self.entries.get().wrapping_add(addr / BLOCK) })
+        decode(unsafe { &*self.entries.get().wrapping_add(addr / BLOCK) }.get(), addr)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_shows_exactly_the_starts_of_its_spans_objects() {
+        for class in (1..).map_while(Class::from_index) {
+            for start in [0x7f12_3450_0000, 0x7f12_fff0_3000, 0x1_0000_0000, 0x5555_555a_1000] {
+                let entry = encode(start, class);
+                for offset in 0..usize::from(class.shape().blocks) * BLOCK {
+                    let expected = offset.is_multiple_of(class.size()).then_some(class);
+                    assert_eq!(decode(entry, start + offset), expected, "{class:?} at {offset}");
+                    assert_eq!(decode(0, start + offset), None);
+                }
+            }
+        }
     }
 }

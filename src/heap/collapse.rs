@@ -1,7 +1,7 @@
 //! Moves a split hugepage back onto a THP, if the kernel agrees that it is dense.
 
 use super::arenas::Arenas;
-use crate::mblock::{PageHeap, Run};
+use crate::mblock::{PageHeap, Placement, Run};
 use crate::sync::Wait;
 use crate::tuning::COLLAPSE_DIVISOR;
 
@@ -21,11 +21,11 @@ pub(super) fn collapse_if_dense(
 ) -> bool {
     let (shared, extent) = (arenas.shared, hugepage.extent());
     let is_dense = |bytes: usize| is_dense(arenas, hugepage, extent.len - bytes);
-    // Pages that were only read, or that a fork shares, cost nothing until they are collapsed.
-    if !(is_dense(resident)
-        && shared.kernel.written(extent).is_none_or(is_dense)
-        && page_heap.collapse(hugepage, wait))
-    {
+    // Pages that were only read, or that a fork shares, cost nothing until they are collapsed. A process that has
+    // changed its user cannot tell those from others.
+    let is_expected_full = page_heap.context.hugepage(hugepage.start).placement() != Placement::Sparse;
+    let is_written = || shared.kernel.written(extent).map_or(is_expected_full, is_dense);
+    if !(is_dense(resident) && is_written() && page_heap.collapse(hugepage, wait)) {
         return false;
     }
     for chunk in hugepage.indices().filter_map(|mblock| shared.page_map.chunk(mblock)) {

@@ -8,7 +8,7 @@
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::MAX_SMALL;
 use super::shared::Shared;
-use crate::meta::{Flag, Word};
+use crate::meta::{Flag, MetadataAllocator, Word};
 use crate::sync::{HeldLocks, Mutex, Wait};
 use crate::tuning::{DEPOT_BYTES, DEPOT_DEPTH, DEPOT_REACH, RECYCLED_BATCH};
 
@@ -51,9 +51,9 @@ struct Stock {
     credit: usize,
     /// How many more objects may come. Each request allows one, so memory that nobody wants stays out.
     demand: usize,
-    inbox: [usize; INBOX],
+    inbox: &'static mut [usize; INBOX],
     heights: [u8; CLASSES],
-    stacks: [[usize; DEPOT_DEPTH]; CLASSES],
+    stacks: &'static mut [[usize; DEPOT_DEPTH]; CLASSES],
 }
 
 impl Stock {
@@ -90,11 +90,11 @@ pub(super) struct Depot {
 }
 
 impl Depot {
-    pub fn new() -> Self {
-        let (inbox, heights, stacks) = ([0; _], [0; _], [[0; _]; _]);
+    pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
+        let (inbox, heights, stacks) = (metadata.table(|| 0)?, [0; _], metadata.table(|| [0; _])?);
         let stock =
             Stock { arrivals: 0, bytes: 0, reported_bytes: 0, credit: 0, demand: 0, inbox, heights, stacks };
-        Self { is_in_use: Flag::new(false), bytes: Word::new(0), stock: Mutex::new(stock) }
+        Some(Self { is_in_use: Flag::new(false), bytes: Word::new(0), stock: Mutex::new(stock) })
     }
 
     /// Takes what it has room for of the objects, whose lengths are in `LENGTHS`, and clears their places.
@@ -178,7 +178,8 @@ mod tests {
     #[cfg(not(loom))]
     fn the_lock_and_the_byte_count_share_a_cache_line() {
         use crate::sync::observer::{Event, observing};
-        let (depot, (sender, writes)) = (Depot::new(), std::sync::mpsc::channel());
+        let metadata = MetadataAllocator::new(Box::leak(Box::new(crate::sys::Linux::detect()))).unwrap();
+        let (depot, (sender, writes)) = (Depot::new(metadata).unwrap(), std::sync::mpsc::channel());
         depot.is_in_use.set(true);
         let observer = move |event| {
             if let Event::Wrote(addr) = event {

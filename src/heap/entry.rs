@@ -16,6 +16,7 @@ use super::checks;
 use super::class::Class;
 use super::large::blocks_of;
 use super::profiled::Tag;
+use super::wrong_free;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
 use crate::tuning::{MAX_ORGANIC_GROWTH, PROFILES};
@@ -28,10 +29,16 @@ pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
 /// # Safety
 ///
 /// The heap is always the same. The cache is that heap's, and the calling thread alone uses it.
-/// `bins` gives that cache's bins, or bins that are never opened. In that case, the next `context` gives no cache
-/// with an open bin. After the first `context`, `uses_system` does not change.
+/// `bins` and `bins_inline` give that cache's bins, or bins that are never opened. After the first `context`,
+/// `uses_system` does not change.
 pub(crate) unsafe trait Caller: Copy {
     fn bins(self) -> &'static Bins;
+
+    /// The bins, unless finding them takes a call. The slow paths then ask `bins`.
+    #[inline(always)]
+    fn bins_inline(self) -> Option<&'static Bins> {
+        Some(self.bins())
+    }
 
     /// Sets up whatever is missing. `None` means that there is no memory even for that, or `uses_system`.
     fn context(self) -> Option<Context>;
@@ -45,7 +52,7 @@ pub(crate) unsafe trait Caller: Copy {
     fn alloc(self, layout: Layout) -> *mut u8 {
         // SAFETY: the bins are this thread's.
         let cached =
-            Class::of_tiny(layout).and_then(|class| unsafe { self.bins().pop(class, layout.size()) });
+            Class::of_tiny(layout).and_then(|class| unsafe { self.bins_inline()?.pop(class, layout.size()) });
         let object = match cached {
             Some(object) => {
                 // SAFETY: no object has the address zero. This lets the caller drop its null check.
@@ -62,20 +69,16 @@ pub(crate) unsafe trait Caller: Copy {
         object as *mut u8
     }
 
-    /// `alloc` or `alloc_zeroed` with no inline part. A pop may have failed for this allocation already.
+    /// For C: `alloc` or `alloc_zeroed` with no inline part. A pop may have failed for this allocation already.
     #[inline]
     fn alloc_after_miss(self, layout: Layout, is_zeroed: bool) -> *mut u8 {
         if is_zeroed && Class::of(layout).is_none() {
             return alloc_large(self, layout, Contents::Zeroes) as *mut u8;
         }
         let object = alloc_slowly(self, layout);
-        // SAFETY: the object was just taken, and is this long.
-        unsafe {
-            #[cfg(debug_assertions)]
-            checks::note_lent(object, layout);
-            if is_zeroed && object != 0 {
-                (object as *mut u8).write_bytes(0, layout.size());
-            }
+        if is_zeroed && object != 0 {
+            // SAFETY: the object was just taken, and is this long.
+            unsafe { (object as *mut u8).write_bytes(0, layout.size()) };
         }
         object as *mut u8
     }
@@ -107,7 +110,8 @@ pub(crate) unsafe trait Caller: Copy {
         }
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
-            if !Class::of_tiny(layout).is_some_and(|class| self.bins().push(class, object)) {
+            let push = |class| self.bins_inline().is_some_and(|bins| bins.push(class, object));
+            if !Class::of_tiny(layout).is_some_and(push) {
                 dealloc_slowly(self, object, layout);
             }
         }
@@ -298,7 +302,7 @@ pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, conten
 /// As for `GlobalAlloc::dealloc`.
 #[cold]
 #[inline(never)]
-unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: Layout) {
+pub(super) unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: Layout) {
     // SAFETY: the bins are this thread's, and the caller gives up the object.
     unsafe {
         if !Class::of(layout).is_some_and(|class| caller.bins().push(class, object)) {
@@ -325,7 +329,7 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
             (Some(class), Some(cache)) if !cache.stash(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => dealloc_large(heap, cache, blocks_of(object, layout)),
+            (None, _) => dealloc_large(heap, cache, blocks_of(object, layout), cfg!(debug_assertions)),
         }
     }
     heap.scavenger.poll();
@@ -335,15 +339,23 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 ///
 /// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `asked` are the blocks of the layout.
 #[inline(never)]
-pub(super) unsafe fn dealloc_large(heap: &Heap, cache: Option<&'static ThreadCache>, asked: Blocks) {
+pub(super) unsafe fn dealloc_large(
+    heap: &Heap,
+    cache: Option<&'static ThreadCache>,
+    asked: Blocks,
+    catches_double_frees: bool,
+) {
     let page_map = &heap.shared.page_map;
+    if page_map.has_no_object_at(asked.start) {
+        wrong_free::not_lent(asked.addr());
+    }
     let object = page_map.large_object(asked);
     heap.profiled.untag(object.addr()).into_iter().for_each(Tag::forget);
     // SAFETY: the caller's promises.
     unsafe {
         let recycler = cache.filter(|cache| cache.should_recycle(object));
-        // A recycled object keeps its entry, unless double frees are looked for.
-        if recycler.is_none() || cfg!(debug_assertions) {
+        // A recycled object may keep its entry, whose cache line then need not travel between threads.
+        if recycler.is_none() || catches_double_frees {
             page_map.set_large(Blocks::new(object.start, 0));
         }
         if let Some(cache) = recycler {

@@ -13,6 +13,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
+//! | `wrong_free` | ends the process for a double free and its like |
 //! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
 //! | `class_map`, `page_map` | from an address to its chunk, its object's size and its node |
 //! | `exclusion` | keeps frees of a profile's small objects off the fast path |
@@ -27,7 +28,7 @@
 //! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
 //! | `meter` | counts objects against a tiny hard limit |
 //! | `entry`, `raw` | the four calls of an allocator; whole MBlocks |
-//! | `by_address` | the same calls for C, which gives no size when it frees |
+//! | `free_tag`, `by_address` | the same calls for C, which gives no size when it frees |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
 //! that tests, loom and the fuzzer run this same code on a simulated kernel.
@@ -51,6 +52,8 @@ mod counts;
 mod depot;
 mod entry;
 mod exclusion;
+#[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls it"))]
+mod free_tag;
 mod large;
 #[cfg(debug_assertions)]
 mod marks;
@@ -69,14 +72,14 @@ mod span;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod usage;
+#[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls some of it"))]
+mod wrong_free;
 
 use arenas::Arenas;
 #[cfg(any(feature = "malloc", test, fuzzing))]
 pub(crate) use by_address::{ByAddress, usable_size};
 use cache::CacheRegistry;
 pub(crate) use cache::{Bins, ThreadCache};
-#[cfg(feature = "malloc")]
-pub(crate) use class::C_ALIGN;
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use counts::Counts;
@@ -88,10 +91,12 @@ use profiled::Profiled;
 pub(crate) use scavenger::Policy;
 use scavenger::Scavenger;
 use shared::Shared;
+#[cfg(feature = "malloc")]
+pub(crate) use {by_address::size_taken, class::C_ALIGN};
 #[cfg(any(feature = "profile", test, fuzzing))]
 pub(crate) use {cache::Gaps, profiled::Hooks};
 
-use crate::mblock::{MBlocks, Node, Usage};
+use crate::mblock::{MBlocks, Node, PageHeap, Usage};
 use crate::meta::MBLOCK;
 use crate::sync::HeldLocks;
 use crate::sys::Backing;
@@ -110,10 +115,11 @@ pub(crate) struct Heap {
 impl Heap {
     /// `backing` is the one to try first.
     pub fn new(mblocks: &'static MBlocks, backing: Backing, policy: Policy) -> Option<&'static Self> {
-        let shared = Shared::new(mblocks, backing)?;
+        let may_measure = policy.may_split && !policy.is_confined;
+        let shared = Shared::new(mblocks, backing, may_measure)?;
         let arenas = Arenas::new(shared)?;
-        let large = LargeObjects::new(arenas, policy.may_split && !policy.is_confined)?;
-        mblocks.stalls().is_watching.set(policy.may_split && !policy.is_confined);
+        let large = LargeObjects::new(arenas)?;
+        mblocks.stalls().is_watching.set(may_measure);
         let caches = CacheRegistry::new(arenas, large)?;
         let scavenger = Scavenger::new(arenas, large, caches, policy);
         let profiled = Profiled::new(arenas, caches);
@@ -159,6 +165,21 @@ impl Heap {
         self.caches.hold_locks(held);
         self.arenas.hold_locks(held);
         self.mblocks.hold_locks(held);
+    }
+
+    /// In a forked child. After an [urgent fork](crate::sync::urgent_fork) the interrupted call may hold any lock.
+    pub fn after_fork(&self, is_urgent: bool) {
+        let had_work = self.scavenger.forget_other_threads();
+        if is_urgent {
+            return;
+        }
+        // A count and the list that it describes change in two steps, between which a thread may have vanished.
+        self.arenas.iter().for_each(arena::Arena::recount_deferred);
+        self.mblocks.page_heaps().for_each(PageHeap::recount_deferred);
+        self.caches.recount_large_capacity();
+        if had_work {
+            self.scavenger.release_inherited();
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use super::chunk::Chunk;
 use super::class::Class;
 use super::class_map::ClassMap;
 use super::depot;
-use super::span::SpanTable;
+use super::span::{Span, SpanTable};
 use crate::mblock::{MBlocks, Placement, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
 use crate::sys::{Extent, OrAbort};
@@ -115,10 +115,23 @@ impl PageMap {
         }
     }
 
+    /// Whether it is certain that no large object starts at a block.
+    #[inline]
+    pub fn has_no_object_at(&self, block: usize) -> bool {
+        self.large_at(block * BLOCK).is_none() && !self.is_incomplete.get()
+    }
+
+    /// The span of the small object that starts at an address, which may be any, unless the span has that object free.
+    #[inline]
+    pub fn span_that_lent(&self, addr: usize) -> Option<&'static Span> {
+        let chunk = self.record(addr >> MBLOCK_SHIFT).filter(|record| record.holds_spans())?;
+        Some(chunk.span_at(addr)).filter(|span| span.has_lent(addr))
+    }
+
     /// The large object that starts at an address, which may be any.
+    #[inline]
     pub fn large_at(&self, addr: usize) -> Option<Blocks> {
-        let has_spans = |record: &Chunk| record.arena.get() != 0 && record.placement() == Placement::Spans;
-        let record = self.record(addr >> MBLOCK_SHIFT).filter(|record| !has_spans(record))?;
+        let record = self.record(addr >> MBLOCK_SHIFT).filter(|record| !record.holds_spans())?;
         Some(Blocks::new(addr / BLOCK, record.large_len(addr / BLOCK)))
             .filter(|object| object.len() > 0 && object.addr() == addr)
     }
@@ -135,9 +148,9 @@ impl PageMap {
     pub fn object_at(&self, addr: usize) -> Option<Object> {
         let record = self.records.get(addr >> MBLOCK_SHIFT)?;
         let node = self.mblocks.page_heap_of(addr >> MBLOCK_SHIFT).map_or(0, |heap| heap.context.node);
-        let is_small = record.arena.get() != 0 && record.placement() == Placement::Spans;
+        let is_small = record.holds_spans();
         let size = if is_small {
-            Some(record.span_at(addr)).filter(|span| span.has_lent(addr))?.class().size()
+            self.span_that_lent(addr)?.class().size()
         } else {
             Some(record.large_len(addr / BLOCK) * BLOCK)
                 .filter(|&size| size > 0 && addr.is_multiple_of(BLOCK))?

@@ -66,6 +66,8 @@ pub(super) struct Shared {
     /// What `scaled` shifts by.
     shift: u8,
     pub page_map: PageMap,
+    /// Whether large objects get small pages where they are expected to stay mostly untouched.
+    pub predicts: bool,
     /// The mean bytes between a profile's samples, or zero while none are taken.
     pub profile_interval: Word,
     pub exclusion: Exclusion,
@@ -74,7 +76,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(mblocks: &'static MBlocks, backing: Backing) -> Option<&'static Self> {
+    pub fn new(mblocks: &'static MBlocks, backing: Backing, may_predict: bool) -> Option<&'static Self> {
         let (kernel, page_map, gauges) = (mblocks.kernel(), PageMap::new(mblocks)?, Gauges::default());
         gauges.headroom.set(usize::MAX);
         gauges.tolerance.set(usize::MAX);
@@ -85,6 +87,8 @@ impl Shared {
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
             shift: if mblocks.terms().is_explicit { EXPLICIT_SHIFT } else { 0 },
             page_map,
+            // A program makes an explicit heap for tables that it will fill, often only after making several.
+            predicts: may_predict && backing == Backing::Thp && !mblocks.terms().is_explicit,
             profile_interval: Word::default(),
             exclusion: Exclusion::new(),
             pacer: Pacer::default(),

@@ -9,6 +9,7 @@ use core::ops::Range;
 use super::bitmap::Bitmap;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::{Class, MAX_OBJECTS, Shape};
+use super::wrong_free;
 use crate::meta::{Linked, Links, U8, U16, Word, Zeroable};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::{OrAbort, invariant};
@@ -70,7 +71,7 @@ impl Span {
     }
 
     #[inline(always)]
-    pub fn index_of(&self, object: usize) -> usize {
+    fn index_of(&self, object: usize) -> usize {
         object.wrapping_sub(self.addr.get()).wrapping_mul(self.class().shape().reciprocal as usize) >> 32
     }
 
@@ -125,11 +126,32 @@ impl Span {
         count
     }
 
+    /// The index of an object that is being freed. It ends the process if none of the span's starts there.
+    #[inline(always)]
+    pub fn index_of_freed(&self, object: usize) -> usize {
+        self.index_if_start(object).unwrap_or_else(|| wrong_free::not_lent(object))
+    }
+
+    #[inline(always)]
+    fn index_if_start(&self, object: usize) -> Option<usize> {
+        let (index, shape) = (self.index_of(object), self.class().shape());
+        (index < shape.objects.into() && object == self.addr.get() + index * shape.size as usize)
+            .then_some(index)
+    }
+
+    #[cold]
+    fn freed_twice(&self, index: usize) -> ! {
+        wrong_free::not_lent(self.addr.get() + index * self.class().size())
+    }
+
     /// Frees the `count` objects that `bits` names in the word that holds `index`.
     #[inline(always)]
     pub fn give(&self, index: usize, bits: u64, count: usize) {
         let word = index / 64 % WORDS;
-        invariant!(self.free.0[word].get() & bits == 0 && bits.count_ones() as usize == count);
+        invariant!(bits.count_ones() as usize == count);
+        if let twice @ 1.. = self.free.0[word].get() & bits {
+            self.freed_twice(word * 64 + twice.trailing_zeros() as usize);
+        }
         self.free.0[word].set(self.free.0[word].get() | bits);
         self.free_words.set(self.free_words.get() | 1 << word);
         self.free_count.set((self.free_count() + count) as u16);
@@ -138,7 +160,10 @@ impl Span {
     /// Frees neighbouring objects, of which there is at least one.
     #[inline]
     pub fn give_run(&self, run: Range<usize>) {
-        invariant!(self.free.next(true, run.start) >= run.end);
+        let first_free = self.free.next(true, run.start);
+        if first_free < run.end {
+            self.freed_twice(first_free);
+        }
         let words = (1u32 << run.end.div_ceil(64)) - (1 << (run.start / 64));
         self.free_words.set(self.free_words.get() | words as u8);
         self.free_count.set((self.free_count() + run.len()) as u16);
@@ -178,12 +203,10 @@ impl Span {
     }
 
     /// Whether `object` is the address of one of the span's objects, and that is not free.
-    #[cfg(any(debug_assertions, test, fuzzing))]
+    #[inline]
     pub fn has_lent(&self, object: usize) -> bool {
-        let (index, class) = (self.index_of(object), self.class());
-        index < class.shape().objects.into()
-            && object == self.addr.get() + index * class.size()
-            && self.free.next(false, index) == index
+        self.index_if_start(object)
+            .is_some_and(|index| self.free.0[index / 64 % WORDS].get() >> (index % 64) & 1 == 0)
     }
 
     #[cfg(any(test, fuzzing))]

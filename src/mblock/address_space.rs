@@ -12,8 +12,8 @@ use super::run::{Run, round_up};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
-    MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, RESIDENT_STEP_DIVISOR, STARTER, STEP_DIVISOR,
-    WORTH_UNMAPPING,
+    MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR,
+    STARTER, STEP_DIVISOR, WORTH_UNMAPPING,
 };
 
 /// Where there are no windows, as under valgrind, the heap lies low. The profile node must not lie inside it.
@@ -50,10 +50,10 @@ pub(super) struct AddressSpace {
 }
 
 impl AddressSpace {
-    pub fn new(context: Context, id: u32, has_starter: bool) -> Self {
-        Self {
+    pub fn new(context: Context, id: u32, has_starter: bool) -> Option<Self> {
+        Some(Self {
             context,
-            retained: FreeRuns::new(id, context.granule, &context.shared.descriptors),
+            retained: FreeRuns::new(id, context)?,
             advice: Advice::new(context),
             mapped: 0,
             charged: 0,
@@ -64,7 +64,7 @@ impl AddressSpace {
             } else {
                 Starter::Over
             },
-        }
+        })
     }
 
     pub fn is_starting(&self) -> bool {
@@ -122,7 +122,9 @@ impl AddressSpace {
         } else if self.context.is_hugetlb() || kernel.locks_new_mappings() {
             (self.mapped / RESIDENT_STEP_DIVISOR) & !(granule - 1)
         } else {
-            (self.mapped / STEP_DIVISOR).clamp(MIN_STEP / MBLOCK, MAX_STEP / MBLOCK)
+            // The rest of a step must not count as too many spare addresses, or it would be unmapped at once.
+            let most = kernel.address_limit().map_or(MAX_STEP, |limit| limit / SPARE_ADDRESSES_DIVISOR / 4);
+            (self.mapped / STEP_DIVISOR).max(MIN_STEP / MBLOCK).min(most.min(MAX_STEP) / MBLOCK)
         };
         let generous = round_up(step, granule).max(least);
         let run = match self.map(generous, place, starting) {

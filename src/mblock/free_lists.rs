@@ -25,9 +25,9 @@ pub(super) const RELEASABLE: [Placement; 2] = [Placement::Sparse, Placement::Den
 /// All amounts are in MBlocks.
 pub(super) struct FreeLists {
     context: Context,
-    lists: [FreeRuns; LISTS],
+    lists: &'static mut [FreeRuns; LISTS],
     /// In the order of `RELEASABLE`.
-    demand: [Demand; 2],
+    demand: &'static mut [Demand; 2],
     pub most_in_use: usize,
     /// The listed MBlocks whose state is `Released`.
     pub released: usize,
@@ -38,11 +38,10 @@ fn list_of(hugepage: &Hugepage) -> usize {
 }
 
 impl FreeLists {
-    pub fn new(context: Context, first_id: u32) -> Self {
-        let list =
-            |index| FreeRuns::new(first_id + index as u32, context.granule, &context.shared.descriptors);
-        let lists = array::from_fn(list);
-        Self { context, lists, demand: [Demand::NEW; 2], most_in_use: 0, released: 0 }
+    pub fn new(context: Context, first_id: u32) -> Option<Self> {
+        let metadata = context.shared.metadata;
+        let lists = metadata.try_table(|index| FreeRuns::new(first_id + index as u32, context))?;
+        Some(Self { context, lists, demand: metadata.table(|| Demand::NEW)?, most_in_use: 0, released: 0 })
     }
 
     pub fn len(&self) -> usize {

@@ -3,6 +3,7 @@
 //! Both ends of a run are tagged, so merging takes constant time. Runs are listed by shape, so that
 //! a request fills hugepages that are partly used before it opens an empty one.
 
+use super::context::Context;
 use super::descriptor::Descriptor;
 use super::run::Run;
 use crate::meta::{AddressMap, Buckets};
@@ -33,8 +34,9 @@ fn run_of(edge: &Descriptor) -> Run {
 
 impl FreeRuns {
     /// `id` is not zero, and no other set over these descriptors has it.
-    pub fn new(id: u32, granule: usize, descriptors: &'static AddressMap<Descriptor>) -> Self {
-        Self { id, granule, descriptors, by_shape: [Buckets::EMPTY; 3], len: 0, in_whole_granules: 0 }
+    pub fn new(id: u32, Context { shared, granule, .. }: Context) -> Option<Self> {
+        let by_shape = Buckets::three(shared.metadata)?;
+        Some(Self { id, granule, descriptors: &shared.descriptors, by_shape, len: 0, in_whole_granules: 0 })
     }
 
     /// The number of MBlocks in the set.

@@ -11,6 +11,8 @@ use super::{Gauge, Link, Zeroable, written};
 use crate::sys::{Extent, Kernel};
 use crate::tuning::{FIRST_METADATA_STEP, METADATA_STEP};
 
+const CACHE_LINE: usize = 64;
+
 /// How far a request may go for memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
@@ -107,9 +109,39 @@ impl MetadataAllocator {
         }
     }
 
-    /// The caller holds no lock that others need.
+    /// The caller holds no lock that others need. The value may pass over the stack, so its large parts should be tables.
     pub fn place<T>(&self, make: impl FnOnce() -> T) -> Option<&'static T> {
-        self.place_slice(1, core::iter::once_with(make), Reach::Kernel)?.first()
+        self.try_place(|| Some(make()))
+    }
+
+    /// Like `place`, for a value that needs records of its own.
+    #[inline(never)]
+    pub fn try_place<T>(&self, make: impl FnOnce() -> Option<T>) -> Option<&'static T> {
+        let place = self.room_for::<T>()?;
+        // SAFETY: the memory is ours, aligned and large enough, and is not reused.
+        unsafe {
+            place.write(make()?);
+            Some(&*place)
+        }
+    }
+
+    /// Memory for a value that the caller builds in place. The caller holds no lock that others need.
+    pub fn room_for<T>(&self) -> Option<*mut T> {
+        self.take(Layout::new::<T>().align_to(CACHE_LINE).ok()?, Reach::Kernel).map(|addr| addr as *mut T)
+    }
+
+    /// An array that is filled in place, for a record to own. The caller holds no lock that others need.
+    pub fn table<T, const N: usize>(&self, make: impl Fn() -> T) -> Option<&'static mut [T; N]> {
+        self.try_table(|_| Some(make()))
+    }
+
+    /// Like `table`, for elements that need records of their own. `make` is handed each index.
+    #[inline(never)]
+    pub fn try_table<T, const N: usize>(
+        &self,
+        make: impl FnMut(usize) -> Option<T>,
+    ) -> Option<&'static mut [T; N]> {
+        self.fill(N, (0..N).map_while(make), Reach::Kernel)?.first_chunk_mut()
     }
 
     /// Places `len` values, or as many as `values` gives. They share no cache line with others.
@@ -119,7 +151,11 @@ impl MetadataAllocator {
         values: impl Iterator<Item = T>,
         reach: Reach,
     ) -> Option<&'static [T]> {
-        let layout = Layout::array::<T>(len).ok()?.align_to(64).ok()?;
+        self.fill(len, values, reach).map(|values| &*values)
+    }
+
+    fn fill<T>(&self, len: usize, values: impl Iterator<Item = T>, reach: Reach) -> Option<&'static mut [T]> {
+        let layout = Layout::array::<T>(len).ok()?.align_to(CACHE_LINE).ok()?;
         let (start, mut written) = (self.take(layout, reach)? as *mut T, 0);
         for value in values.take(len) {
             // SAFETY: the memory is ours, aligned, and has room for `len` values.
@@ -127,7 +163,7 @@ impl MetadataAllocator {
             written += 1;
         }
         // SAFETY: that many values were written, and the memory is not reused.
-        Some(unsafe { core::slice::from_raw_parts(start, written) })
+        Some(unsafe { core::slice::from_raw_parts_mut(start, written) })
     }
 
     /// A zeroed value on pages of its own, none of which is touched.

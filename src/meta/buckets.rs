@@ -2,7 +2,7 @@
 
 use core::iter;
 
-use super::{Linked, List};
+use super::{Linked, List, MetadataAllocator};
 
 const COUNT: usize = 128;
 /// Each length below this has a list of its own. Above it there are four for each doubling.
@@ -12,7 +12,7 @@ const PROBES: usize = 8;
 
 pub(crate) struct Buckets<T: 'static> {
     occupied: u128,
-    lists: [List<T>; COUNT],
+    lists: &'static mut [List<T>; COUNT],
 }
 
 #[inline]
@@ -25,7 +25,14 @@ fn bucket_of(len: usize) -> usize {
 }
 
 impl<T: Linked> Buckets<T> {
-    pub const EMPTY: Self = Self { occupied: 0, lists: [List::EMPTY; COUNT] };
+    pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
+        Some(Self { occupied: 0, lists: metadata.table(|| List::EMPTY)? })
+    }
+
+    /// One for each of three kinds.
+    pub fn three(metadata: &MetadataAllocator) -> Option<[Self; 3]> {
+        Some([Self::new(metadata)?, Self::new(metadata)?, Self::new(metadata)?])
+    }
 
     /// The newest member of a list is found first: its memory is the likeliest to be in a cache.
     #[inline]

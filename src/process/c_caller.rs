@@ -8,13 +8,14 @@ use core::alloc::Layout;
 use core::ops::RangeInclusive;
 use std::sync::OnceLock;
 
+use super::fork_gate::Pass;
 use super::thread::start_caching;
 use super::{ThisThread, heap, own_cache, uses_system};
 use crate::heap::{Bins, Caller, Context, Heap};
 use crate::meta::{Flag, U32};
 use crate::settings::Settings;
 use crate::sys::loader::LibcCode;
-use crate::sys::{process, thread_word};
+use crate::sys::{ThreadWord, process};
 use crate::tuning::WORTH_A_SECOND_THREAD;
 
 /// Where a call came from: its return address, which only assembly can pass, or one of the constants.
@@ -41,10 +42,8 @@ impl Origin {
     }
 }
 
-thread_word! {
-    /// The origin of the outermost slow path that is under way, or zero.
-    CurrentOrigin
-}
+/// The origin of the outermost slow path that is under way, or zero.
+const CURRENT_ORIGIN: ThreadWord = ThreadWord::Origin;
 
 static LIBC: OnceLock<Option<LibcCode>> = OnceLock::new();
 static HAS_CALLED: Flag = Flag::new(false);
@@ -66,12 +65,12 @@ pub(super) fn has_called() -> bool {
 }
 
 pub(super) fn may_be_inside_libc() -> bool {
-    CurrentOrigin::get() != 0 && Origin(CurrentOrigin::get()).may_be_libc()
+    CURRENT_ORIGIN.get() != 0 && Origin(CURRENT_ORIGIN.get()).may_be_libc()
 }
 
 pub(super) fn may_start_helper() -> bool {
     let is_worth_it = |heap: &Heap| heap.caches.owners.get() > 1 || heap.size() >= WORTH_A_SECOND_THREAD;
-    CurrentOrigin::get() == 0
+    CURRENT_ORIGIN.get() == 0
         || (!may_be_inside_libc() && heap().is_some_and(is_worth_it) && !is_unseen_child())
 }
 
@@ -110,12 +109,39 @@ impl<const FREES: bool> CCaller<FREES> {
     /// Runs a slow path. The profiler's allocations inside it keep its origin.
     #[inline(always)]
     pub fn enter<R>(origin: Origin, slow_path: impl FnOnce(Self) -> R) -> R {
-        let outer = CurrentOrigin::get();
-        CurrentOrigin::set(if outer == 0 { origin.0 } else { outer });
+        let outer = CURRENT_ORIGIN.get();
+        CURRENT_ORIGIN.set(if outer == 0 { origin.0 } else { outer });
         let result = slow_path(Self);
-        CurrentOrigin::set(outer);
+        CURRENT_ORIGIN.set(outer);
         result
     }
+}
+
+/// What a slow path may use for memory.
+pub(crate) enum Source {
+    Heap,
+    /// A fork has the heap's locks, and may be waiting for this thread.
+    Apart,
+}
+
+impl CCaller<false> {
+    /// Runs a slow path that takes memory.
+    #[inline(always)]
+    pub fn take(origin: Origin, slow_path: impl FnOnce(Self, Source) -> *mut u8) -> *mut u8 {
+        // A call inside another, such as the profiler's, must not keep a fork waiting for that one.
+        let pass = (CURRENT_ORIGIN.get() == 0).then(|| Pass::try_take().or_else(wait_for_fork));
+        let source = if let Some(None) = pass { Source::Apart } else { Source::Heap };
+        Self::enter(origin, |caller| slow_path(caller, source))
+    }
+}
+
+#[cold]
+fn wait_for_fork() -> Option<Pass> {
+    Pass::take_soon().or_else(|| {
+        // The kernel takes long to copy a large process. It holds up this call meanwhile, so that time does not count.
+        heap()?.mblocks.kernel().could_map(1);
+        Pass::take_soon()
+    })
 }
 
 // SAFETY: as for `ThisThread`, whose heap and cache it gives.
@@ -123,6 +149,11 @@ unsafe impl<const FREES: bool> Caller for CCaller<FREES> {
     #[inline(always)]
     fn bins(self) -> &'static Bins {
         ThisThread(&Settings::DEFAULT).bins()
+    }
+
+    #[inline(always)]
+    fn bins_inline(self) -> Option<&'static Bins> {
+        ThisThread(&Settings::DEFAULT).bins_inline()
     }
 
     #[inline]

@@ -1,28 +1,20 @@
 //! Holds every lock across `fork`, so that the child finds every heap whole.
 //!
 //! The caches of the threads that the child lacks stay registered. To a sweep they are threads
-//! that never run again, so their objects come back like those of any quiet thread.
+//! that never run again, so their objects come back like those of any quiet thread. What they had half changed
+//! outside the locks is put right by `Heap::after_fork`.
+//!
+//! An [urgent fork](crate::sync::urgent_fork) takes no lock.
 #![allow(unsafe_code, reason = "registers hooks")]
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::explicit;
-use crate::sync::{HeldLocks, SlowMutex, Wait};
+use super::{explicit, helper};
+use crate::sync::{HeldLocks, SlowMutex, Wait, urgent_fork};
 use crate::sys::process::at_fork;
 
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
 static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
-
-/// `fork` takes the lock of the list of streams after all hooks. Its holder may wait for a stream whose holder
-/// allocates, so it must be taken before the heap's locks. It is recursive.
-#[cfg(all(feature = "malloc", target_env = "gnu"))]
-mod streams {
-    unsafe extern "C" {
-        pub fn _IO_list_lock();
-        pub fn _IO_list_unlock();
-        pub fn _IO_list_resetlock();
-    }
-}
 
 /// Only the first call does anything.
 pub(crate) fn register() {
@@ -34,13 +26,15 @@ pub(crate) fn register() {
 }
 
 extern "C" fn before() {
-    #[cfg(all(feature = "malloc", target_env = "gnu"))]
-    // SAFETY: one of the other two hooks follows on this thread.
-    unsafe {
-        streams::_IO_list_lock()
-    };
+    if urgent_fork::begin() {
+        helper::THREAD.wait_until_paused();
+        explicit::helper::THREAD.wait_until_paused();
+        return;
+    }
     let mut held = HeldLocks::new();
     held.hold(&super::STARTING);
+    #[cfg(feature = "malloc")]
+    super::fork_gate::close();
     if let Some(heap) = super::heap() {
         heap.scavenger.before_fork();
         heap.hold_locks(&mut held);
@@ -50,12 +44,11 @@ extern "C" fn before() {
 }
 
 extern "C" fn in_parent() {
-    drop_locks();
-    #[cfg(all(feature = "malloc", target_env = "gnu"))]
-    // SAFETY: `before` has taken the lock.
-    unsafe {
-        streams::_IO_list_unlock()
-    };
+    if !urgent_fork::end() {
+        #[cfg(feature = "malloc")]
+        super::fork_gate::open_in_parent();
+        drop_locks();
+    }
 }
 
 fn drop_locks() {
@@ -64,24 +57,26 @@ fn drop_locks() {
 }
 
 extern "C" fn in_child() {
-    drop_locks();
-    #[cfg(all(feature = "malloc", target_env = "gnu"))]
-    // SAFETY: the child has no other thread.
-    unsafe {
-        streams::_IO_list_resetlock()
-    };
+    let is_urgent = urgent_fork::end();
+    urgent_fork::forget_other_threads();
+    if !is_urgent {
+        #[cfg(feature = "malloc")]
+        super::fork_gate::open_in_child();
+        drop_locks();
+    }
     #[cfg(feature = "malloc")]
     {
         super::c_caller::note_process();
         super::exit::close_saved_stderr();
     }
-    super::helper::THREAD.forget();
+    helper::THREAD.forget();
     explicit::helper::forget();
     explicit::numbers::forget_other_holders();
     if let Some(heap) = super::heap() {
         let owners = &heap.caches.owners;
         owners.add(isize::from(super::own_cache().is_some()) - owners.get() as isize);
-        heap.scavenger.after_fork();
+        heap.after_fork(is_urgent);
     }
-    explicit::registry::for_each(Wait::Forever, |heap| heap.scavenger.after_fork());
+    // The child has no other thread, so only an interrupted call can have the registry.
+    explicit::registry::for_each(Wait::Never, |heap| heap.after_fork(is_urgent));
 }

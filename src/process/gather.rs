@@ -3,6 +3,7 @@
 use crate::heap::{Counts, Heap, Occupancy, ThreadCache};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::stats::{Counters, Fallback, Hugepages, Part, Resident, SizeClass, Stats, Usage};
+use crate::sys::file::Files;
 use crate::sys::smaps::{self, Mapping};
 use crate::sys::{Backing, FallbackCause};
 
@@ -64,7 +65,7 @@ fn resident(heap: &Heap) -> Option<Resident> {
     /// Only its ends are looked at in a longer mapping, such as a sanitizer's shadow.
     const WORTH_SEARCHING: usize = 1 << 40;
     let mut resident = Resident::default();
-    smaps::for_each(|Mapping { extent, rss, thp, hugetlb }| {
+    smaps::for_each(&Files::SHARED, |Mapping { extent, rss, thp, hugetlb }| {
         let Some(whole) = extent.aligned_within(MBLOCK).filter(|_| rss + hugetlb > 0) else { return };
         let mblocks = whole.addr >> MBLOCK_SHIFT..whole.end() >> MBLOCK_SHIFT;
         let is_ours = |mblock: &usize| heap.mblocks.page_heap_of(*mblock).is_some();

@@ -4,7 +4,7 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::helper_thread::HelperThread;
+use super::helper_thread::{HelperThread, has_outlived_the_program};
 use super::load::origin;
 
 pub(super) static THREAD: HelperThread = HelperThread::new();
@@ -21,7 +21,14 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     THREAD.settle_in(c"megablock");
     let Some(heap) = super::heap() else { return ptr::null_mut() };
     while THREAD.wait_for_tick() {
-        if !heap.scavenger.helper_tick() {
+        let tick = || {
+            if has_outlived_the_program(heap.caches.owners.get()) {
+                heap.scavenger.finish_without_helper();
+                return false;
+            }
+            heap.scavenger.helper_tick()
+        };
+        if !THREAD.work(tick) {
             return ptr::null_mut();
         }
     }

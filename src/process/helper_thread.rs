@@ -1,10 +1,13 @@
 //! A helper thread as the kernel sees it: starts it, lets it sleep between ticks, and ends it on demand.
 
 use core::ffi::{CStr, c_void};
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::load::origin;
+use crate::sync::urgent_fork;
 use crate::sys::thread::{self, futex_wait, futex_wake_one};
+use crate::sys::{file, process};
 use crate::tuning::{HELPER_EXIT_MS, TICK_MS};
 
 const NONE: u32 = 0;
@@ -15,11 +18,13 @@ pub(super) struct HelperThread {
     id: AtomicU32,
     /// Not zero while the thread is told to quit.
     quit: AtomicU32,
+    /// Set while the thread may be inside a heap.
+    is_working: AtomicBool,
 }
 
 impl HelperThread {
     pub const fn new() -> Self {
-        Self { id: AtomicU32::new(NONE), quit: AtomicU32::new(0) }
+        Self { id: AtomicU32::new(NONE), quit: AtomicU32::new(0), is_working: AtomicBool::new(false) }
     }
 
     /// Says whether the thread has started. `run` must call `settle_in` first.
@@ -43,19 +48,36 @@ impl HelperThread {
         self.quit.load(Relaxed) == 0
     }
 
+    /// Runs a tick, unless a signal handler is forking. Says whether another must follow.
+    pub fn work(&self, tick: impl FnOnce() -> bool) -> bool {
+        // Either this thread sees the fork, or the fork sees the flag.
+        self.is_working.store(true, SeqCst);
+        let has_more = urgent_fork::is_under_way() || tick();
+        self.is_working.store(false, SeqCst);
+        has_more
+    }
+
+    /// For an urgent fork that is under way: waits until the thread is out of the heaps.
+    pub fn wait_until_paused(&self) {
+        wait_while(|| self.is_working.load(SeqCst));
+    }
+
+    /// A hint.
+    pub fn may_be_running(&self) -> bool {
+        match self.id.load(Relaxed) {
+            NONE => false,
+            id => id == STARTING || thread::exists(id),
+        }
+    }
+
     /// Ends the thread, and waits until the kernel no longer counts it as one of the process's.
     pub fn stop(&self) {
-        let id = || self.id.load(Relaxed);
-        if id() == NONE {
+        if self.id.load(Relaxed) == NONE {
             return;
         }
         self.quit.store(1, Relaxed);
         futex_wake_one(&self.quit);
-        // The wait has an end, since the id of a helper that ended long ago may be another thread's now.
-        let deadline_ms = thread::now_ms() + HELPER_EXIT_MS;
-        while (id() == STARTING || thread::exists(id())) && thread::now_ms() < deadline_ms {
-            thread::sleep_us(50);
-        }
+        wait_while(|| self.may_be_running());
         self.forget();
     }
 
@@ -63,5 +85,25 @@ impl HelperThread {
     pub fn forget(&self) {
         self.id.store(NONE, Relaxed);
         self.quit.store(0, Relaxed);
+        self.is_working.store(false, Relaxed);
+    }
+}
+
+/// The wait has an end, since the id of a thread that ended long ago may be another's now.
+pub(super) fn wait_while(condition: impl Fn() -> bool) {
+    let deadline_ms = thread::now_ms() + HELPER_EXIT_MS;
+    while condition() && thread::now_ms() < deadline_ms {
+        thread::sleep_us(50);
+    }
+}
+
+/// Whether a helper may be all that keeps the process from ending, as after `pthread_exit` in `main`. `users` are the
+/// threads that have used its heaps and have yet to exit.
+pub(super) fn has_outlived_the_program(users: usize) -> bool {
+    match process::has_main_thread_exited() {
+        Some(false) => false,
+        // A thread that exits by the system call runs no hook, and stays a user.
+        Some(true) => users == 0 || file::thread_count().is_some_and(|count| count <= 2),
+        None => users == 0,
     }
 }

@@ -3,7 +3,8 @@
 
 use std::sync::OnceLock;
 
-use crate::sys::loader::Loader;
+use crate::sys::libc_own;
+use crate::sys::loader::{self, Loader};
 use crate::sys::scheduling::Scheduling;
 
 /// The process as it was before the program changed anything.
@@ -26,6 +27,11 @@ pub(super) fn keep_linked() {
 }
 
 extern "C" fn on_load() {
+    if loader::is_in_the_program() {
+        // SAFETY: the ABI gives the program's own thread-local data a fixed offset.
+        unsafe { super::fix_thread_words() };
+    }
+    libc_own::find_functions();
     super::fork::register();
     #[cfg(feature = "malloc")]
     super::c_caller::on_load();

@@ -6,6 +6,8 @@ pub(crate) mod controls;
 mod exit;
 pub(crate) mod explicit;
 pub(crate) mod fork;
+#[cfg(feature = "malloc")]
+mod fork_gate;
 mod gather;
 mod helper;
 mod helper_thread;
@@ -15,7 +17,7 @@ mod thread;
 use std::sync::OnceLock;
 
 use controls::Changes;
-pub(crate) use thread::{ThisThread, own_cache};
+pub(crate) use thread::{ThisThread, fix_thread_words, own_cache};
 
 pub(crate) use crate::heap::Caller;
 use crate::heap::{Heap, Policy};
@@ -24,7 +26,7 @@ use crate::meta::{Flag, Link};
 use crate::settings::Settings;
 use crate::stats::{Counters, Size, Stats};
 use crate::sync::{SlowMutex, Wait};
-use crate::sys::{Linux, report};
+use crate::sys::{self, Linux, report, side_stack};
 
 static HEAP: Link<Heap> = Link::new();
 static STARTING: SlowMutex<Changes> = SlowMutex::new(Changes::NONE);
@@ -79,7 +81,6 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
     let heap = Heap::new(mblocks, settings.pages, policy)?;
     changes.apply(heap, settings);
     reserve(mblocks, settings);
-    thread::create_exit_hook();
     HEAP.set(Some(heap));
     Some(heap)
 }
@@ -122,8 +123,21 @@ pub(crate) fn trim(splits: bool) -> usize {
     if is_alone {
         heap.scavenger.finish();
         helper::THREAD.stop();
+        helper_thread::wait_while(side_stack::has_bare_thread);
     }
     released
+}
+
+/// For a thread that is exiting. If it may be the program's last, the helpers must end before it does: the C library
+/// ends the process from its last thread, and runs the program's exit handlers there.
+fn end_helpers_if_last() {
+    let users = heap().map_or(0, |heap| heap.caches.owners.get()) + explicit::numbers::holders();
+    if users == 0
+        && (helper::THREAD.may_be_running() || explicit::helper::THREAD.may_be_running())
+        && (sys::thread::is_main() || sys::process::has_main_thread_exited() == Some(true))
+    {
+        trim(false);
+    }
 }
 
 /// Runs `work`, whose allocations no profile counts.

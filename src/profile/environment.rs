@@ -50,6 +50,7 @@ impl Output {
 }
 
 extern "C" fn on_load() {
+    super::stack_bounds::on_load();
     let parse = |text: &str| parse_size(text).filter(|bytes| INTERVALS.contains(bytes));
     settings::read(names::PROFILE_INTERVAL, parse, "a size from 4K to 1T, such as 512K")
         .map(|bytes| INTERVAL.set(bytes));

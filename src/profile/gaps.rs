@@ -6,23 +6,18 @@
 //!
 //! A thread's first gap is drawn as if it had been sampling for ever. So every object has the `chance`
 //! for its size, whatever came before it, and a sample that stands for the inverse of that has no bias.
-#![allow(unsafe_code, reason = "declares a thread-local word")]
 
-use crate::sys::{thread, thread_word};
-
-thread_word! {
-    /// The crate's own generator for each thread would allocate to find its seed.
-    RandomState
-}
+use crate::sys::{ThreadWord, thread};
 
 /// Uniform from zero to one.
 fn random() -> f64 {
-    let state = RandomState::get() as u64;
+    // The crate's own generator for each thread would allocate to find its seed.
+    let state = ThreadWord::RandomState.get() as u64;
     // Each thread has a stack of its own.
     let seed = || thread::now_us().rotate_left(32) ^ (&raw const state).addr() as u64;
     let mut random = fastrand::Rng::with_seed(if state == 0 { seed() } else { state });
     let value = random.f64();
-    RandomState::set(random.get_seed() as usize);
+    ThreadWord::RandomState.set(random.get_seed() as usize);
     value
 }
 

@@ -19,8 +19,8 @@
 //! and `inuse_space`), and those that were ever allocated (`alloc_objects` and `alloc_space`). They are
 //! unbiased estimates of the sizes that the program asked for while sampling was on.
 
-// Each file uses only those before it: `fallible`, `chain`, `modules`, `sites`, `unwind`, `gaps`, `hooks`,
-// `symbols`, `leaf`, `proto`, `encode`, this one, `environment`.
+// Each file uses only those before it: `fallible`, `chain`, `modules`, `sites`, `stack_bounds`, `unwind`, `gaps`,
+// `hooks`, `symbols`, `leaf`, `proto`, `encode`, this one, `environment`.
 //
 // The tables have no locks, so a thread that stalls, or that a fork leaves behind, holds up no sample.
 
@@ -37,6 +37,7 @@ mod leaf;
 mod modules;
 mod proto;
 mod sites;
+mod stack_bounds;
 mod symbols;
 mod unwind;
 

@@ -16,7 +16,8 @@ use object::read::elf::NoteIterator;
 use super::chain::Chain;
 use super::fallible;
 use crate::process;
-use crate::sys::{loader, memory};
+use crate::sys::process::auxiliary_value;
+use crate::sys::{elf, memory};
 
 static MODULES: Chain<Module> = Chain::new();
 
@@ -39,8 +40,7 @@ pub(super) fn all() -> impl Iterator<Item = &'static Module> {
 
 /// pprof takes the first mapping for the program.
 pub(super) fn register_program() {
-    // SAFETY: the call has no preconditions.
-    containing(unsafe { libc::getauxval(libc::AT_ENTRY) });
+    containing(auxiliary_value(libc::AT_ENTRY) as u64);
 }
 
 /// The module whose code has this address. It is registered if need be.
@@ -53,18 +53,11 @@ pub(super) fn containing(address: u64) -> Option<&'static Module> {
 }
 
 fn find_loaded(address: u64) -> Option<Module> {
-    let (mut found, mut is_program) = (None, true);
-    loader::each_library(&mut |library| {
-        // SAFETY: the loader's record points to this many headers, and during a callback nothing is unloaded.
-        let image = unsafe {
-            let segments = std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into());
-            let name = if library.dlpi_name.is_null() { c"" } else { CStr::from_ptr(library.dlpi_name) };
-            Image { bias: library.dlpi_addr, segments, name, is_program: std::mem::take(&mut is_program) }
-        };
-        found = image.code().filter(|(code, _)| code.contains(&address)).map(|code| image.to_module(code));
-        found.is_some()
-    });
-    found
+    let mut is_program = true;
+    elf::find_image(|elf::Image { bias, segments, path: name }| {
+        let image = Image { bias: bias as u64, segments, name, is_program: std::mem::take(&mut is_program) };
+        image.code().filter(|(code, _)| code.contains(&address)).map(|code| image.to_module(code))
+    })
 }
 
 /// A file that stays loaded for `'a`.

@@ -11,10 +11,9 @@ use framehop::{
 
 use super::chain::Chain;
 use super::sites::Site;
-use super::{fallible, modules};
+use super::{fallible, modules, stack_bounds};
 use crate::meta::ADDRESS_BITS;
-use crate::process;
-use crate::sys::{memory, thread, thread_word};
+use crate::sys::thread;
 
 /// Of a deeper stack, the outermost frames are left out.
 const MAX_FRAMES: usize = 128;
@@ -75,7 +74,8 @@ pub(super) fn current_site() -> Option<&'static Site> {
     let mut walker = walkers
         .find_or_add(|walker| walker.try_lock().ok(), || fallible::if_there_is_room(Mutex::default))?;
     let (pc, registers) = registers();
-    let stack = Stack { start: registers.sp(), len: readable_end(registers.sp()) - registers.sp() };
+    let stack =
+        Stack { start: registers.sp(), len: stack_bounds::readable_end(registers.sp()) - registers.sp() };
     let index = (stack.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % walker.recent.len();
     let trail = &walker.recent[index];
     let is_same = trail.stack_pointer == stack.start
@@ -136,42 +136,6 @@ impl Walker {
         };
         fallible::if_there_is_room(|| modules::containing(address).map(add)).flatten().is_some()
     }
-}
-
-thread_word!(StackStart);
-thread_word! {
-    /// Zero until the stack has been looked for.
-    StackEnd
-}
-
-/// The end of the thread's stack. Of another stack, such as a fiber's, only one page is known to be there.
-#[inline]
-fn readable_end(stack_pointer: u64) -> u64 {
-    // `pthread_getattr_np` allocates with the thread's lock held, so it must not be asked from there.
-    if StackEnd::get() == 0 && !process::may_be_inside_libc() {
-        let (start, end) = own_stack().unwrap_or((1, 1));
-        StackStart::set(start as usize);
-        StackEnd::set(end as usize);
-    }
-    let (start, end) = (StackStart::get() as u64, StackEnd::get() as u64);
-    if (start..end).contains(&stack_pointer) {
-        end
-    } else {
-        stack_pointer.next_multiple_of(memory::page_size() as u64)
-    }
-}
-
-#[cold]
-fn own_stack() -> Option<(u64, u64)> {
-    let (mut start, mut len) = (std::ptr::null_mut(), 0);
-    // SAFETY: the outputs are live, and the attributes are used only once they have been filled in.
-    unsafe {
-        let mut attributes = std::mem::zeroed();
-        (libc::pthread_getattr_np(libc::pthread_self(), &raw mut attributes) == 0).then_some(())?;
-        libc::pthread_attr_getstack(&raw const attributes, &raw mut start, &raw mut len);
-        libc::pthread_attr_destroy(&raw mut attributes);
-    }
-    Some((start as u64, start as u64 + len as u64))
 }
 
 #[cfg(target_arch = "x86_64")]

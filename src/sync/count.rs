@@ -27,11 +27,20 @@ impl ShardedCount {
     /// The caller holds a reference meanwhile, which keeps the total above zero until this one is in it.
     #[inline]
     pub fn add(&self, shard: usize) {
-        match self.shards[shard % COUNT_SHARDS].0.fetch_add(1, Relaxed) {
-            0 => _ = self.total.0.fetch_add(1, Relaxed),
-            // Only references that were forgotten can be so many.
-            count if count > usize::MAX / 2 => abort(format_args!("too many handles of one heap")),
-            _ => {}
+        let shard = &self.shards[shard % COUNT_SHARDS].0;
+        let joined = shard.fetch_update(Relaxed, Relaxed, |count| (count != 0).then(|| count + 1));
+        let before = joined.unwrap_or_else(|_| {
+            // The total comes first. A fork between the two steps then leaks the heap, and never frees it early.
+            self.total.0.fetch_add(1, Relaxed);
+            let before = shard.fetch_add(1, Relaxed);
+            if before != 0 {
+                self.total.0.fetch_sub(1, Relaxed);
+            }
+            before
+        });
+        // Only references that were forgotten can be so many.
+        if before > usize::MAX / 2 {
+            abort(format_args!("too many handles of one heap"));
         }
     }
 

@@ -12,7 +12,8 @@ use core::sync::atomic::AtomicPtr;
 use super::observer::{Event, observe};
 use super::switch::Ordering::{Acquire, Relaxed, Release};
 use super::switch::{AtomicU32, UnsafeCell, futex_wait, futex_wake_one};
-use crate::tuning::{LONG_SPIN, SHORT_SPIN};
+use super::urgent_fork;
+use crate::tuning::{LONG_SPIN, SHORT_SPIN, URGENT_FORK_POLL_MS};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -30,7 +31,16 @@ pub(crate) enum Wait {
     Long,
     /// It sleeps once, for up to this many milliseconds.
     Ms(u8),
+    /// It waits until it has the lock, or until the holder may be a call that a signal handler has interrupted to fork.
+    UnlessForking,
     Forever,
+}
+
+impl Wait {
+    /// Whether the thread has time for other threads' work too.
+    pub fn is_unbounded(self) -> bool {
+        matches!(self, Self::UnlessForking | Self::Forever)
+    }
 }
 
 struct RawLock {
@@ -48,7 +58,13 @@ impl RawLock {
 
     #[inline]
     fn lock(&self, wait: Wait) -> bool {
-        self.try_lock() || self.wait(wait)
+        // The count comes first, so that no signal handler finds a lock of this thread's that it leaves out.
+        urgent_fork::enter();
+        let is_taken = self.try_lock() || self.wait(wait);
+        if !is_taken {
+            urgent_fork::leave();
+        }
+        is_taken
     }
 
     #[cold]
@@ -59,6 +75,13 @@ impl RawLock {
             Wait::Short => self.spin(SHORT_SPIN),
             Wait::Long => self.spin(LONG_SPIN) || self.give_up(),
             Wait::Ms(ms) => self.spin(SHORT_SPIN) || self.sleep(Some(ms.into())) || self.take_as_sleeper(),
+            Wait::UnlessForking => {
+                let mut is_taken = self.spin(SHORT_SPIN);
+                while !is_taken && !urgent_fork::is_under_way() {
+                    is_taken = self.sleep(Some(URGENT_FORK_POLL_MS));
+                }
+                is_taken || self.take_as_sleeper()
+            }
             Wait::Forever => {
                 if !self.spin(SHORT_SPIN) {
                     while !self.sleep(None) {}
@@ -104,6 +127,7 @@ impl RawLock {
         if self.state.swap(FREE, Release) == HELD_WITH_SLEEPERS {
             futex_wake_one(&self.state);
         }
+        urgent_fork::leave();
     }
 }
 

@@ -10,6 +10,7 @@ mod duty;
 mod lock;
 pub(crate) mod observer;
 mod switch;
+pub(crate) mod urgent_fork;
 
 pub(crate) use count::ShardedCount;
 pub(crate) use duty::Duty;

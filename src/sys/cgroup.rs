@@ -3,16 +3,16 @@
 use core::fmt::Arguments;
 use core::iter;
 
-use super::file::read_line;
+use super::file::Files;
 
 /// v1 writes "no limit" as a number near `i64::MAX`.
 const UNLIMITED: usize = 1 << 62;
 
 /// The lowest limit, or `usize::MAX` if there is none. `None` if `/proc` cannot be read.
-pub(super) fn memory_limit() -> Option<usize> {
+pub(super) fn memory_limit(files: &Files) -> Option<usize> {
     let mut buffer = [0; 4096];
-    let memberships = read_line(format_args!("/proc/self/cgroup"), &mut buffer)?;
-    Some(lowest_limit(memberships, |path| read_line(path, &mut [0; 32])?.parse().ok()))
+    let memberships = files.read_line(format_args!("/proc/self/cgroup"), &mut buffer)?;
+    Some(lowest_limit(memberships, |path| files.read_number(path)))
 }
 
 /// `memberships` is the text of `/proc/self/cgroup`, and `read` gives the number in a file.

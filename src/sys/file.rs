@@ -1,59 +1,111 @@
-//! Reads the kernel's small text files with buffers on the stack.
+//! Reads the kernel's small text files, without a descriptor that the program could meet.
 //!
-//! The calls are raw, since the C library's wrappers are cancellation points.
+//! A program may count on getting the lowest free descriptor, and may `dup2` onto any number. A file that the heap
+//! had open then would shift the one, and the heap would close the other. So the heap opens files only through
+//! [`Files`], and inside an allocation, a free or the helper it gets those from [`privately`].
 #![allow(unsafe_code, reason = "system calls")]
 
 use core::ffi::{CStr, c_int};
 use core::fmt::{self, Write};
 
 use super::Errno;
-use super::errno::checked;
+use super::side_stack::SideStack;
+use super::syscall::syscall;
 use crate::text::Text;
 
 /// Room for the deep cgroup paths of container runtimes. A longer path counts as missing.
 const MAX_PATH: usize = 1024;
 
+/// The right to open files.
+pub(crate) struct Files(());
+
+/// Runs `read` where no other thread shares its descriptors, and no signal handler runs. It must not allocate.
+///
+/// With one thread that is the calling one. Otherwise a thread is made for the occasion, which takes some tens of
+/// microseconds. The result is `None` if that cannot be had.
+#[inline(never)]
+pub(crate) fn privately<R>(read: impl FnOnce(&Files) -> Option<R>) -> Option<R> {
+    // Without `/proc` the count is unknown, but `/sys` may still be there.
+    let is_alone = thread_count() == Some(1);
+    let stack = SideStack::take()?;
+    if is_alone {
+        stack.run(|| read(&Files(())))?
+    } else {
+        stack.run_on_bare_thread(|| leave_descriptor_table().then(|| read(&Files(())))?)?
+    }
+}
+
+/// Gives the calling thread a table of its own.
+fn leave_descriptor_table() -> bool {
+    // SAFETY: both calls first unshare the table, so the program's descriptors stay open.
+    unsafe {
+        // This needs Linux 5.9. The other call copies every descriptor, and Docker refuses it.
+        syscall!(SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE).is_ok()
+            || syscall!(SYS_unshare, libc::CLONE_FILES).is_ok()
+    }
+}
+
+/// The status of a path, or with an empty one, of the descriptor.
+pub(super) fn status(descriptor: c_int, path: &CStr) -> Result<libc::stat, Errno> {
+    // SAFETY: the record is plain integers, and it and the path are live during the call.
+    unsafe {
+        let mut status: libc::stat = core::mem::zeroed();
+        syscall!(SYS_newfstatat, descriptor, path.as_ptr(), &raw mut status, libc::AT_EMPTY_PATH)?;
+        Ok(status)
+    }
+}
+
+/// How many threads the process has. A main thread that has exited still counts.
+#[inline(never)]
+pub(crate) fn thread_count() -> Option<usize> {
+    // Each thread's folder links to this one, which has two more links.
+    (status(libc::AT_FDCWD, c"/proc/self/task").ok()?.st_nlink as usize).checked_sub(2)
+}
+
+impl Files {
+    /// These take descriptors of the program's. That suits the heap's start, and a call that asks for a report.
+    pub const SHARED: Self = Self(());
+
+    pub fn open(&self, path: &CStr) -> Result<File, Errno> {
+        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
+        // SAFETY: the path is a live C string.
+        unsafe { syscall!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) }
+            .map(|number| File(number as c_int))
+    }
+
+    /// The start of a short file in `/sys` or `/proc`, without surrounding white space.
+    pub fn read_line<'a>(&self, path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Option<&'a str> {
+        let mut text = Text::<MAX_PATH>::new();
+        write!(text, "{path}\0").ok()?;
+        let path = CStr::from_bytes_with_nul(text.as_bytes()).ok()?;
+        let len = self.open(path).ok()?.read(buffer).ok()?;
+        core::str::from_utf8(buffer.get(..len)?).ok().map(str::trim)
+    }
+
+    /// The number that is all of a file.
+    pub fn read_number(&self, path: fmt::Arguments<'_>) -> Option<usize> {
+        self.read_line(path, &mut [0; 32])?.parse().ok()
+    }
+}
+
 /// A file that is open for reading.
 pub(crate) struct File(c_int);
 
 impl File {
-    pub fn open(path: &CStr) -> Result<Self, Errno> {
-        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
-        // SAFETY: the path is a live C string.
-        checked(|| unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) } as isize)
-            .map(|descriptor| Self(descriptor as c_int))
-    }
-
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
-        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
-        loop {
-            // SAFETY: the buffer is writable for its length.
-            match checked(|| unsafe { libc::syscall(libc::SYS_read, self.0, start, len) } as isize) {
-                Err(Errno(libc::EINTR)) => {}
-                result => return result,
-            }
-        }
+        // SAFETY: the buffer is writable for its length.
+        unsafe { syscall!(SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) }
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: usize) -> Result<usize, Errno> {
-        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
         // SAFETY: the buffer is writable for its length.
-        checked(|| unsafe { libc::syscall(libc::SYS_pread64, self.0, start, len, offset) } as isize)
+        unsafe { syscall!(SYS_pread64, self.0, buffer.as_mut_ptr(), buffer.len(), offset) }
     }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours and is not used again.
-        let _ = checked(|| unsafe { libc::syscall(libc::SYS_close, self.0) } as isize);
+        let _ = unsafe { syscall!(SYS_close, self.0) };
     }
-}
-
-/// The start of a short file in `/sys` or `/proc`, without surrounding white space.
-pub(crate) fn read_line<'a>(path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Option<&'a str> {
-    let mut text = Text::<MAX_PATH>::new();
-    write!(text, "{path}\0").ok()?;
-    let path = CStr::from_bytes_with_nul(text.as_bytes()).ok()?;
-    let len = File::open(path).ok()?.read(buffer).ok()?;
-    core::str::from_utf8(buffer.get(..len)?).ok().map(str::trim)
 }

@@ -56,6 +56,9 @@ pub(crate) unsafe trait Kernel: Sync {
 
     fn allow_access(&self, extent: Extent) -> Result<(), Errno>;
 
+    /// Takes back what a program may have done to a range that it has freed, such as a guard page.
+    fn reset_attributes(&self, extent: Extent);
+
     /// Whether new mappings are locked, and so faulted in at once.
     fn locks_new_mappings(&self) -> bool;
 
@@ -159,8 +162,8 @@ pub(crate) unsafe trait Kernel: Sync {
     /// Whether addresses that have no pages count against a limit of the whole machine.
     fn is_overcommit_strict(&self) -> bool;
 
-    /// Whether such addresses count against any limit now, the machine's or the process's.
-    fn limits_addresses(&self) -> bool;
+    /// The process's own limit on addresses, with pages or without, as `ulimit -v` and `ulimit -d` set it.
+    fn address_limit(&self) -> Option<usize>;
 
     /// How many mappings the process may have.
     fn max_mappings(&self) -> usize;

@@ -2,14 +2,16 @@
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use super::file::Files;
 use super::numa::{NodePolicy, PolicyError, Topology};
 use super::scheduling::Rank;
+use super::side_stack::SideStack;
 use super::windows::Windows;
 use super::{
-    Access, Backing, Errno, Extent, FallbackCause, Kernel, cgroup, file, memory, names, process, residency,
-    thp, thread, thread_word,
+    Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, memory, names, process,
+    remap, residency, thp, thread,
 };
 
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
@@ -17,15 +19,11 @@ const DEFAULT_MAX_MAPPINGS: usize = 65_530;
 const ANSWER_LIFE_MS: u64 = 20;
 const STRICT_OVERCOMMIT: usize = 2;
 
-thread_word! {
-    /// Whether the thread has a low priority, in the lowest bit, and above that until when to trust it.
-    BackgroundAnswer
-}
-
 /// What a sandbox would not let the heap ask again after its start.
 #[derive(Clone, Copy)]
 struct Fixed {
     memory_limit: usize,
+    address_limit: Option<usize>,
     thp: Result<(), FallbackCause>,
 }
 
@@ -42,18 +40,37 @@ pub(crate) struct Linux {
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
     avoids_mincore: bool,
-    has_thp_until_ms: AtomicU64,
+    /// Whether the machine's THP mode was `never` when it was last read, and until when to trust that.
+    is_thp_off: AtomicBool,
+    thp_mode_until_ms: AtomicU64,
     /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
     fixed: Option<Fixed>,
 }
 
+/// Without `/sys` the answer is a hopeful no.
+fn is_thp_off(files: &Files, size: usize) -> bool {
+    thp::mode(files, size) == Some(thp::Mode::Never)
+}
+
+/// Reads files as a heap starts, which may be on a small stack.
+fn at_start<R>(read: impl Fn(&Files) -> R) -> R {
+    let aside = SideStack::take().and_then(|stack| stack.run(|| read(&Files::SHARED)));
+    aside.unwrap_or_else(|| read(&Files::SHARED))
+}
+
 impl Linux {
     pub fn detect() -> Self {
-        let setting = |name| file::read_line(format_args!("/proc/sys/vm/{name}"), &mut [0; 32])?.parse().ok();
+        at_start(Self::read_facts)
+    }
+
+    #[inline(never)]
+    fn read_facts(files: &Files) -> Self {
+        let setting = |name| files.read_number(format_args!("/proc/sys/vm/{name}"));
         let (memory, swap) = memory::memory_and_swap();
+        let thp_size = thp::size(files);
         Self {
             page_size: memory::page_size(),
-            thp_size: thp::size(),
+            thp_size,
             memory,
             swap,
             topology: Topology::detect(),
@@ -63,7 +80,8 @@ impl Linux {
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
-            has_thp_until_ms: AtomicU64::new(0),
+            is_thp_off: is_thp_off(files, thp_size).into(),
+            thp_mode_until_ms: (thread::now_ms() + ANSWER_LIFE_MS).into(),
             fixed: None,
         }
     }
@@ -72,8 +90,23 @@ impl Linux {
     pub fn with_memory_calls_only(self) -> Self {
         // The sandbox would judge the pools' `prctl` as it does the heap's, so they stop too.
         names::stop();
-        let memory_limit = cgroup::memory_limit().unwrap_or(usize::MAX);
-        Self { fixed: Some(Fixed { memory_limit, thp: thp::available(self.thp_size) }), ..self }
+        let fixed = Fixed {
+            memory_limit: at_start(cgroup::memory_limit).unwrap_or(usize::MAX),
+            address_limit: process::address_limit(),
+            thp: self.last_known_thp(),
+        };
+        Self { fixed: Some(fixed), ..self }
+    }
+
+    /// Whether advised mappings can get hugepages.
+    fn last_known_thp(&self) -> Result<(), FallbackCause> {
+        if thp::is_disabled_for_process() {
+            Err(FallbackCause::ThpDisabledForProcess)
+        } else if self.is_thp_off.load(Relaxed) {
+            Err(FallbackCause::ThpDisabled)
+        } else {
+            Ok(())
+        }
     }
 
     /// For a program that has turned splitting off, as one does whose own filter kills on `mincore`.
@@ -86,12 +119,18 @@ impl Linux {
         self.fixed.is_none().then(ask)?
     }
 
+    /// Runs a query that reads files.
+    fn read<T>(&self, ask: impl FnOnce(&Files) -> Option<T>) -> Option<T> {
+        self.unless_confined(|| file::privately(ask))
+    }
+
     /// For an explicit heap, which keeps what the process has found out, and has nodes and addresses of its own.
     pub fn for_explicit_heap(&self, policy: NodePolicy) -> Result<Self, PolicyError> {
         Ok(Self {
             topology: self.topology.with_policy(policy)?,
             windows: Windows::Scattered,
-            has_thp_until_ms: AtomicU64::new(0),
+            is_thp_off: self.is_thp_off.load(Relaxed).into(),
+            thp_mode_until_ms: AtomicU64::new(0),
             ..*self
         })
     }
@@ -131,6 +170,10 @@ unsafe impl Kernel for Linux {
         memory::allow_access(extent)
     }
 
+    fn reset_attributes(&self, extent: Extent) {
+        memory::reset_attributes(extent);
+    }
+
     fn locks_new_mappings(&self) -> bool {
         memory::locks_future_mappings()
     }
@@ -163,7 +206,7 @@ unsafe impl Kernel for Linux {
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
         // SAFETY: the caller's promise.
-        unsafe { memory::remap(old, len, hint, align) }
+        unsafe { remap::remap(old, len, hint, align) }
     }
 
     fn populate(&self, extent: Extent) -> Result<(), Errno> {
@@ -178,7 +221,7 @@ unsafe impl Kernel for Linux {
     }
 
     fn compaction_stalls(&self) -> Option<u64> {
-        self.unless_confined(thp::compaction_stalls)
+        self.read(thp::compaction_stalls)
     }
 
     fn advise_thp(&self, extent: Extent, wanted: bool) -> Result<(), Errno> {
@@ -205,12 +248,15 @@ unsafe impl Kernel for Linux {
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        let measure = if self.avoids_mincore { residency::present } else { residency::resident };
-        self.unless_confined(|| measure(extent))
+        if self.avoids_mincore {
+            self.read(|files| residency::present(files, extent))
+        } else {
+            self.unless_confined(|| residency::resident(extent))
+        }
     }
 
     fn written(&self, extent: Extent) -> Option<usize> {
-        self.unless_confined(|| residency::written(extent))
+        self.read(|files| residency::written(files, extent))
     }
 
     fn set_policy(&self, extent: Extent, node: u32) -> Result<(), Errno> {
@@ -218,20 +264,27 @@ unsafe impl Kernel for Linux {
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {
-        match (&self.fixed, thread::now_ms()) {
-            (Some(fixed), _) => fixed.thp,
-            (None, now_ms) if now_ms < self.has_thp_until_ms.load(Relaxed) => Ok(()),
-            (None, now_ms) => thp::available(self.thp_size)
-                .map(|()| self.has_thp_until_ms.store(now_ms + ANSWER_LIFE_MS, Relaxed)),
+        if let Some(fixed) = &self.fixed {
+            return fixed.thp;
         }
+        let now_ms = thread::now_ms();
+        if now_ms >= self.thp_mode_until_ms.load(Relaxed) {
+            if let Some(is_off) = self.read(|files| Some(is_thp_off(files, self.thp_size))) {
+                self.is_thp_off.store(is_off, Relaxed);
+            }
+            self.thp_mode_until_ms.store(now_ms + ANSWER_LIFE_MS, Relaxed);
+        }
+        self.last_known_thp()
     }
 
     fn hugetlb_available(&self, page: usize) -> Option<usize> {
-        let count = |name| {
-            let path = format_args!("/sys/kernel/mm/hugepages/hugepages-{}kB/{name}_hugepages", page >> 10);
-            file::read_line(path, &mut [0; 32])?.parse::<usize>().ok()
-        };
-        self.unless_confined(|| Some(count("free")?.saturating_sub(count("resv")?).saturating_mul(page)))
+        self.read(|files| {
+            let kib = page >> 10;
+            let count = |name| {
+                files.read_number(format_args!("/sys/kernel/mm/hugepages/hugepages-{kib}kB/{name}_hugepages"))
+            };
+            Some(count("free")?.saturating_sub(count("resv")?).saturating_mul(page))
+        })
     }
 
     fn thp_size(&self) -> usize {
@@ -254,12 +307,12 @@ unsafe impl Kernel for Linux {
         self.is_overcommit_strict
     }
 
-    fn limits_addresses(&self) -> bool {
-        self.is_overcommit_strict || process::has_address_limit()
+    fn address_limit(&self) -> Option<usize> {
+        self.fixed.map_or_else(process::address_limit, |fixed| fixed.address_limit)
     }
 
     fn memory_limit(&self) -> Option<usize> {
-        self.fixed.as_ref().map_or_else(cgroup::memory_limit, |fixed| Some(fixed.memory_limit))
+        self.fixed.map_or_else(|| self.read(cgroup::memory_limit), |fixed| Some(fixed.memory_limit))
     }
 
     fn max_mappings(&self) -> usize {
@@ -271,11 +324,12 @@ unsafe impl Kernel for Linux {
     }
 
     fn is_background_thread(&self) -> bool {
-        let (answer, now_ms) = (BackgroundAnswer::get(), thread::now_ms());
+        // The word has the answer in its lowest bit, and above that until when to trust it.
+        let (answer, now_ms) = (ThreadWord::IsBackground.get(), thread::now_ms());
         let (valid_until_ms, mut is_background) = (answer as u64 / 2, answer % 2 == 1);
         if now_ms >= valid_until_ms && self.fixed.is_none() {
             is_background = Rank::of_thread(0).is_far_below(self.main_rank);
-            BackgroundAnswer::set((now_ms + ANSWER_LIFE_MS) as usize * 2 + usize::from(is_background));
+            ThreadWord::IsBackground.set((now_ms + ANSWER_LIFE_MS) as usize * 2 + usize::from(is_background));
         }
         is_background
     }

@@ -10,6 +10,7 @@
 
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use super::elf::find_image;
 use crate::tuning::LONG_SPIN;
 
 #[derive(Clone, Copy)]
@@ -52,22 +53,12 @@ impl LibcCode {
         // Threads had a library of their own before glibc 2.34.
         const NAMES: [&[u8]; 3] = [b"libc.so.", b"libpthread.so.", b"ld-linux"];
         let mut code = [const { 0..0 }; _];
-        each_library(&mut |library| {
-            // SAFETY: the loader's record points to a C string, and to this many headers.
-            let (path, segments) = unsafe {
-                let path = if library.dlpi_name.is_null() {
-                    c""
-                } else {
-                    core::ffi::CStr::from_ptr(library.dlpi_name)
-                };
-                (path, core::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()))
-            };
-            let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-            let end = segments.iter().map(|segment| segment.p_vaddr + segment.p_memsz).max().unwrap_or(0);
-            if let Some((range, _)) = code.iter_mut().zip(NAMES).find(|(_, name)| file.starts_with(name)) {
-                *range = library.dlpi_addr as usize..(library.dlpi_addr + end) as usize;
+        find_image(|image| {
+            let end = image.segments.iter().map(|segment| image.addresses_of(segment).end).max().unwrap_or(0);
+            if let Some((range, _)) = code.iter_mut().zip(NAMES).find(|(_, name)| image.is_named(name)) {
+                *range = image.bias..end;
             }
-            false
+            None::<()>
         });
         (!code[0].is_empty()).then_some(Self(code))
     }
@@ -77,32 +68,19 @@ impl LibcCode {
     }
 }
 
-/// Calls `visit` with each library, the program first, until it returns true.
-#[cfg(any(
-    feature = "malloc",
-    feature = "profile",
-    all(target_env = "gnu", not(target_feature = "crt-static"))
-))]
-pub(crate) fn each_library(mut visit: &mut dyn FnMut(&libc::dl_phdr_info) -> bool) {
-    unsafe extern "C" fn callback(
-        library: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut libc::c_void,
-    ) -> libc::c_int {
-        // SAFETY: the loader passes a live record, and the argument that it was given.
-        unsafe { (*visit.cast::<&mut dyn FnMut(&libc::dl_phdr_info) -> bool>())(&*library).into() }
-    }
-    // SAFETY: the argument has the type that the callback expects, and outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
+/// Whether this crate is part of the program itself, rather than of a shared library.
+pub(crate) fn is_in_the_program() -> bool {
+    let headers = find_image(|image| image.is_ours().then_some(image.segments.as_ptr().addr()));
+    headers == Some(super::process::auxiliary_value(libc::AT_PHDR))
 }
 
 #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
 mod glibc {
-    use core::ffi::{c_char, c_int};
+    use core::ffi::c_int;
     use core::mem::zeroed;
     use core::ptr;
 
-    use super::{AtomicU32, Relaxed, each_library};
+    use super::{AtomicU32, Relaxed, find_image};
 
     const RTLD_DL_SYMENT: c_int = 1;
     /// A `pthread_mutex_t` starts with its futex word, its count and its owner. Programs compile that in.
@@ -112,23 +90,11 @@ mod glibc {
 
     /// Threads hold exit hooks into this code, the helper runs it, and objects may outlive `dlclose`.
     pub fn pin_this_library() {
-        let (here, mut name) = (pin_this_library as *const () as u64, ptr::null::<c_char>());
-        each_library(&mut |library| {
-            // SAFETY: the loader's record points to this many headers.
-            let segments =
-                unsafe { core::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
-            let is_ours = segments.iter().any(|segment| {
-                segment.p_type == libc::PT_LOAD
-                    && here.wrapping_sub(library.dlpi_addr.wrapping_add(segment.p_vaddr)) < segment.p_memsz
-            });
-            name = if is_ours { library.dlpi_name } else { name };
-            is_ours
-        });
-        // SAFETY: the name is a C string that lasts as long as this library. The program's own is empty.
-        unsafe {
-            if !name.is_null() && *name != 0 {
-                libc::dlopen(name, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-            }
+        let path =
+            find_image(|image| (image.is_ours() && !image.path.is_empty()).then_some(image.path.as_ptr()));
+        if let Some(path) = path {
+            // SAFETY: the path is a C string that lasts as long as this library.
+            unsafe { libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
         }
     }
 
@@ -157,10 +123,10 @@ mod glibc {
         };
         // During `dlopen`, this thread holds another of the loader's locks both inside and outside.
         let mut held_inside = [None; MOST_LOCKS];
-        each_library(&mut |_| {
+        find_image(|_| {
             let held = state.windows(OWNER + 1).step_by(2).filter(|lock| depth(lock) > 0);
             held_inside.iter_mut().zip(held).for_each(|(slot, lock)| *slot = Some((lock, depth(lock))));
-            true
+            Some(())
         });
         held_inside.into_iter().flatten().find(|&(lock, inside)| depth(lock) + 1 == inside)?.0.first()
     }

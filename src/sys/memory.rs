@@ -1,30 +1,24 @@
 //! Thin wrappers of the calls that map, advise and unmap memory.
 #![allow(unsafe_code, reason = "system calls")]
 
-use core::ffi::{c_int, c_void};
+use core::ffi::c_int;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::errno::{checked, preserving};
-use super::{Access, Backing, Errno, Extent};
+use super::syscall::syscall;
+use super::{Access, Backing, Errno, Extent, libc_own, process};
 
-const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+pub(super) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const MADV_COLD: c_int = 20;
 const MADV_POPULATE_WRITE: c_int = 23;
 const MADV_COLLAPSE: c_int = 25;
+const MADV_GUARD_REMOVE: c_int = 103;
 
 /// The machine's memory and swap, once they are known.
 static LARGEST_MAPPING: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) fn page_size() -> usize {
-    // SAFETY: the call has no preconditions, and the kernel always supplies this entry.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
-}
-
-/// Where the kernel mapped the vDSO, or zero.
-pub(super) fn vdso() -> usize {
-    // SAFETY: the call has no preconditions.
-    preserving(|| unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) }).0 as usize
+    process::auxiliary_value(libc::AT_PAGESZ)
 }
 
 /// The sizes of the machine's memory and of its swap space.
@@ -32,7 +26,7 @@ pub(super) fn memory_and_swap() -> (usize, usize) {
     // SAFETY: the struct is plain integers.
     let mut info: libc::sysinfo = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live struct of the right type.
-    let is_known = checked(|| unsafe { libc::sysinfo(&raw mut info) } as isize).is_ok();
+    let is_known = unsafe { syscall!(SYS_sysinfo, &raw mut info) }.is_ok();
     let bytes = |units| (units as usize).saturating_mul(info.mem_unit as usize);
     let (memory, swap) = (bytes(info.totalram), bytes(info.totalswap));
     LARGEST_MAPPING.store(memory.saturating_add(swap), Relaxed);
@@ -42,11 +36,11 @@ pub(super) fn memory_and_swap() -> (usize, usize) {
 fn mmap(hint: usize, len: usize, protection: c_int, flags: c_int) -> Result<usize, Errno> {
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: no caller passes MAP_FIXED, so no existing mapping is replaced.
-    checked(|| unsafe { libc::mmap(hint as *mut c_void, len, protection, flags, -1, 0) } as isize)
+    unsafe { syscall!(SYS_mmap, hint, len, protection, flags, -1i32, 0) }
 }
 
 /// Maps `len + slack` bytes and keeps the first `len` that start at a multiple of `align`.
-fn mmap_trimmed(
+pub(super) fn mmap_trimmed(
     hint: usize,
     (len, slack): (usize, usize),
     align: usize,
@@ -97,8 +91,16 @@ pub(super) fn map(
 /// Makes a mapping readable and writable.
 pub(super) fn allow_access(extent: Extent) -> Result<(), Errno> {
     // SAFETY: more access changes no contents.
-    checked(|| unsafe { libc::mprotect(extent.addr as *mut c_void, extent.len, READ_WRITE) } as isize)
-        .map(drop)
+    unsafe { syscall!(SYS_mprotect, extent.addr, extent.len, READ_WRITE) }.map(drop)
+}
+
+/// Takes back guard pages, and the advice that keeps memory from a forked child or a core dump.
+pub(super) fn reset_attributes(extent: Extent) {
+    let _ = allow_access(extent);
+    for advice in [MADV_GUARD_REMOVE, libc::MADV_DOFORK, libc::MADV_KEEPONFORK, libc::MADV_DODUMP] {
+        // SAFETY: each advice keeps contents. A kernel that does not know one has nothing of it to take back.
+        let _ = unsafe { madvise(extent, advice) };
+    }
 }
 
 /// Whether the kernel would now grant this much memory. Nothing is faulted in.
@@ -106,6 +108,11 @@ pub(super) fn could_map(len: usize) -> bool {
     let protection = if locks_future_mappings() { libc::PROT_NONE } else { READ_WRITE };
     // SAFETY: the mapping was just made and is not handed out.
     mmap(0, len, protection, 0).map(|addr| unsafe { unmap(Extent::new(addr, len)) }).is_ok()
+}
+
+/// Whether a mapping with `MAP_NORESERVE` may grow to `len` bytes by `more`. The kernel does not check that itself.
+pub(super) fn may_grow(len: usize, more: usize) -> bool {
+    len <= LARGEST_MAPPING.load(Relaxed) || could_map(more)
 }
 
 /// Whether `mlockall(MCL_FUTURE)` is in force. No call says so, but locked pages cannot be discarded.
@@ -118,7 +125,7 @@ pub(super) fn locks_future_mappings() -> bool {
 /// The caller owns the range, and nothing uses it again.
 pub(crate) unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
     // SAFETY: the caller's promise.
-    checked(|| unsafe { libc::munmap(extent.addr as *mut c_void, extent.len) } as isize).map(drop)
+    unsafe { libc_own::munmap(extent) }.map(drop)
 }
 
 /// # Safety
@@ -126,7 +133,7 @@ pub(crate) unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
 /// If the advice destroys contents, the caller owns the range and has no use for them.
 unsafe fn madvise(extent: Extent, advice: c_int) -> Result<(), Errno> {
     // SAFETY: the caller's promise.
-    checked(|| unsafe { libc::madvise(extent.addr as *mut c_void, extent.len, advice) } as isize).map(drop)
+    unsafe { libc_own::madvise(extent, advice) }.map(drop)
 }
 
 /// # Safety
@@ -156,6 +163,22 @@ pub(crate) unsafe fn stream_zeroes(extent: Extent) {
     // SAFETY: the caller's promise.
     unsafe {
         core::ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
+    }
+}
+
+/// Copies bytes unless the target has them already, so that zeroes take no page.
+///
+/// # Safety
+///
+/// The caller owns both ranges, which are apart.
+pub(crate) unsafe fn copy_if_different(from: usize, to: usize, len: usize) {
+    // The bytes may be uninitialised, which only code that the optimiser cannot see may compare.
+    let (source, target) = core::hint::black_box((from as *const u8, to as *mut u8));
+    // SAFETY: the caller owns both ranges.
+    unsafe {
+        if libc::memcmp(source.cast(), target.cast(), len) != 0 {
+            core::ptr::copy_nonoverlapping(source, target, len);
+        }
     }
 }
 
@@ -277,42 +300,12 @@ pub(crate) fn dont_fork(extent: Extent) -> Result<(), Errno> {
 /// The caller owns the range and has no use for its contents.
 #[cfg(feature = "dma")]
 pub(crate) unsafe fn cover(extent: Extent) -> Result<(), Errno> {
-    let (start, flags) =
-        (extent.addr as *mut c_void, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
     // SAFETY: the caller's promise.
-    checked(|| unsafe { libc::mmap(start, extent.len, libc::PROT_NONE, flags, -1, 0) } as isize).map(drop)
+    unsafe { syscall!(SYS_mmap, extent.addr, extent.len, libc::PROT_NONE, flags, -1i32, 0) }.map(drop)
 }
 
 pub(super) fn collapse(extent: Extent) -> Result<(), Errno> {
     // SAFETY: this advice keeps contents.
     unsafe { madvise(extent, MADV_COLLAPSE) }
-}
-
-/// Grows `old` to `len` bytes at a multiple of `align` by moving page tables.
-///
-/// # Safety
-///
-/// The caller owns the range, and after success nothing uses its old addresses.
-pub(crate) unsafe fn remap(old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
-    static HAS_LOST_A_TARGET: AtomicBool = AtomicBool::new(false);
-    let source = old.addr as *mut c_void;
-    // The kernel does not check the growth of a mapping that has MAP_NORESERVE.
-    if len > LARGEST_MAPPING.load(Relaxed) && !could_map(len - old.len) {
-        return Err(Errno(libc::ENOMEM));
-    }
-    // A failed MREMAP_FIXED may or may not have unmapped its target, which then can be neither
-    // used nor unmapped. So rule out its causes first. Growing in place answers EFAULT if the range
-    // is more than one mapping, and the slack on the target proves that the limits have room.
-    // SAFETY: without MREMAP_MAYMOVE the range stays, and only unmapped addresses are added.
-    match checked(|| unsafe { libc::mremap(source, old.len, len, 0) } as isize) {
-        Err(Errno(libc::ENOMEM)) if !HAS_LOST_A_TARGET.load(Relaxed) => {}
-        result => return result,
-    }
-    let protection = if locks_future_mappings() { libc::PROT_NONE } else { READ_WRITE };
-    let target = mmap_trimmed(hint, (len, len - old.len + align), align, protection, libc::MAP_NORESERVE)?;
-    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-    // SAFETY: the target is the mapping just made, and the caller gives up the source.
-    checked(|| unsafe { libc::mremap(source, old.len, len, flags, target as *mut c_void) } as isize)
-        // `vm.max_map_count` cannot be ruled out, so let that cost addresses only once.
-        .inspect_err(|_| HAS_LOST_A_TARGET.store(true, Relaxed))
 }

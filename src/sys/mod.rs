@@ -1,12 +1,14 @@
 //! System calls and kernel facts. Nothing here allocates, and every wrapper leaves `errno` as it
 //! found it, because a drop may run between a caller's failed call and its look at `errno`.
-//! None is a cancellation point.
+//! None is a cancellation point. What runs under a lock calls nothing that a preloaded library can replace.
 
 pub(crate) mod cgroup;
+pub(crate) mod elf;
 pub(crate) mod errno;
 pub(crate) mod file;
 mod invariant;
 mod kernel;
+pub(crate) mod libc_own;
 mod linux;
 pub(crate) mod loader;
 pub(crate) mod memory;
@@ -15,12 +17,17 @@ mod names;
 pub(crate) mod next_malloc;
 pub(crate) mod numa;
 pub(crate) mod process;
+#[cfg(feature = "malloc")]
+pub(crate) mod redirect;
+mod remap;
 pub(crate) mod report;
 pub(crate) mod residency;
 #[cfg(feature = "malloc")]
 pub(crate) mod saved_stderr;
 pub(crate) mod scheduling;
+pub(crate) mod side_stack;
 pub(crate) mod smaps;
+mod syscall;
 pub(crate) mod thp;
 pub(crate) mod thread;
 mod thread_word;
@@ -30,6 +37,6 @@ pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};
 pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;
-pub(crate) use thread_word::thread_word;
+pub(crate) use thread_word::{ThreadWord, ThreadWords, thread_pointer};
 
 pub(crate) use crate::backing::{Backing, FallbackCause};

@@ -7,7 +7,7 @@
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::errno::checked;
+use super::syscall::syscall;
 use super::{Errno, Extent};
 
 pub(super) const HEAP: &CStr = c"megablock heap";
@@ -29,8 +29,7 @@ pub(super) fn set(extent: Extent, name: &CStr) {
     }
     let request = libc::PR_SET_VMA_ANON_NAME as usize;
     // SAFETY: the name is a live C string, which the kernel copies. No contents change.
-    let call = || unsafe { libc::prctl(libc::PR_SET_VMA, request, extent.addr, extent.len, name.as_ptr()) };
-    match checked(|| call() as isize) {
+    match unsafe { syscall!(SYS_prctl, libc::PR_SET_VMA, request, extent.addr, extent.len, name.as_ptr()) } {
         // A shortage of kernel memory or of mappings may pass.
         Ok(_) | Err(Errno(libc::ENOMEM | libc::EAGAIN)) => {}
         // A kernel without the feature answers EINVAL, and a seccomp filter whatever it likes.

@@ -6,20 +6,16 @@ use core::mem::transmute;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use super::{report, thread_word};
-
-thread_word! {
-    /// Not zero inside `dlsym`, which before glibc 2.34 asks for memory, and does without.
-    IsLookingUp
-}
+use super::{ThreadWord, report};
 
 const NAMES: [&CStr; 6] = [c"malloc", c"calloc", c"memalign", c"realloc", c"free", c"malloc_usable_size"];
 static FOUND: [AtomicPtr<c_void>; NAMES.len()] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 
 /// The first call finds them all. A later `dlsym` could come from inside `dlerror`, and would free its message.
 fn look_up(index: usize) -> *mut c_void {
-    if FOUND[index].load(Relaxed).is_null() && IsLookingUp::get() == 0 {
-        IsLookingUp::set(1);
+    if FOUND[index].load(Relaxed).is_null() && ThreadWord::IsLookingUp.get() == 0 {
+        // Before glibc 2.34 `dlsym` asks for memory, and does without.
+        ThreadWord::IsLookingUp.set(1);
         for (name, slot) in NAMES.into_iter().zip(&FOUND) {
             // SAFETY: the name is a C string.
             let found = super::errno::preserving(|| unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }).0;
@@ -30,7 +26,7 @@ fn look_up(index: usize) -> *mut c_void {
             }
             slot.store(found, Relaxed);
         }
-        IsLookingUp::set(0);
+        ThreadWord::IsLookingUp.set(0);
     }
     FOUND[index].load(Relaxed)
 }

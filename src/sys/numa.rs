@@ -4,13 +4,17 @@
 use core::ffi::{c_int, c_uint};
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use super::errno::checked;
-use super::{Access, Backing, Errno, Extent, file, memory, thread};
+use super::file::Files;
+use super::syscall::syscall;
+use super::{Access, Backing, Errno, Extent, memory, thread};
 
 /// The most nodes that Linux can be built for.
 const MAX_NODES: usize = 1024;
 /// CPUs from this number up pay a system call for each look-up.
 const REMEMBERED_CPUS: usize = 1024;
+
+/// Each CPU's node plus one, or zero until it is known.
+static NODE_OF_CPU: [AtomicU16; REMEMBERED_CPUS] = [const { AtomicU16::new(0) }; _];
 
 const MPOL_DEFAULT: c_int = 0;
 const MPOL_PREFERRED: usize = 1;
@@ -50,19 +54,14 @@ fn get_mempolicy(addr: usize, flags: usize) -> Result<(c_int, NodeSet), Errno> {
     let (mut mode, mut nodes) = (0, NodeSet::EMPTY);
     let (mode_out, nodes_out) = (&raw mut mode, nodes.0.as_mut_ptr());
     // SAFETY: both outputs are live, and the set has the stated size.
-    checked(|| unsafe {
-        libc::syscall(libc::SYS_get_mempolicy, mode_out, nodes_out, NodeSet::BITS, addr, flags)
-    } as isize)?;
+    unsafe { syscall!(SYS_get_mempolicy, mode_out, nodes_out, NodeSet::BITS, addr, flags) }?;
     Ok((mode, nodes))
 }
 
 fn mbind(extent: Extent, mode: usize, nodes: &NodeSet) -> Result<(), Errno> {
     let set = nodes.0.as_ptr();
     // SAFETY: the set is live and has the stated size; a policy does not change contents.
-    checked(|| unsafe {
-        libc::syscall(libc::SYS_mbind, extent.addr, extent.len, mode, set, NodeSet::BITS, 0usize)
-    } as isize)
-    .map(drop)
+    unsafe { syscall!(SYS_mbind, extent.addr, extent.len, mode, set, NodeSet::BITS, 0) }.map(drop)
 }
 
 fn may_set_policy(allowed: &NodeSet) -> bool {
@@ -75,14 +74,13 @@ fn allowed_now() -> Option<NodeSet> {
         Ok((_, nodes)) => return Some(nodes),
         Err(errno) => errno,
     };
-    let has_one_node =
-        match file::read_line(format_args!("/sys/devices/system/node/has_memory"), &mut [0; 32]) {
-            Some(nodes) => nodes == "0",
-            // A kernel without NUMA lacks the call and the file. A sandbox may hide both, and then all of `/sys`.
-            None => {
-                errno == Errno(libc::ENOSYS) || file::File::open(c"/sys/devices/system/cpu/online").is_ok()
-            }
-        };
+    let has_one_node = match Files::SHARED
+        .read_line(format_args!("/sys/devices/system/node/has_memory"), &mut [0; 32])
+    {
+        Some(nodes) => nodes == "0",
+        // A kernel without NUMA lacks the call and the file. A sandbox may hide both, and then all of `/sys`.
+        None => errno == Errno(libc::ENOSYS) || Files::SHARED.open(c"/sys/devices/system/cpu/online").is_ok(),
+    };
     has_one_node.then(|| NodeSet::only(0))
 }
 
@@ -90,14 +88,20 @@ fn allowed_now() -> Option<NodeSet> {
 pub(crate) fn memory_of(node: u32) -> Option<usize> {
     // The first line is "Node 0 MemTotal: 4096 kB".
     let (path, buffer) = (format_args!("/sys/devices/system/node/node{node}/meminfo"), &mut [0; 64]);
-    file::read_line(path, buffer)?.split_ascii_whitespace().nth(3)?.parse::<usize>().ok()?.checked_mul(1024)
+    Files::SHARED
+        .read_line(path, buffer)?
+        .split_ascii_whitespace()
+        .nth(3)?
+        .parse::<usize>()
+        .ok()?
+        .checked_mul(1024)
 }
 
 /// The bytes that a node has free in hugetlb pages of this size, if that is known.
 pub(crate) fn free_hugetlb_of(node: u32, page: usize) -> Option<usize> {
     let kib = page >> 10;
     let path = format_args!("/sys/devices/system/node/node{node}/hugepages/hugepages-{kib}kB/free_hugepages");
-    file::read_line(path, &mut [0; 32])?.parse::<usize>().ok()?.checked_mul(page)
+    Files::SHARED.read_number(path)?.checked_mul(page)
 }
 
 /// The nodes that memory may come from now, if the kernel will say.
@@ -110,17 +114,15 @@ pub fn usable_nodes() -> impl Iterator<Item = u32> {
 pub fn bind_thread_memory(node: u32) -> std::io::Result<()> {
     let nodes = NodeSet::only(node);
     // SAFETY: the set is live and has the stated size.
-    checked(|| unsafe { libc::syscall(libc::SYS_set_mempolicy, MPOL_BIND, nodes.0.as_ptr(), NodeSet::BITS) }
-        as isize)
-    .map(drop)
-    .map_err(|Errno(code)| std::io::Error::from_raw_os_error(code))
+    unsafe { syscall!(SYS_set_mempolicy, MPOL_BIND, nodes.0.as_ptr(), NodeSet::BITS) }
+        .map(drop)
+        .map_err(|Errno(code)| std::io::Error::from_raw_os_error(code))
 }
 
 fn cpu_and_node() -> Option<(usize, u32)> {
     let (mut cpu, mut node): (c_uint, c_uint) = (0, 0);
     // SAFETY: both outputs are live.
-    checked(|| unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) } as isize)
-        .ok()?;
+    unsafe { syscall!(SYS_getcpu, &raw mut cpu, &raw mut node) }.ok()?;
     Some((cpu as usize, node))
 }
 
@@ -166,13 +168,11 @@ pub(crate) struct Topology {
     only_node: Option<u32>,
     /// `None` leaves placement to the kernel.
     policy: Option<NodePolicy>,
-    /// Each CPU's node plus one, or zero until it is known.
-    node_of_cpu: [AtomicU16; REMEMBERED_CPUS],
 }
 
 impl Topology {
     fn new(allowed: NodeSet, only_node: Option<u32>, policy: Option<NodePolicy>) -> Self {
-        Self { allowed, only_node, policy, node_of_cpu: [const { AtomicU16::new(0) }; REMEMBERED_CPUS] }
+        Self { allowed, only_node, policy }
     }
 
     pub fn detect() -> Self {
@@ -239,10 +239,10 @@ impl Topology {
         if let Some(node) = self.only_node {
             return node;
         }
-        match thread::current_cpu().and_then(|cpu| self.node_of_cpu.get(cpu)).map(|node| node.load(Relaxed)) {
-            None | Some(0) => self.learn_current_node(),
-            Some(known) => u32::from(known) - 1,
-        }
+        let slot = thread::current_cpu().and_then(|cpu| NODE_OF_CPU.get(cpu));
+        let known = slot.and_then(|slot| u32::from(slot.load(Relaxed)).checked_sub(1));
+        // The pools share the table, and may have started in another cpuset.
+        known.filter(|&node| self.allowed.contains(node)).unwrap_or_else(|| self.learn_current_node())
     }
 
     #[cold]
@@ -253,7 +253,7 @@ impl Topology {
             // The CPU's own node has no memory, or lies outside the cpuset.
             node = node_of_a_fresh_page().unwrap_or_else(first_allowed);
         }
-        if let Some(slot) = self.node_of_cpu.get(cpu) {
+        if let Some(slot) = NODE_OF_CPU.get(cpu) {
             slot.store(node as u16 + 1, Relaxed);
         }
         node

@@ -6,16 +6,25 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::errno::preserving;
+use super::syscall::syscall;
+use super::{Errno, file};
 
 unsafe extern "C" {
     static mut environ: *const *const libc::c_char;
+    // A preloaded library replaces the usual name, and not glibc's reserved one.
+    #[cfg_attr(target_env = "gnu", link_name = "__getauxval")]
+    safe fn getauxval(kind: libc::c_ulong) -> libc::c_ulong;
+}
+
+/// One of the values that the kernel gave the program at its start, or zero.
+pub(crate) fn auxiliary_value(kind: libc::c_ulong) -> usize {
+    preserving(|| getauxval(kind)).0 as usize
 }
 
 /// A set-user-ID program reads no variables, since its caller is not to be trusted with how much
 /// memory it takes or which files it writes.
 fn trusts_environment() -> bool {
-    // SAFETY: the call has no preconditions.
-    preserving(|| unsafe { libc::getauxval(libc::AT_SECURE) }).0 == 0
+    auxiliary_value(libc::AT_SECURE) == 0
 }
 
 /// The variables that the program was started with, for as long as the C library has yet to set `environ`.
@@ -71,23 +80,36 @@ pub(crate) fn with_env<T>(wanted: &CStr, read: impl FnOnce(&[u8]) -> T) -> Optio
 /// The id of the process, and so of its main thread.
 pub(crate) fn id() -> libc::pid_t {
     // SAFETY: the call has no preconditions.
-    unsafe { libc::getpid() }
+    unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as libc::pid_t
+}
+
+/// Whether the main thread has exited and left others running. Without `/proc` that is unknown.
+pub(crate) fn has_main_thread_exited() -> Option<bool> {
+    // The link follows the main thread, which lets go of the program as it exits.
+    match file::status(libc::AT_FDCWD, c"/proc/self/exe") {
+        Ok(_) => Some(false),
+        Err(Errno(libc::ENOENT)) => file::thread_count().map(|_| true),
+        Err(_) => None,
+    }
 }
 
 /// Whether the calling thread has a seccomp filter.
 pub(super) fn is_filtered() -> bool {
     // SAFETY: this request only reads a flag.
-    preserving(|| unsafe { libc::prctl(libc::PR_GET_SECCOMP) }).0 == libc::SECCOMP_MODE_FILTER as i32
+    unsafe { syscall!(SYS_prctl, libc::PR_GET_SECCOMP) == Ok(libc::SECCOMP_MODE_FILTER as usize) }
 }
 
-/// Whether `ulimit -v` or `ulimit -d` is in force. Both count addresses that have no pages.
-pub(super) fn has_address_limit() -> bool {
-    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the call only writes to `limit`, which is live.
-        preserving(|| unsafe { libc::getrlimit(resource, &raw mut limit) });
-        limit.rlim_cur != libc::RLIM_INFINITY
-    })
+/// The soft limit of a resource, if it has one.
+pub(crate) fn limit_of(resource: usize) -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the call only writes to `limit`, which is live.
+    let _ = unsafe { syscall!(SYS_prlimit64, 0, resource, 0, &raw mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+}
+
+/// The lower of `ulimit -v` and `ulimit -d`. Both count addresses that have no pages.
+pub(super) fn address_limit() -> Option<usize> {
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().filter_map(|resource| limit_of(resource as usize)).min()
 }
 
 #[cfg(feature = "profile")]

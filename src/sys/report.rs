@@ -4,7 +4,7 @@
 use core::fmt::{self, Write};
 
 use super::Errno;
-use super::errno::checked;
+use super::syscall::syscall;
 use crate::text::Line;
 
 pub(crate) fn write_stderr(bytes: &[u8]) {
@@ -15,7 +15,7 @@ pub(super) fn write(descriptor: libc::c_int, mut bytes: &[u8]) {
     while !bytes.is_empty() {
         let (start, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the bytes are readable for their length.
-        match checked(|| unsafe { libc::syscall(libc::SYS_write, descriptor, start, len) } as isize) {
+        match unsafe { syscall!(SYS_write, descriptor, start, len) } {
             Err(Errno(libc::EINTR)) => {}
             Ok(0) | Err(_) => return,
             Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
@@ -24,6 +24,7 @@ pub(super) fn write(descriptor: libc::c_int, mut bytes: &[u8]) {
 }
 
 /// Prints one line.
+#[inline(never)]
 pub(crate) fn warn(message: fmt::Arguments<'_>) {
     let mut line = Line::new();
     let _ = write!(line, "megablock: {message}");

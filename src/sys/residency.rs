@@ -1,12 +1,10 @@
 //! Asks the kernel which pages of a range exist.
 #![allow(unsafe_code, reason = "calls mincore")]
 
-use core::ffi::c_void;
-
 use super::Extent;
-use super::errno::checked;
-use super::file::File;
+use super::file::Files;
 use super::memory::page_size;
+use super::syscall::syscall;
 
 /// The size of an entry of `/proc/self/pagemap`, and its flags: there is a page, and only we map it.
 const ENTRY: usize = 8;
@@ -25,27 +23,27 @@ fn sum_pages(
     Some((pages? * page).min(extent.len))
 }
 
+#[inline(never)]
 pub(crate) fn resident(extent: Extent) -> Option<usize> {
-    let (mut flags, page) = ([0u8; 2048], page_size());
+    let (mut flags, page) = ([0u8; 512], page_size());
     sum_pages(extent, flags.len(), |first, len| {
-        let (start, output) = ((first * page) as *mut c_void, flags.as_mut_ptr());
         // SAFETY: the output has a byte for each page, and the call does not touch the range.
-        checked(|| unsafe { libc::mincore(start, len * page, output) } as isize).ok()?;
+        unsafe { syscall!(SYS_mincore, first * page, len * page, flags.as_mut_ptr()) }.ok()?;
         Some(flags.iter().take(len).map(|flag| usize::from(flag & 1)).sum())
     })
 }
 
 /// The same as `resident`, more slowly, with calls that every sandbox allows.
-pub(super) fn present(extent: Extent) -> Option<usize> {
-    in_page_tables(extent, PRESENT)
+pub(super) fn present(files: &Files, extent: Extent) -> Option<usize> {
+    in_page_tables(files, extent, PRESENT)
 }
 
-pub(super) fn written(extent: Extent) -> Option<usize> {
-    in_page_tables(extent, EXCLUSIVE)
+pub(super) fn written(files: &Files, extent: Extent) -> Option<usize> {
+    in_page_tables(files, extent, EXCLUSIVE)
 }
 
-fn in_page_tables(extent: Extent, flag: u64) -> Option<usize> {
-    let (file, mut bytes) = (File::open(c"/proc/self/pagemap").ok()?, [0u8; 2048]);
+fn in_page_tables(files: &Files, extent: Extent, flag: u64) -> Option<usize> {
+    let (file, mut bytes) = (files.open(c"/proc/self/pagemap").ok()?, [0u8; 4096]);
     sum_pages(extent, bytes.len() / ENTRY, |first, len| {
         let bytes = bytes.get_mut(..len * ENTRY)?;
         file.read_at(bytes, first * ENTRY).ok().filter(|&read| read == len * ENTRY)?;

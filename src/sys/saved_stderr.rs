@@ -4,8 +4,8 @@
 use core::ffi::c_int;
 use core::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use super::errno::checked;
-use super::report;
+use super::syscall::syscall;
+use super::{file, report};
 
 /// Scripts name descriptors such as 200, and bash does not let them replace one that is closed on `exec`.
 const DESCRIPTOR: c_int = 1000;
@@ -17,20 +17,13 @@ pub(crate) struct SavedStderr {
 
 /// The device and the inode.
 fn file_of(descriptor: c_int) -> Option<(u64, u64)> {
-    // SAFETY: the record may be zeroed, and is live.
-    unsafe {
-        let mut status: libc::stat = core::mem::zeroed();
-        checked(|| libc::fstat(descriptor, &raw mut status) as isize).ok()?;
-        Some((status.st_dev, status.st_ino))
-    }
+    file::status(descriptor, c"").ok().map(|status| (status.st_dev, status.st_ino))
 }
 
 impl SavedStderr {
     pub fn new() -> Option<Self> {
         // SAFETY: the call takes no pointer.
-        let copy = checked(
-            || unsafe { libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, DESCRIPTOR) } as isize
-        );
+        let copy = unsafe { syscall!(SYS_fcntl, libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, DESCRIPTOR) };
         let descriptor = copy.ok()? as c_int;
         Some(Self { descriptor: descriptor.into(), file: file_of(descriptor)? })
     }
@@ -49,7 +42,7 @@ impl SavedStderr {
     pub fn close(&self) {
         if let Some(copy) = self.if_still_ours(self.descriptor.swap(-1, Relaxed)) {
             // SAFETY: the descriptor is this value's, and is not used again.
-            let _ = checked(|| unsafe { libc::syscall(libc::SYS_close, copy) } as isize);
+            let _ = unsafe { syscall!(SYS_close, copy) };
         }
     }
 }

@@ -8,8 +8,10 @@ use core::ffi::{CStr, c_int, c_void};
 use core::mem::zeroed;
 use core::ptr;
 
-use super::errno::{checked, preserving};
+use super::errno::preserving;
 use super::process;
+use super::side_stack::SideStack;
+use super::syscall::syscall;
 
 /// For when address space is too short for the default, which is sure to fit thread-local data.
 const SMALL_STACK: usize = 256 << 10;
@@ -30,11 +32,10 @@ impl Rank {
     pub fn of_thread(id: libc::pid_t) -> Self {
         // SAFETY: neither call takes a pointer.
         unsafe {
-            let policy = checked(|| libc::syscall(libc::SYS_sched_getscheduler, id) as isize);
+            let policy = syscall!(SYS_sched_getscheduler, id);
             Self {
                 policy: policy.ok().map(|policy| policy as c_int & !libc::SCHED_RESET_ON_FORK),
-                priority: checked(|| libc::syscall(libc::SYS_getpriority, libc::PRIO_PROCESS, id) as isize)
-                    .ok(),
+                priority: syscall!(SYS_getpriority, libc::PRIO_PROCESS, id).ok(),
             }
         }
     }
@@ -68,9 +69,7 @@ impl Scheduling {
     fn of_thread(id: libc::pid_t) -> Self {
         let mut cpus = [0; 128];
         // SAFETY: the set is writable for the stated size.
-        let has_cpus =
-            checked(|| unsafe { libc::sched_getaffinity(id, size_of_val(&cpus), cpus.as_mut_ptr().cast()) }
-                as isize);
+        let has_cpus = unsafe { syscall!(SYS_sched_getaffinity, id, size_of_val(&cpus), cpus.as_mut_ptr()) };
         Self { cpus: has_cpus.ok().map(|_| cpus), rank: Rank::of_thread(id) }
     }
 
@@ -130,6 +129,7 @@ impl Scheduling {
         };
         // Under `mlockall` a whole stack is faulted in and locked.
         let first = super::memory::locks_future_mappings().then_some(SMALL_STACK);
-        preserving(|| spawn(first) || spawn(first.xor(Some(SMALL_STACK)))).0
+        let spawn = || preserving(|| spawn(first) || spawn(first.xor(Some(SMALL_STACK)))).0;
+        SideStack::take().and_then(|stack| stack.run(spawn)) == Some(true)
     }
 }

@@ -1,7 +1,9 @@
 //! A streaming parser of `/proc/self/smaps`: what the kernel really gave each mapping.
 
+use core::ffi::CStr;
+
 use super::Extent;
-use super::file::File;
+use super::file::Files;
 use crate::text::Line;
 
 /// One mapping, with its sizes in bytes.
@@ -71,9 +73,20 @@ fn parse_extent(word: &str) -> Option<Extent> {
 }
 
 /// Visits each mapping of this process. Gives `None` if `/proc` cannot be read.
-pub(crate) fn for_each(visit: impl FnMut(Mapping)) -> Option<()> {
-    let file = File::open(c"/proc/self/smaps").ok()?;
-    let (mut parser, mut buffer) = (Parser::new(visit), [0; 4096]);
+pub(crate) fn for_each(files: &Files, visit: impl FnMut(Mapping)) -> Option<()> {
+    parse_file(files, c"/proc/self/smaps", visit)
+}
+
+/// Like `for_each`, and far quicker, with the addresses alone.
+#[cfg(feature = "profile")]
+pub(crate) fn for_each_extent(files: &Files, mut visit: impl FnMut(Extent)) -> Option<()> {
+    parse_file(files, c"/proc/self/maps", |mapping| visit(mapping.extent))
+}
+
+#[inline(never)]
+fn parse_file(files: &Files, path: &CStr, visit: impl FnMut(Mapping)) -> Option<()> {
+    let file = files.open(path).ok()?;
+    let (mut parser, mut buffer) = (Parser::new(visit), [0; 1024]);
     while let len @ 1.. = file.read(&mut buffer).ok()? {
         parser.feed(buffer.get(..len)?);
     }

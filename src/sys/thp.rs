@@ -1,12 +1,10 @@
 //! What the kernel's settings say about transparent hugepages.
 #![allow(unsafe_code, reason = "calls prctl")]
 
-use core::ffi::c_ulong;
 use core::fmt::Arguments;
 
-use super::FallbackCause;
-use super::errno::checked;
-use super::file::{File, read_line};
+use super::file::Files;
+use super::syscall::syscall;
 
 const ROOT: &str = "/sys/kernel/mm/transparent_hugepage";
 
@@ -29,41 +27,32 @@ pub(crate) fn parse_mode(line: &str) -> Option<Mode> {
 }
 
 /// The mode for hugepages of `size` bytes. Since Linux 6.8 each size can override the global one.
-pub(crate) fn mode(size: usize) -> Option<Mode> {
-    let read = |path: Arguments<'_>| parse_mode(read_line(path, &mut [0; 64])?);
+pub(crate) fn mode(files: &Files, size: usize) -> Option<Mode> {
+    let read = |path: Arguments<'_>| parse_mode(files.read_line(path, &mut [0; 64])?);
     read(format_args!("{ROOT}/hugepages-{}kB/enabled", size >> 10))
         .or_else(|| read(format_args!("{ROOT}/enabled")))
 }
 
 /// The size of a transparent hugepage: what one page of page-table entries maps, unless sysfs says.
-pub(crate) fn size() -> usize {
+pub(crate) fn size(files: &Files) -> usize {
     let page = super::memory::page_size();
-    read_line(format_args!("{ROOT}/hpage_pmd_size"), &mut [0; 32])
-        .and_then(|line| line.parse::<usize>().ok())
+    files
+        .read_number(format_args!("{ROOT}/hpage_pmd_size"))
         .filter(|size| size.is_power_of_two())
         .unwrap_or(page * (page / size_of::<u64>()))
 }
 
-/// Whether advised mappings can get hugepages. Without `/sys` the answer is a hopeful yes.
-pub(crate) fn available(size: usize) -> Result<(), FallbackCause> {
-    const NONE: c_ulong = 0;
+/// Whether the process has turned THPs off, even for advised mappings.
+pub(super) fn is_disabled_for_process() -> bool {
+    // An answer of 3 means "except where advised".
     // SAFETY: this request only reads a flag.
-    let disabled =
-        checked(|| unsafe { libc::prctl(libc::PR_GET_THP_DISABLE, NONE, NONE, NONE, NONE) } as isize);
-    // An answer of 3 means "except where advised", which covers us.
-    if disabled == Ok(1) {
-        Err(FallbackCause::ThpDisabledForProcess)
-    } else if mode(size) == Some(Mode::Never) {
-        Err(FallbackCause::ThpDisabled)
-    } else {
-        Ok(())
-    }
+    unsafe { syscall!(SYS_prctl, libc::PR_GET_THP_DISABLE) == Ok(1) }
 }
 
 /// How often a fault or a collapse anywhere on the machine has had to compact memory itself.
-pub(super) fn compaction_stalls() -> Option<u64> {
+pub(super) fn compaction_stalls(files: &Files) -> Option<u64> {
     const KEY: &str = "\ncompact_stall ";
-    let (file, mut buffer, mut len) = (File::open(c"/proc/vmstat").ok()?, [0; 6144], 0);
+    let (file, mut buffer, mut len) = (files.open(c"/proc/vmstat").ok()?, [0; 6144], 0);
     while let count @ 1.. = file.read(buffer.get_mut(len..)?).ok()? {
         len += count;
     }

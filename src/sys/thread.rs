@@ -3,9 +3,12 @@
 
 use core::ffi::{c_int, c_void};
 use core::ptr;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::{AtomicU32, AtomicUsize};
 
-use super::errno::{checked, preserving};
+use super::errno::preserving;
+use super::libc_own;
+use super::syscall::syscall;
 
 const MEMBARRIER_PRIVATE_EXPEDITED: c_int = 1 << 3;
 const MEMBARRIER_REGISTER_PRIVATE_EXPEDITED: c_int = 1 << 4;
@@ -16,7 +19,7 @@ fn futex(word: &AtomicU32, operation: c_int, value: u32, timeout_us: Option<u64>
     let (operation, timeout) =
         (operation | libc::FUTEX_PRIVATE_FLAG, timeout.as_ref().map_or(ptr::null(), ptr::from_ref));
     // SAFETY: the word and the timeout are live, and neither operation writes to them.
-    preserving(|| unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) });
+    let _ = unsafe { syscall!(SYS_futex, word.as_ptr(), operation, value, timeout) };
 }
 
 /// Sleeps while `word` holds `expected`. May return early.
@@ -28,6 +31,20 @@ pub(crate) fn futex_wake_one(word: &AtomicU32) {
     futex(word, libc::FUTEX_WAKE, 1, None);
 }
 
+#[cfg(feature = "malloc")]
+pub(crate) fn futex_wake_all(word: &AtomicU32) {
+    futex(word, libc::FUTEX_WAKE, i32::MAX.cast_unsigned(), None);
+}
+
+/// Returns the mask before. Unlike `pthread_sigmask`, this reaches the C library's own signals too.
+pub(super) fn change_signal_mask(how: c_int, mask: u64) -> u64 {
+    let mut before = 0u64;
+    // SAFETY: both sets are live, and have the stated size.
+    let _ =
+        unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const mask, &raw mut before, size_of_val(&mask)) };
+    before
+}
+
 /// Unlike `nanosleep`, this is no cancellation point.
 pub(crate) fn sleep_us(us: u64) {
     futex(&AtomicU32::new(0), libc::FUTEX_WAIT, 0, Some(us));
@@ -37,16 +54,14 @@ pub(crate) fn sleep_us(us: u64) {
 pub(crate) fn fence_all() -> bool {
     let membarrier = |command: c_int| {
         // SAFETY: the call touches no memory.
-        checked(|| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } as isize).is_ok()
+        unsafe { syscall!(SYS_membarrier, command) }.is_ok()
     };
     membarrier(MEMBARRIER_PRIVATE_EXPEDITED)
         || (membarrier(MEMBARRIER_REGISTER_PRIVATE_EXPEDITED) && membarrier(MEMBARRIER_PRIVATE_EXPEDITED))
 }
 
 fn read_clock_us(clock: libc::clockid_t) -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the output is live. The monotonic clocks always exist, so `errno` is not set.
-    unsafe { libc::clock_gettime(clock, &raw mut now) };
+    let now = libc_own::clock_gettime(clock);
     now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000
 }
 
@@ -60,42 +75,66 @@ pub(crate) fn now_us() -> u64 {
 
 /// How long the threads of the process other than the calling one have run.
 pub(super) fn others_cpu_us() -> u64 {
-    let [all, own] =
-        preserving(|| [libc::CLOCK_PROCESS_CPUTIME_ID, libc::CLOCK_THREAD_CPUTIME_ID].map(read_clock_us)).0;
+    let [all, own] = [libc::CLOCK_PROCESS_CPUTIME_ID, libc::CLOCK_THREAD_CPUTIME_ID].map(read_clock_us);
     all.saturating_sub(own)
 }
 
 pub(crate) fn current_cpu() -> Option<usize> {
-    // SAFETY: the call has no preconditions.
-    checked(|| unsafe { libc::sched_getcpu() } as isize).ok()
+    libc_own::sched_getcpu().ok()
 }
 
 /// The kernel's id of the calling thread.
 pub(crate) fn id() -> u32 {
     // SAFETY: the call has no preconditions, and does not fail.
-    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+    unsafe { syscall!(SYS_gettid) }.unwrap_or(0) as u32
+}
+
+/// In a forked child, the main thread is the one that has forked.
+pub(crate) fn is_main() -> bool {
+    id() == super::process::id().cast_unsigned()
 }
 
 /// Whether the kernel still counts a thread as one of this process's. It does so for a moment even
 /// after `pthread_join` has returned.
 pub(crate) fn exists(id: u32) -> bool {
     // SAFETY: signal zero is only a check, and nothing is sent.
-    checked(|| unsafe { libc::syscall(libc::SYS_tgkill, super::process::id(), id, 0) } as isize).is_ok()
+    unsafe { syscall!(SYS_tgkill, super::process::id(), id, 0) }.is_ok()
 }
 
 /// A function that runs when a thread that has armed it exits, after its `thread_local!` drops.
-#[derive(Clone, Copy)]
-pub(crate) struct ExitHook(libc::pthread_key_t);
+pub(crate) struct ExitHook {
+    /// One more than the key, or zero until the first thread arms the hook.
+    key: AtomicUsize,
+    on_exit: extern "C" fn(*mut c_void),
+}
 
 impl ExitHook {
-    pub fn new(on_exit: extern "C" fn(*mut c_void)) -> Option<Self> {
-        let mut key = 0;
-        // SAFETY: the output is live, and the destructor is a safe function.
-        (unsafe { libc::pthread_key_create(&raw mut key, Some(on_exit)) } == 0).then_some(Self(key))
+    pub const fn new(on_exit: extern "C" fn(*mut c_void)) -> Self {
+        Self { key: AtomicUsize::new(0), on_exit }
     }
 
-    pub fn arm(self) -> bool {
-        // SAFETY: the key is never deleted, and the value is never read through.
-        preserving(|| unsafe { libc::pthread_setspecific(self.0, ptr::dangling()) }).0 == 0
+    /// The C library may allocate for this, so the caller holds no lock.
+    pub fn arm(&self) -> bool {
+        let key = self.key.load(Acquire).checked_sub(1).or_else(|| self.create_key());
+        // SAFETY: a key that was stored is never deleted, and the value is never read through.
+        key.is_some_and(|key| {
+            preserving(|| unsafe { libc::pthread_setspecific(key as _, ptr::dangling()) }).0 == 0
+        })
+    }
+
+    fn create_key(&self) -> Option<usize> {
+        let mut key = 0;
+        // SAFETY: the output is live, and the destructor is a safe function.
+        if unsafe { libc::pthread_key_create(&raw mut key, Some(self.on_exit)) } != 0 {
+            return None;
+        }
+        match self.key.compare_exchange(0, key as usize + 1, AcqRel, Acquire) {
+            Ok(_) => Some(key as usize),
+            Err(stored) => {
+                // SAFETY: another thread has come first, so no thread has used this key.
+                unsafe { libc::pthread_key_delete(key) };
+                Some(stored - 1)
+            }
+        }
     }
 }

@@ -1,110 +1,229 @@
 //! The thread-local words that an allocation may touch.
 //!
-//! In a shared library, `thread_local!` calls `__tls_get_addr`, which is slow and may call `malloc`. So with the
-//! feature `malloc`, the words lie at a fixed offset from the thread pointer: the initial-exec model, which stable
-//! Rust has only in assembly.
+//! A compiler takes the address of a thread-local to stay the same throughout a function. That is wrong for a fiber
+//! that moves to another thread, which would go on using its old thread's cache. So no such address is ever inlined.
+//! A word is reached in one of two ways:
+//!
+//! - In the program itself, and in the `malloc` library, it lies at a fixed offset from the thread pointer. Once that
+//!   offset is known, assembly reads the word inline, and reads the thread pointer afresh each time.
+//! - In any other shared library, a function that is never inlined asks the loader. So such a library takes none of
+//!   the room at fixed offsets, of which the loader has enough for only a few.
+#![allow(unsafe_code, reason = "reads words through the thread pointer")]
 
-/// Declares a type whose `get` and `set` reach one word for each thread. The word starts as null, or as the
-/// address of a static. It has no destructor, so it works while a thread exits. The name is unique in the crate.
-#[cfg(not(all(feature = "malloc", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-macro_rules! thread_word {
-    ($(#[$doc:meta])* $name:ident $(= &$first:path)?) => {
-        $(#[$doc])*
-        struct $name;
+use core::cell::Cell;
+use core::ptr;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::LocalKey;
 
-        impl $name {
-            #[inline(always)]
-            fn with<R>(act: impl FnOnce(&core::cell::Cell<*const ()>) -> R) -> R {
-                const FIRST: *const () = [$((&raw const $first).cast::<()>(),)? core::ptr::null()][0];
-                std::thread_local!(static WORD: core::cell::Cell<*const ()> = const { core::cell::Cell::new(FIRST) });
-                WORD.with(act)
-            }
-
-            #[inline(always)]
-            fn get() -> usize {
-                Self::with(|word| word.get().expose_provenance())
-            }
-
-            #[inline(always)]
-            fn set(value: usize) {
-                Self::with(|word| word.set(core::ptr::with_exposed_provenance(value)));
-            }
-        }
-    };
+/// `N` words for each thread. They have no destructor, so they work while a thread exits.
+pub(crate) struct ThreadWords<const N: usize> {
+    /// The distance from the thread pointer, which may wrap around, or zero unless it is fixed and known.
+    offset: AtomicUsize,
+    key: &'static LocalKey<[Cell<*const ()>; N]>,
 }
 
-#[cfg(all(feature = "malloc", any(target_arch = "x86_64", target_arch = "aarch64")))]
-macro_rules! thread_word {
-    (@symbol $name:ident) => { concat!("megablock_thread_", stringify!($name)) };
-    ($(#[$doc:meta])* $name:ident $(= &$first:path)?) => {
-        core::arch::global_asm!(
-            ".pushsection .tdata,\"awT\",@progbits",
-            ".balign 8",
-            concat!(".globl ", thread_word!(@symbol $name)),
-            concat!(".hidden ", thread_word!(@symbol $name)),
-            concat!(".type ", thread_word!(@symbol $name), ",@tls_object"),
-            concat!(thread_word!(@symbol $name), ": .quad 0" $(, "+{} /* ", stringify!($first), " */")?),
-            ".popsection"
-            $(, sym $first)?
-        );
+impl<const N: usize> ThreadWords<N> {
+    /// The key has a `const` initialiser, and nothing else uses it.
+    pub const fn new(key: &'static LocalKey<[Cell<*const ()>; N]>) -> Self {
+        Self { offset: AtomicUsize::new(0), key }
+    }
 
-        $(#[$doc])*
-        struct $name;
-
-        impl $name {
-            #[inline(always)]
-            fn get() -> usize {
-                let word;
-                // SAFETY: it reads the calling thread's copy of the word above.
-                unsafe {
-                    #[cfg(target_arch = "x86_64")]
-                    core::arch::asm!(
-                        concat!("mov {0}, qword ptr [rip + ", thread_word!(@symbol $name), "@GOTTPOFF]"),
-                        "mov {0}, qword ptr fs:[{0}]",
-                        out(reg) word,
-                        options(pure, readonly, nostack, preserves_flags),
-                    );
-                    #[cfg(target_arch = "aarch64")]
-                    core::arch::asm!(
-                        concat!("adrp {0}, :gottprel:", thread_word!(@symbol $name)),
-                        concat!("ldr {0}, [{0}, :gottprel_lo12:", thread_word!(@symbol $name), "]"),
-                        "mrs {1}, tpidr_el0",
-                        "ldr {0}, [{1}, {0}]",
-                        out(reg) word,
-                        out(reg) _,
-                        options(pure, readonly, nostack, preserves_flags),
-                    );
-                }
-                word
-            }
-
-            #[inline(always)]
-            fn set(value: usize) {
-                // SAFETY: it writes the calling thread's copy of the word above, to which there is no reference.
-                unsafe {
-                    #[cfg(target_arch = "x86_64")]
-                    core::arch::asm!(
-                        concat!("mov {0}, qword ptr [rip + ", thread_word!(@symbol $name), "@GOTTPOFF]"),
-                        "mov qword ptr fs:[{0}], {1}",
-                        out(reg) _,
-                        in(reg) value,
-                        options(nostack, preserves_flags),
-                    );
-                    #[cfg(target_arch = "aarch64")]
-                    core::arch::asm!(
-                        concat!("adrp {0}, :gottprel:", thread_word!(@symbol $name)),
-                        concat!("ldr {0}, [{0}, :gottprel_lo12:", thread_word!(@symbol $name), "]"),
-                        "mrs {1}, tpidr_el0",
-                        "str {2}, [{1}, {0}]",
-                        out(reg) _,
-                        out(reg) _,
-                        in(reg) value,
-                        options(nostack, preserves_flags),
-                    );
-                }
-            }
+    /// From now on the words are read inline.
+    ///
+    /// # Safety
+    ///
+    /// This crate's thread-local data lies at the same offset in every thread.
+    #[inline(never)]
+    pub unsafe fn fix_offset(&self) {
+        if arch::HAS_THREAD_POINTER {
+            let addr = self.key.with(|words| words.as_ptr().expose_provenance());
+            self.offset.store(addr.wrapping_sub(thread_pointer()), Relaxed);
         }
-    };
+    }
+
+    #[inline(always)]
+    fn offset_of(&self, index: usize) -> Option<usize> {
+        let offset = self.offset.load(Relaxed);
+        (offset != 0 && index < N).then(|| offset.wrapping_add(index * size_of::<usize>()))
+    }
+
+    /// A word, unless reading it would take a call. A fast path then leaves the work to its slow path.
+    #[inline(always)]
+    pub fn get_inline(&self, index: usize) -> Option<usize> {
+        // SAFETY: a word lies at this offset in every thread.
+        self.offset_of(index).map(|offset| unsafe { arch::read(offset) })
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> usize {
+        self.get_inline(index).unwrap_or_else(|| self.get_by_loader(index))
+    }
+
+    #[inline(always)]
+    pub fn set(&self, index: usize, value: usize) {
+        match self.offset_of(index) {
+            // SAFETY: a word lies at this offset in every thread, and no reference to it outlives a call.
+            Some(offset) => unsafe { arch::write(offset, value) },
+            None => self.set_by_loader(index, value),
+        }
+    }
+
+    #[inline(never)]
+    extern "C" fn get_by_loader(&self, index: usize) -> usize {
+        self.key.with(|words| words[index % N].get().expose_provenance())
+    }
+
+    #[inline(never)]
+    extern "C" fn set_by_loader(&self, index: usize, value: usize) {
+        self.key.with(|words| words[index % N].set(ptr::with_exposed_provenance(value)));
+    }
 }
 
-pub(crate) use thread_word;
+/// The words that start as zero. They share one block, so that their offset is learnt once: asking the loader later
+/// could call `malloc`. The module that uses a word says what it holds.
+#[derive(Clone, Copy)]
+#[allow(dead_code, reason = "some are for features")]
+pub(crate) enum ThreadWord {
+    Cache,
+    HeldLocks,
+    UrgentForks,
+    Origin,
+    IsBackground,
+    IsLookingUp,
+    Number,
+    HasAskedForNumber,
+    RecentHeap,
+    RecentBins,
+    PoolThreadId,
+    PoolRegionHolds,
+    RandomState,
+    StackStart,
+    StackEnd,
+}
+
+const COUNT: usize = ThreadWord::StackEnd as usize + 1;
+
+std::thread_local!(static KEY: [Cell<*const ()>; COUNT] = const { [const { Cell::new(ptr::null()) }; _] });
+static WORDS: ThreadWords<COUNT> = ThreadWords::new(&KEY);
+
+impl ThreadWord {
+    /// # Safety
+    ///
+    /// As for `ThreadWords::fix_offset`.
+    pub unsafe fn fix_offset() {
+        // SAFETY: the caller vouches that the offset is the same in every thread.
+        unsafe { WORDS.fix_offset() };
+    }
+
+    #[inline(always)]
+    pub fn are_inline() -> bool {
+        WORDS.offset_of(0).is_some()
+    }
+
+    /// This word and another, unless reading them would take a call.
+    #[inline(always)]
+    pub fn get_inline_with(self, other: Self) -> Option<[usize; 2]> {
+        let first = WORDS.offset_of(0)?;
+        // SAFETY: each word lies at this offset in every thread.
+        Some(
+            [self, other]
+                .map(|word| unsafe { arch::read(first.wrapping_add(word as usize * size_of::<usize>())) }),
+        )
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> usize {
+        WORDS.get(self as usize)
+    }
+
+    #[inline(always)]
+    pub fn set(self, value: usize) {
+        WORDS.set(self as usize, value);
+    }
+
+    /// A signal handler that adds must take the same off again before it returns.
+    #[inline(always)]
+    pub fn add(self, amount: isize) {
+        self.set(self.get().wrapping_add_signed(amount));
+    }
+}
+
+pub(crate) use arch::thread_pointer;
+
+/// `read` and `write` require that a word of this module lies at the offset. A read is not moved across a call,
+/// such as a switch of fibers, since the compiler must assume that any call changes what it reads.
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use core::arch::asm;
+
+    pub const HAS_THREAD_POINTER: bool = true;
+
+    #[inline(always)]
+    pub fn thread_pointer() -> usize {
+        // SAFETY: the ABI keeps the thread pointer in the word that it points to.
+        unsafe { read(0) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn read(offset: usize) -> usize {
+        let word;
+        // SAFETY: a word lies there.
+        unsafe {
+            asm!("mov {}, fs:[{}]", lateout(reg) word, in(reg) offset, options(pure, readonly, nostack, preserves_flags));
+        }
+        word
+    }
+
+    #[inline(always)]
+    pub unsafe fn write(offset: usize, word: usize) {
+        // SAFETY: a word of the calling thread's lies there.
+        unsafe { asm!("mov fs:[{}], {}", in(reg) offset, in(reg) word, options(nostack, preserves_flags)) };
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    pub const HAS_THREAD_POINTER: bool = true;
+
+    #[inline(always)]
+    pub fn thread_pointer() -> usize {
+        let pointer;
+        // SAFETY: it reads a register. With `nomem` in place of `readonly`, the result would be reused after a call.
+        unsafe {
+            core::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+        }
+        pointer
+    }
+
+    #[inline(always)]
+    pub unsafe fn read(offset: usize) -> usize {
+        // SAFETY: a word lies there.
+        unsafe { (thread_pointer().wrapping_add(offset) as *const usize).read() }
+    }
+
+    #[inline(always)]
+    pub unsafe fn write(offset: usize, word: usize) {
+        // SAFETY: a word of the calling thread's lies there.
+        unsafe { (thread_pointer().wrapping_add(offset) as *mut usize).write_volatile(word) };
+    }
+}
+
+/// No offset is ever fixed on other CPUs, so nothing calls these.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod arch {
+    use crate::sys::OrAbort;
+
+    pub const HAS_THREAD_POINTER: bool = false;
+
+    pub fn thread_pointer() -> usize {
+        None.or_abort("the CPU's thread pointer is known")
+    }
+
+    pub unsafe fn read(_: usize) -> usize {
+        thread_pointer()
+    }
+
+    pub unsafe fn write(_: usize, _: usize) {
+        thread_pointer();
+    }
+}

@@ -40,7 +40,7 @@ impl Windows {
 fn libraries() -> usize {
     match (libc::mmap as *const ()).addr() {
         // A static program that is not position-independent has the C library in itself, at a low address.
-        low if low < ALIGN => super::memory::vdso(),
+        low if low < ALIGN => super::process::auxiliary_value(libc::AT_SYSINFO_EHDR),
         address => address,
     }
 }

@@ -184,6 +184,10 @@ unsafe impl Kernel for Simulated {
         self.call().may_fail().map(|()| protect(extent, libc::PROT_READ | libc::PROT_WRITE))
     }
 
+    fn reset_attributes(&self, extent: Extent) {
+        self.call().check_whole_pages(extent);
+    }
+
     fn locks_new_mappings(&self) -> bool {
         self.call().refuses_discard
     }
@@ -211,8 +215,8 @@ unsafe impl Kernel for Simulated {
         false
     }
 
-    fn limits_addresses(&self) -> bool {
-        self.call().address_limit < MOST_ADDRESSES
+    fn address_limit(&self) -> Option<usize> {
+        Some(self.call().address_limit).filter(|&limit| limit < MOST_ADDRESSES)
     }
 
     fn window(&self, index: usize, count: usize) -> usize {

@@ -1,60 +1,71 @@
 //! C++'s `new` and `delete`, by their mangled names.
 //!
 //! A program may replace only the plain forms, and the standard then has the array, sized and nothrow forms call
-//! those. So only four operators reach the heap themselves.
+//! those. So only four operators reach the heap themselves. Where the process has another `malloc`, they call that.
 
+mod bad_alloc;
 mod catch;
 mod runtime;
 
 use megablock::__malloc::{self as heap, ALIGN, Origin};
 
 use crate::c::free_from;
+use crate::linked;
 use crate::origin::fast_path;
+use crate::start::ensure_started;
 
 /// Asks the `new_handler` for room until there is some, and throws if there is no handler.
 #[inline(never)]
 extern "C-unwind" fn new_slowly(size: usize, align: usize) -> *mut u8 {
     loop {
-        match heap::alloc(size, align, Origin::PROGRAM) {
-            object if object.is_null() => {
-                runtime::new_handler().unwrap_or_else(|| runtime::throw_bad_alloc())()
-            }
-            object => return object,
+        let object = if linked::is_our_malloc() {
+            ensure_started();
+            heap::alloc(size, align, Origin::PROGRAM)
+        } else {
+            linked::alloc(size, align)
+        };
+        if !object.is_null() {
+            return object;
         }
+        runtime::new_handler().unwrap_or_else(|| bad_alloc::throw())();
     }
 }
 
 #[inline(never)]
 extern "C-unwind" fn new_again(size: usize, align: usize) -> *mut u8 {
-    heap::alloc_cached_again(size, align).unwrap_or_else(|| new_slowly(size, align))
+    let cached = if linked::is_our_malloc() { heap::alloc_cached_again(size, align) } else { None };
+    cached.unwrap_or_else(|| new_slowly(size, align))
 }
 
 fast_path!(
     "megablock_new",
     #[unsafe(export_name = "_Znwm")]
     pub extern "C-unwind" fn new(size: usize) -> *mut u8 {
-        heap::alloc_cached(size).unwrap_or_else(|| new_again(size, ALIGN))
+        let cached = if linked::is_our_malloc() { heap::alloc_cached(size) } else { None };
+        cached.unwrap_or_else(|| new_again(size, ALIGN))
     }
 );
 
 #[unsafe(export_name = "_ZnwmSt11align_val_t")]
 pub extern "C-unwind" fn new_aligned(size: usize, align: usize) -> *mut u8 {
-    if align.is_power_of_two() { new_again(size, align) } else { runtime::throw_bad_alloc() }
+    if align.is_power_of_two() { new_again(size, align) } else { bad_alloc::throw() }
 }
 
 fast_path!(
     "megablock_delete",
     #[unsafe(export_name = "_ZdlPv")]
     pub unsafe extern "C" fn delete(object: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { free_from(object, Origin::PROGRAM) }
+        // SAFETY: the caller gives up an object of the process's `malloc`.
+        unsafe {
+            if linked::is_our_free() { free_from(object, Origin::PROGRAM) } else { linked::free(object) }
+        }
     }
 );
 
 #[unsafe(export_name = "_ZdlPvSt11align_val_t")]
 pub unsafe extern "C" fn delete_aligned(object: *mut u8) {
-    // SAFETY: the caller's promise.
-    unsafe { free_from(object, Origin::PROGRAM) }
+    // SAFETY: the caller gives up an object of the process's `malloc`.
+    unsafe { linked::free(object) }
 }
 
 /// Exports a jump to another operator, or to the program's replacement of that. The arguments stay in their

@@ -1,15 +1,15 @@
 //! Frees that found an arena's lock taken. Later holders of the lock finish them.
 //!
 //! They form a stack that is linked through the freed memory, so it needs no room of its own and
-//! never fills, however long the holder is stalled. This is the only time that the heap writes to a
-//! free object.
+//! never fills, however long the holder is stalled. Apart from C's `free_tag`, this is the only time that
+//! the heap writes to a free object.
 #![allow(unsafe_code, reason = "links free objects")]
 
 use super::LockedArena;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::meta::{Gauge, written};
-use crate::sync::AtomicUsize;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{AtomicUsize, urgent_fork};
 
 /// A link's fields, from the lowest: the next address, the size in words or blocks, and which of those.
 const SIZE: usize = 1 << 48;
@@ -90,6 +90,8 @@ impl Deferred {
             unsafe { freed.link_to(top) };
             (top, bytes) = (freed.addr(), bytes + freed.bytes());
         }
+        // A forked child recounts, which a signal handler's must not do between these two steps.
+        urgent_fork::enter();
         self.bytes.add(bytes as isize);
         let link = |below| {
             // SAFETY: as above.
@@ -98,6 +100,7 @@ impl Deferred {
         };
         // Release: whoever takes the stack must see the links, and the program's writes.
         let _ = written(&self.top).fetch_update(Release, Relaxed, link);
+        urgent_fork::leave();
     }
 }
 

@@ -91,6 +91,10 @@ impl LockedArena<'_> {
     /// They were withdrawn from this arena. If `is_released`, all of them hold only zeroes.
     pub unsafe fn restore(&mut self, withdrawn: Withdrawn, is_released: bool) -> usize {
         let (chunk, before) = (withdrawn.chunk, withdrawn.chunk.released.count());
+        if let Some(classes) = self.shared.page_map.classes().filter(|_| chunk.holds_spans()) {
+            // The objects on these pages may have lost the tags by which a second free shows.
+            withdrawn.ranges().for_each(|pages| classes.hide(pages));
+        }
         if is_released {
             chunk.released.update(&withdrawn.pages, |released, pages| released | pages);
         }

@@ -79,13 +79,14 @@ struct ArenaState {
     /// For each placement, a hint: the MBlock in which the newest large object ends.
     last_tail: [usize; Placement::COUNT],
     /// Each class's spans that have both free and lent objects, in lists from fullest to emptiest.
-    partial: [[List<Span>; SPAN_LISTS]; Class::COUNT],
+    partial: &'static mut [[List<Span>; SPAN_LISTS]; Class::COUNT],
     /// For each placement, listed by their longest run of free blocks.
     chunks: [Buckets<Chunk>; Placement::COUNT],
 }
 
 impl Arena {
-    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Self {
+    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Option<Self> {
+        let metadata = shared.mblocks.metadata();
         let state = ArenaState {
             unreported: 0,
             unreported_released: 0,
@@ -94,13 +95,13 @@ impl Arena {
             backlog: 0,
             free: Default::default(),
             last_tail: [0; Placement::COUNT],
-            partial: [const { [List::EMPTY; SPAN_LISTS] }; Class::COUNT],
-            chunks: [Buckets::EMPTY; Placement::COUNT],
+            partial: metadata.table(|| [List::EMPTY; _])?,
+            chunks: Buckets::three(metadata)?,
         };
         // A few samples are not worth a hugetlb page.
         let is_for_samples = shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(profile, node));
         let is_hugetlb = shared.backing.hugetlb_size().is_some();
-        Self {
+        Some(Self {
             backing: if is_for_samples && is_hugetlb { Backing::Thp } else { shared.backing },
             unreported: Word::default(),
             unreported_released: Word::default(),
@@ -116,7 +117,7 @@ impl Arena {
             has_room: Flag::default(),
             last_user: Word::default(),
             last_used_ms: U64::default(),
-        }
+        })
     }
 
     /// The free bytes that the heap's gauges lack, and the released ones among them. It takes no lock.
@@ -133,7 +134,7 @@ impl Arena {
     #[inline]
     pub fn try_lock(&self, wait: Wait) -> Option<LockedArena<'_>> {
         let state = self.state.try_lock(wait)?;
-        Some(self.locked(state, if wait == Wait::Forever { usize::MAX } else { DEFERRED_PER_LOCK }))
+        Some(self.locked(state, if wait.is_unbounded() { usize::MAX } else { DEFERRED_PER_LOCK }))
     }
 
     #[inline]
@@ -154,6 +155,14 @@ impl Arena {
             locked.set_step(GAUGE_STEP);
         }
         self.deferred.bytes.get() == 0
+    }
+
+    /// For a forked child: finishes the deferred frees, and forgets any that were counted and never pushed.
+    pub fn recount_deferred(&self) {
+        if self.deferred.bytes.signed() != 0 {
+            drop(self.lock());
+            self.deferred.bytes.add(-self.deferred.bytes.signed());
+        }
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {

@@ -8,6 +8,7 @@ use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
 use crate::heap::span::Span;
+use crate::heap::wrong_free;
 use crate::mblock::{Placement, Run};
 use crate::meta::List;
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
@@ -154,7 +155,7 @@ impl LockedArena<'_> {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let span = chunk.add_span(blocks);
         span.begin(blocks.addr(), class);
-        self.shared.page_map.classes().inspect(|classes| classes.set(blocks, Some(class)));
+        self.shared.page_map.classes().inspect(|classes| classes.show(span, blocks));
         self.count_free(chunk, (blocks.len() * BLOCK) as isize);
         self.span_list(class, SPAN_LISTS).push_back(span);
         span
@@ -180,7 +181,7 @@ impl LockedArena<'_> {
                 continue;
             }
             let span = chunk.span_at(object);
-            let (class, index, free) = (span.class(), span.index_of(object), span.free_count());
+            let (class, index, free) = (span.class(), span.index_of_freed(object), span.free_count());
             let (shape, mut count) = (class.shape(), 1);
             if next == Some(object + class.size())
                 && let Some(most) = usize::from(shape.objects).checked_sub(index + 2)
@@ -199,7 +200,11 @@ impl LockedArena<'_> {
                 while let Some(offset) =
                     next.map(|object| object.wrapping_sub(first)).filter(|&offset| offset < len)
                 {
-                    bits |= 1 << (shape.index_at(offset) % 64);
+                    let bit = 1 << (shape.index_at(offset) % 64);
+                    if bits & bit != 0 || !shape.starts_object(offset) {
+                        wrong_free::not_lent(first + offset);
+                    }
+                    bits |= bit;
                     count += 1;
                     next = rest.next().map(|slot| slot.load(Relaxed));
                 }
@@ -231,7 +236,7 @@ impl LockedArena<'_> {
                     keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
                     continue;
                 };
-                let (class, free, index) = (span.class(), span.free_count(), span.index_of(object));
+                let (class, free, index) = (span.class(), span.free_count(), span.index_of_freed(object));
                 span.give(index, 1 << (index % 64), 1);
                 // SAFETY: the caller gave the object up.
                 unsafe { self.note_given(chunk, span, class, free, 1) };
@@ -299,7 +304,7 @@ impl LockedArena<'_> {
             crate::heap::marks::wipe_free_marks(chunk, span);
         }
         chunk.remove_span(blocks);
-        self.shared.page_map.classes().inspect(|classes| classes.set(blocks, None));
+        self.shared.page_map.classes().inspect(|classes| classes.hide(blocks));
         // SAFETY: the blocks were the span's, and the caller says that it is unused.
         unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
     }

@@ -21,7 +21,7 @@ use core::ops::Range;
 use super::countdown::Countdown;
 use crate::heap::class::Class;
 use crate::heap::class_map::Window;
-use crate::meta::{Word, written};
+use crate::meta::{MetadataAllocator, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
 use crate::tuning::{CLASS_MAP, MAX_BATCH, PROFILES};
@@ -42,7 +42,7 @@ pub(super) struct Bin {
 }
 
 /// All that the fast paths use.
-#[repr(C)]
+#[repr(C, align(128))]
 pub(crate) struct Bins {
     /// A free stays inline only for these addresses. They belong to the thread's node, and a sweep
     /// empties the range to get the thread's attention.
@@ -73,10 +73,7 @@ macro_rules! constructors {
         impl Bins {
             /// Closed bins never touch a slot or count, so any number of threads may share them.
             pub $($constness)? fn closed() -> Self {
-                Self::with_window(Window::unused())
-            }
-
-            pub(super) $($constness)? fn with_window(window: Window) -> Self {
+                let window = Window::unused();
                 let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
                 Self { start, len, window, countdown, reported_capacity: Word::new(0), all: $all }
             }
@@ -90,6 +87,25 @@ constructors!(const; [const { Bin::closed() }; _]);
 constructors!(; core::array::from_fn(|_| Bin::closed()));
 
 impl Bins {
+    /// Closed bins for a thread. They are most of a small stack, so they are built in place.
+    pub(super) fn place(metadata: &MetadataAllocator, window: Window) -> Option<&'static Self> {
+        let place = metadata.room_for::<Self>()?;
+        // SAFETY: the memory is this function's alone and lasts, and each field is written before it is shared.
+        unsafe {
+            (&raw mut (*place).start).write(Word::new(0));
+            (&raw mut (*place).len).write(AtomicUsize::new(0));
+            (&raw mut (*place).window).write(window);
+            (&raw mut (*place).countdown).write(Countdown::new());
+            (&raw mut (*place).reported_capacity).write(Word::new(0));
+            for index in 0..=Class::COUNT {
+                (&raw mut (*place).all[index]).write(Bin::closed());
+            }
+            // A new field must be written above too.
+            let Self { start: _, len: _, window: _, countdown: _, reported_capacity: _, all: _ } = &*place;
+            Some(&*place)
+        }
+    }
+
     #[inline(always)]
     pub(in crate::heap) fn accepts(&self, object: usize) -> bool {
         object.wrapping_sub(self.start.get()) < self.len.load(Relaxed)
@@ -170,7 +186,7 @@ impl Bins {
 
 /// For frees that have no size. Each requires that the calling thread owns the bins, or that they are never opened.
 impl Bins {
-    /// The class of an object that the thread may cache, if the window shows that.
+    /// The class of an object that starts at this address and that the thread may cache, if the window shows that.
     #[inline(always)]
     pub(in crate::heap) unsafe fn class_at(&self, object: usize) -> Option<Class> {
         self.window.class_at(object)
@@ -185,11 +201,27 @@ impl Bins {
         }
     }
 
-    /// `push`, for an object whose class `class_at` has just given.
+    /// `push`, for an object whose class `class_at` has just given. If there is room, `prepare` runs first.
     #[inline(always)]
-    pub(in crate::heap) unsafe fn push_seen(&self, class: Class, object: usize) -> bool {
+    pub(in crate::heap) unsafe fn push_seen(
+        &self,
+        class: Class,
+        object: usize,
+        prepare: impl FnOnce(),
+    ) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.all[class.index()].push(object) }
+        unsafe { self.all[class.index()].push_after(object, prepare) }
+    }
+
+    /// Whether an object seems to lie in an open bin. A sweep may be taking it out.
+    #[inline]
+    pub(in crate::heap) unsafe fn may_hold(&self, class: Class, object: usize) -> bool {
+        let bin = &self.all[class.index()];
+        let (floor, top) = (bin.floor.load(Relaxed) & !COUNTS, bin.top.load(Relaxed));
+        // SAFETY: only the owner moves a bin to other slots, and the floor of a closed bin lies above any top.
+        (floor..top)
+            .step_by(SLOT)
+            .any(|slot| unsafe { &*(slot as *const AtomicUsize) }.load(Relaxed) == object)
     }
 }
 
@@ -217,10 +249,20 @@ impl Bin {
     /// As for `pop`. The object is of the bin's class, and nothing else uses it again.
     #[inline(always)]
     pub(super) unsafe fn push(&self, object: usize) -> bool {
+        // SAFETY: the caller owns the bin, and gives up the object.
+        unsafe { self.push_after(object, || ()) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `push`.
+    #[inline(always)]
+    unsafe fn push_after(&self, object: usize, prepare: impl FnOnce()) -> bool {
         let top = self.top.load(Relaxed);
         if top >= self.ceiling.load(Relaxed) {
             return false;
         }
+        prepare();
         // SAFETY: `top` was below the ceiling of an open bin, so this is one of its slots, which last.
         unsafe { &*(top as *const AtomicUsize) }.store(object, Relaxed);
         // Release: whoever takes the object must see the slot, and the program's writes to it.

@@ -65,7 +65,7 @@ impl CacheRegistry {
         let create = || {
             let metadata = self.arenas.shared.mblocks.metadata();
             metadata
-                .place(|| ThreadCache::new(self.arenas, self.large, self.in_use))
+                .try_place(|| ThreadCache::new(self.arenas, self.large, self.in_use))
                 .inspect(|cache| self.all.push(cache))
         };
         reused.or_else(create).inspect(|_| self.owners.add(1))
@@ -117,6 +117,13 @@ impl CacheRegistry {
         let is_fenced = is_any_used && self.arenas.shared.kernel.fence_all_threads();
         // SAFETY: as in `sweep`.
         all.for_each(|cache| _ = unsafe { cache.finish_sweep(Wait::Forever, is_fenced, false) });
+    }
+
+    /// For a forked child, whose parent's threads may have been between a cache's figure and the heap's gauge.
+    pub(super) fn recount_large_capacity(&self) {
+        let shared = self.arenas.shared;
+        let capacity: usize = self.iter().map(|cache| cache.large.capacity() + cache.outbox.capacity()).sum();
+        shared.change_large_capacity(capacity as isize - shared.gauges.large_capacity.signed());
     }
 
     /// Sends every thread's next free to the slow path.

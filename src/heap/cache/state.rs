@@ -1,7 +1,6 @@
 //! What the slow paths know about a thread's bins, and how they size and empty them.
 #![allow(unsafe_code, reason = "moves objects in and out of bins")]
 
-use core::array;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::bin::{Bin, Bins};
@@ -70,23 +69,18 @@ pub(super) struct BinStates {
     pub counts: bool,
     /// The bins that are open and have their longest batch.
     at_longest: u128,
-    all: [BinState; Class::COUNT + 1],
+    all: &'static mut [BinState; Class::COUNT + 1],
 }
 
 impl BinStates {
-    pub fn new(arenas: &'static Arenas) -> Self {
-        Self {
-            arenas,
-            capacity: 0,
-            counts: false,
-            at_longest: 0,
-            all: array::from_fn(|_| BinState::default()),
-        }
+    pub fn new(arenas: &'static Arenas) -> Option<Self> {
+        let all = arenas.shared.mblocks.metadata().table(BinState::default)?;
+        Some(Self { arenas, capacity: 0, counts: false, at_longest: 0, all })
     }
 
     /// Unless the caller owns the bins, the objects may be changing.
     pub fn objects(&self, bins: &Bins) -> impl Iterator<Item = usize> {
-        let in_use = bins.all.iter().zip(&self.all).filter(|(_, state)| !state.slots.is_empty());
+        let in_use = bins.all.iter().zip(&*self.all).filter(|(_, state)| !state.slots.is_empty());
         in_use.flat_map(|(bin, state)| state.objects(bin)).map(|slot| slot.load(Relaxed))
     }
 
@@ -145,7 +139,14 @@ impl BinStates {
     #[inline]
     pub unsafe fn refill(&mut self, bins: &Bins, client: Client<'_>, class: Class) -> Option<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.adapt(bins, class.index()) };
+        unsafe {
+            // The pop was on other bins if the thread has only just got this cache, whose last owner may have left
+            // objects in it.
+            if let Some(object) = bins.pop_uncounted(class) {
+                return Some(object);
+            }
+            self.adapt(bins, class.index());
+        }
         let state = &mut self.all[class.index()];
         state.overflows = 0;
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;

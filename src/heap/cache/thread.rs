@@ -64,7 +64,7 @@ struct State {
 
 #[repr(C, align(128))]
 pub(crate) struct ThreadCache {
-    pub bins: Bins,
+    pub bins: &'static Bins,
     /// A copy of whether the status is `Active`.
     is_active: Flag,
     /// Only the owner uses these: the node of the cached objects, and when it last looked up that
@@ -102,9 +102,10 @@ impl ThreadCache {
         arenas: &'static Arenas,
         large: &'static LargeObjects,
         in_use: &'static Stack<Self, InUse>,
-    ) -> Self {
-        Self {
-            bins: Bins::with_window(arenas.shared.page_map.classes().map_or(Window::unused(), Window::on)),
+    ) -> Option<Self> {
+        let window = arenas.shared.page_map.classes().map_or(Window::unused(), Window::on);
+        Some(Self {
+            bins: Bins::place(arenas.shared.mblocks.metadata(), window)?,
             is_active: Flag::new(false),
             node_id: U32::new(0),
             layout_version: Word::new(0),
@@ -119,9 +120,9 @@ impl ThreadCache {
             state: Mutex::new(State {
                 status: Status::Closed,
                 is_listed: false,
-                bins: BinStates::new(arenas),
+                bins: BinStates::new(arenas)?,
             }),
-        }
+        })
     }
 
     /// Says whether it could. If not, a sweep is at work on the cache.
@@ -134,7 +135,7 @@ impl ThreadCache {
         let Some(mut state) = self.state.try_lock(wait) else { return false };
         self.close(&mut state);
         // SAFETY: the owner is here, so not in the middle of a pop.
-        unsafe { state.bins.empty_closed(&self.bins) };
+        unsafe { state.bins.empty_closed(self.bins) };
         true
     }
 
@@ -175,12 +176,12 @@ impl ThreadCache {
         let (shared, status) = (self.arenas.shared, state.status);
         match status {
             Status::Active => return,
-            Status::Asked(Request::Review) => state.bins.close_unused(&self.bins),
+            Status::Asked(Request::Review) => state.bins.close_unused(self.bins),
             // Even a busy bin has objects at its bottom that it never uses, and they pin pages.
-            Status::Asked(Request::Compact) | Status::Closed => state.bins.close(&self.bins),
+            Status::Asked(Request::Compact) | Status::Closed => state.bins.close(self.bins),
         }
         // SAFETY: the owner is here, so not in the middle of a pop.
-        unsafe { state.bins.empty_closed(&self.bins) };
+        unsafe { state.bins.empty_closed(self.bins) };
         if PROFILES && status == Status::Closed {
             state.bins.counts = shared.profile_interval.get() != 0;
             // SAFETY: the caller's promise.
@@ -227,7 +228,7 @@ impl ThreadCache {
         unsafe {
             let client = self.client();
             client.choose();
-            self.with_bins(|bins| bins.refill(&self.bins, client, class))?
+            self.with_bins(|bins| bins.refill(self.bins, client, class))?
         }
     }
 
@@ -299,7 +300,7 @@ impl ThreadCache {
             self.client();
             let index = index.filter(|_| self.node_id.get() == node_id);
             let push = |bins: &mut BinStates| {
-                bins.push(&self.bins, index.unwrap_or_else(|| self.bin_for(class, object)), object)
+                bins.push(self.bins, index.unwrap_or_else(|| self.bin_for(class, object)), object)
             };
             if self.with_bins(push) != Some(true) {
                 self.arenas.give_objects(&[AtomicUsize::new(object)]);
@@ -368,7 +369,7 @@ impl ThreadCache {
     }
 
     fn close(&self, state: &mut State) {
-        state.bins.close(&self.bins);
+        state.bins.close(self.bins);
         self.set_status(state, Status::Closed);
     }
 
@@ -391,7 +392,7 @@ impl ThreadCache {
         let state = &mut *self.state.lock();
         self.close(state);
         // A push that is under way may not show yet, but only in a cache that is listed.
-        state.is_listed || state.bins.objects(&self.bins).next().is_some()
+        state.is_listed || state.bins.objects(self.bins).next().is_some()
     }
 
     /// Empties the cache if its owner has stayed away since it was closed, and says whether that was so.
@@ -406,7 +407,7 @@ impl ThreadCache {
         };
         if is_fenced {
             // SAFETY: the caller's promise.
-            unsafe { state.bins.empty_closed(&self.bins) };
+            unsafe { state.bins.empty_closed(self.bins) };
         }
         state.is_listed &= !unlists;
         drop(state);
@@ -416,7 +417,7 @@ impl ThreadCache {
 
     /// Visits the small objects in the bins. Unless the caller owns the cache, they may be changing.
     pub(in crate::heap) fn for_each_object(&self, visit: impl FnMut(usize)) {
-        self.state.lock().bins.objects(&self.bins).for_each(visit);
+        self.state.lock().bins.objects(self.bins).for_each(visit);
     }
 
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {

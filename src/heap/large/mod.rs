@@ -28,8 +28,8 @@ use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
 use crate::tuning::{
-    DENSE_PERCENT, INSPECTION_SLOWNESS, MAX_INSPECTION_GAP, REMAPPABLE, SAMPLES, SPARSE_PERCENT,
-    WORTH_DISCARDING,
+    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, INSPECTION_SLOWNESS, MAX_INSPECTION_GAP, REMAPPABLE, SAMPLES,
+    SPARSE_PERCENT, WORTH_DISCARDING,
 };
 
 /// The hugepage that `mremap` moves whole.
@@ -59,20 +59,16 @@ pub(super) struct LargeObjects {
     shared: &'static Shared,
     arenas: &'static Arenas,
     pub sampler: Sampler,
-    /// Whether objects may lie on small pages when THPs could be had.
-    predicts: bool,
 }
 
 impl LargeObjects {
-    pub fn new(arenas: &'static Arenas, may_predict: bool) -> Option<&'static Self> {
+    pub fn new(arenas: &'static Arenas) -> Option<&'static Self> {
         let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
-        // A program makes an explicit heap for tables that it will fill, often only after making several.
-        let predicts = may_predict && shared.backing == Backing::Thp && !shared.mblocks.terms().is_explicit;
-        shared.mblocks.metadata().place(|| Self { shared, arenas, sampler, predicts })
+        shared.mblocks.metadata().place(|| Self { shared, arenas, sampler })
     }
 
     fn history(&self, request: Request, is_zeroed: bool) -> Option<&'static History> {
-        let is_predicted = self.predicts && request.len > MAX_SMALL / BLOCK;
+        let is_predicted = self.shared.predicts && request.len > MAX_SMALL / BLOCK;
         is_predicted.then(|| &self.sampler.forecast.histories(request.len)[usize::from(is_zeroed)])
     }
 
@@ -163,7 +159,7 @@ impl LargeObjects {
     /// the program's objects tend to grow while they are nearly empty.
     pub fn allocate_for_growth(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
         let request = request_for(layout)?;
-        let is_sparse = self.predicts
+        let is_sparse = self.shared.predicts
             && !client.arenas.node.page_heap(Backing::Thp).fits_starter(1)
             && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.regrowths);
         let taken = self.arenas.take_blocks(
@@ -188,7 +184,7 @@ impl LargeObjects {
     /// The last resort of `allocate`.
     pub fn allocate_anywhere(&self, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
         let request = request_for(layout)?;
-        let mut requests = [request, sparse(request)].into_iter().take(1 + usize::from(self.predicts));
+        let mut requests = [request, sparse(request)].into_iter().take(1 + usize::from(self.shared.predicts));
         requests
             .find_map(|request| self.arenas.take_blocks_anywhere(request))
             .map(|taken| self.ready(taken, is_zeroed))
@@ -223,7 +219,9 @@ impl LargeObjects {
         };
         let now_ms = self.shared.kernel.now_ms();
         // Hurried objects leave gaps, which could take half of a limit on addresses.
-        if self.sampler.forecast.note_stale(stale / BLOCK, now_ms) && !self.shared.kernel.limits_addresses() {
+        let kernel = self.shared.kernel;
+        let has_addresses_to_spare = || !kernel.is_overcommit_strict() && kernel.address_limit().is_none();
+        if self.sampler.forecast.note_stale(stale / BLOCK, now_ms) && has_addresses_to_spare() {
             self.sampler.forecast.hurry(now_ms);
         }
         // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
@@ -272,7 +270,20 @@ impl LargeObjects {
     #[inline]
     pub unsafe fn free(&self, object: Blocks) {
         self.sampler.retire(object);
+        self.reset_attributes(object, object);
         // SAFETY: the caller's promise.
         unsafe { self.arenas.give_blocks(object) };
+    }
+
+    /// Makes the part of an object that is being freed plain memory again, if glibc would have unmapped it. That takes a
+    /// few microseconds, and keeps its pages warm.
+    #[inline]
+    fn reset_attributes(&self, object: Blocks, freed: Blocks) {
+        let kernel = self.shared.kernel;
+        if object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC
+            && let Some(pages) = freed.extent().aligned_within(kernel.page_size())
+        {
+            kernel.reset_attributes(pages);
+        }
     }
 }

@@ -75,7 +75,7 @@ impl LargeObjects {
     /// For an object that is growing.
     fn is_mostly_untouched(&self, object: Blocks) -> bool {
         let (extent, regrowth) = (object.extent(), &self.sampler.forecast.regrowth);
-        if !self.predicts {
+        if !self.shared.predicts {
             return false;
         }
         // A THP is resident as a whole, so the kernel can say nothing about a short object on one.
@@ -178,6 +178,7 @@ impl LargeObjects {
     /// The caller holds `object`, and nothing uses what lies beyond `kept` again.
     unsafe fn shrink(&self, client: Client<'_>, object: Blocks, kept: Blocks) -> Option<Blocks> {
         let mut dropped = Blocks { start: kept.end, end: object.end };
+        self.reset_attributes(object, dropped);
         if let Some(tail) = kept.tail().filter(|tail| object.whole().indices().contains(&tail.mblock())) {
             let context = self.shared.mblocks.page_heap_of(tail.mblock())?.context;
             self.shared.page_map.prepare(Run::new(tail.mblock(), 1))?;

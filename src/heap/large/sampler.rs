@@ -53,9 +53,9 @@ impl Sampler {
         )
     }
 
-    /// Where the kernel will not say, everything counts as touched.
+    /// Where the kernel will not say, nothing counts as touched. Small pages then cost at worst what glibc pays.
     pub(super) fn percent_resident(&self, extent: Extent) -> usize {
-        self.shared.kernel.resident(extent).map_or(100, |bytes| bytes * 100 / extent.len)
+        self.shared.kernel.resident(extent).map_or(0, |bytes| bytes * 100 / extent.len)
     }
 
     fn measure(&self, history: &History, sample: &Sample, is_zeroed: bool) {
@@ -64,7 +64,7 @@ impl Sampler {
         let mut percent = self.percent_resident(extent);
         if is_zeroed && percent >= SPARSE_PERCENT {
             // A program may read zeroes that it never writes.
-            percent = self.shared.kernel.written(extent).map_or(percent, |bytes| bytes * 100 / extent.len);
+            percent = self.shared.kernel.written(extent).map_or(0, |bytes| bytes * 100 / extent.len);
         }
         history.record(sample, percent);
         if percent >= SETTLED_PERCENT && self.shared.mblocks.stalls().may_collapse(self.shared.kernel) {
@@ -84,8 +84,10 @@ impl Sampler {
                 page_heap.context.state(mblock) == State::InUse
                     && self.shared.page_map.chunk(mblock).is_none_or(|chunk| !chunk.has_idle.get())
             };
-            if page_heap.context.hugepage(mblock).is_split() && hugepage.indices().all(is_left_alone) {
-                let resident = kernel.resident(hugepage.extent()).unwrap_or(hugepage.extent().len);
+            if page_heap.context.hugepage(mblock).is_split()
+                && hugepage.indices().all(is_left_alone)
+                && let Some(resident) = kernel.resident(hugepage.extent())
+            {
                 collapse_if_dense(self.arenas, page_heap, hugepage, resident, Wait::Long);
             }
             mblock = hugepage.end();

@@ -1,4 +1,4 @@
-//! Releases at once what the limit, or growth past memory that could not be used, demands.
+//! Releases at once what a limit, or growth past memory that could not be used, demands.
 
 use super::hugepage::Worker;
 use super::limit::Excess;
@@ -8,7 +8,9 @@ use crate::heap::shared::Footprint;
 use crate::mblock::PageHeap;
 use crate::meta::MBLOCK;
 use crate::sync::{SlowGuard, Wait};
-use crate::tuning::{ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS};
+use crate::tuning::{
+    ADDRESS_CHECK_STEP, ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS, SPARE_ADDRESSES_DIVISOR,
+};
 
 impl Scavenger {
     /// Changes the soft limit. `None` is the default. The next poll releases what that demands.
@@ -50,23 +52,45 @@ impl Scavenger {
             }
             _ => {}
         }
+        self.leave_addresses_to_the_program();
         if self.limit().is_some() || shared.gauges.has_limit.get() {
             shared.gauges.check_due_ms.set_if_changed(now_ms + LIMIT_REFRESH_MS);
             self.share_out_room(shared.footprint());
+        }
+        let step = shared.gauges.tolerance.get().min(ADDRESS_CHECK_STEP) / MBLOCK;
+        for hints in shared.mblocks.page_heaps().map(|heap| &heap.hints) {
+            hints.check_above.set_if_changed(hints.dirty.get() + step);
+        }
+    }
+
+    /// Under `ulimit -v`, addresses that the heap does not use would make the program's own `mmap` fail.
+    fn leave_addresses_to_the_program(&self) {
+        let mblocks = self.shared.mblocks;
+        let retained = mblocks.mapped().saturating_sub(mblocks.total(|hints| hints.open.get()));
+        let free = mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
+        if retained + free < ADDRESS_CHECK_STEP {
+            return;
+        }
+        let Some(allowed) = self.shared.kernel.address_limit().map(|limit| limit / SPARE_ADDRESSES_DIVISOR)
+        else {
+            return;
+        };
+        if retained + free > allowed
+            && let Some(mut state) = self.wait_for_turn()
+        {
+            self.release_hugepages(&mut state, free.saturating_sub(allowed / 2), Wait::Long);
+            mblocks.page_heaps().for_each(|heap| heap.unmap_retained(Wait::Ms(RELEASE_STALL_MS)));
         }
     }
 
     /// Tells the other parts how much may change before they must ask for the next check.
     fn share_out_room(&self, footprint: Footprint) {
         let (gauges, page_heaps) = (&self.shared.gauges, self.shared.mblocks.page_heaps());
-        let parts = 2 * ARENAS_PER_SHARD * page_heaps.clone().count().max(1);
+        let parts = 2 * ARENAS_PER_SHARD * page_heaps.count().max(1);
         let tolerance = self.limit.allowed_slack().saturating_sub(footprint.slack) / parts;
         gauges.has_limit.set_if_changed(self.limit().is_some());
         gauges.headroom.set_if_changed(self.limit.headroom(footprint));
         gauges.tolerance.set_if_changed(tolerance);
-        page_heaps.for_each(|heap| {
-            heap.hints.check_above.set_if_changed(heap.hints.dirty.get() + tolerance / MBLOCK)
-        });
     }
 
     /// Threads that outran the one that releases would get the process killed. So they wait, but not for

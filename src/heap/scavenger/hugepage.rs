@@ -172,7 +172,7 @@ impl Visit<'_> {
         let is_split = page_heap
             .zip(withdrawn.ranges().next())
             .is_some_and(|(heap, first)| heap.split_at(first.addr(), wait));
-        if !is_split && wait != Wait::Forever {
+        if !is_split && !wait.is_unbounded() {
             // The page heap may only have been busy, so these pages get another try.
             chunk.note_change();
         }

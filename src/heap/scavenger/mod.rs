@@ -220,7 +220,9 @@ impl Scavenger {
 
     /// Runs one tick on the helper thread, and says whether that thread must go on.
     pub fn helper_tick(&self) -> bool {
-        let has_work = self.tick(&mut self.state.lock(), 1, Ticker::Helper);
+        let Some(mut state) = self.state.try_lock(Wait::UnlessForking) else { return true };
+        let has_work = self.tick(&mut state, 1, Ticker::Helper);
+        drop(state);
         self.check(Check::Changed, self.shared.kernel.now_ms());
         has_work || !self.shared.pacer.try_stop(Ticker::Helper)
     }
@@ -259,7 +261,7 @@ impl Scavenger {
     fn tick(&self, state: &mut State, ticks: u32, ticker: Ticker) -> bool {
         let (shared, started_ms) = (self.shared, self.shared.kernel.now_ms());
         let (wait, budget_ms) = if ticker == Ticker::Helper {
-            (Wait::Forever, HELPER_BUDGET_MS)
+            (Wait::UnlessForking, HELPER_BUDGET_MS)
         } else {
             (Wait::Long, CALLER_BUDGET_MS)
         };

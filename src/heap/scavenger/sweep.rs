@@ -117,7 +117,12 @@ impl Sweep {
         let may_be_dense = survey.idle + survey.released <= len / COLLAPSE_DIVISOR
             && is_dense(arenas, visit.run, survey.released);
         if self.looks && (may_be_dense || record.placement() == Placement::Sparse) {
-            let resident = arenas.shared.kernel.resident(visit.run.extent()).unwrap_or(len - survey.released);
+            // Where the kernel will not say, the records must do. They cannot know how much of a large object is used.
+            let is_known = record.placement() == Placement::Spans || !arenas.shared.predicts;
+            let by_records = is_known.then_some(len - survey.released);
+            let Some(resident) = arenas.shared.kernel.resident(visit.run.extent()).or(by_records) else {
+                return;
+            };
             if may_be_dense && visit.age.now < record.collapse_after.get() {
                 self.findings.is_ripening = true;
             } else if may_be_dense

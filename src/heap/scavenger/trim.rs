@@ -6,7 +6,6 @@ use super::hugepage::Worker;
 use super::sweep::{Reclaim, Sweep};
 use super::{Scavenger, State};
 use crate::heap::pacer::Ticker;
-use crate::mblock::PageHeap;
 use crate::sync::Wait;
 use crate::tuning::{
     IDLE_ALLOWANCE_DIVISOR, WORTH_A_SECOND_THREAD, WORTH_FINISHING, WORTH_UNMAPPING_DIVISOR,
@@ -58,6 +57,13 @@ impl Scavenger {
         });
     }
 
+    /// Does the helper's remaining work at once, and takes the ticks from it.
+    pub fn finish_without_helper(&self) {
+        self.trim();
+        self.finish();
+        self.helper_quits();
+    }
+
     /// For a call that could not start the helper, and may be the program's last.
     pub fn release_hugepages_now(&self) {
         if let Some(mut state) = self.state.try_lock(Wait::Never) {
@@ -68,7 +74,9 @@ impl Scavenger {
     /// Frees all the memory and address space that can be freed.
     pub fn make_room(&self) {
         self.trim();
-        self.trimming(|_| self.shared.mblocks.page_heaps().for_each(PageHeap::unmap_retained));
+        self.trimming(|_| {
+            self.shared.mblocks.page_heaps().for_each(|heap| heap.unmap_retained(Wait::Forever))
+        });
     }
 
     /// After a request for `bytes` has failed: makes room, unless even all of that could not be enough.
@@ -90,19 +98,24 @@ impl Scavenger {
         }
     }
 
-    /// In a forked child, which has no helper thread and may never call the heap again.
+    /// In a forked child, which has no helper and no thread that waits. Says whether the parent had work left.
+    pub(in crate::heap) fn forget_other_threads(&self) -> bool {
+        self.is_wanted.set_if_changed(false);
+        self.stalled_at.set_if_changed(0);
+        self.shared.pacer.restart()
+    }
+
+    /// In a forked child, which may never call the heap again.
     ///
     /// Inherited free memory is not warm, since each write would copy it, so whole hugepages go back
     /// now. A helper starts only if much more is left, as a child may count on having one thread.
-    pub fn after_fork(&self) {
-        if self.shared.pacer.restart() {
-            let mut state = self.state.lock();
-            self.release_hugepages(&mut state, usize::MAX, Wait::Forever);
-            let is_much_left = self.shared.footprint().slack >= state.settled_slack + WORTH_A_SECOND_THREAD;
-            drop(state);
-            if is_much_left && self.policy.may_split {
-                self.poll();
-            }
+    pub(in crate::heap) fn release_inherited(&self) {
+        let mut state = self.state.lock();
+        self.release_hugepages(&mut state, usize::MAX, Wait::Forever);
+        let is_much_left = self.shared.footprint().slack >= state.settled_slack + WORTH_A_SECOND_THREAD;
+        drop(state);
+        if is_much_left && self.policy.may_split {
+            self.poll();
         }
     }
 }

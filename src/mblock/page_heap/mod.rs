@@ -18,7 +18,7 @@ use super::descriptor::{Descriptor, Placement, State};
 use super::free_lists::{self, FreeLists};
 use super::run::Run;
 use crate::meta::{Flag, Gauge, Link, MBLOCK, Stack, Stacked, Word};
-use crate::sync::{HeldLocks, Mutex, SlowMutex, Wait};
+use crate::sync::{HeldLocks, Mutex, SlowMutex, Wait, urgent_fork};
 use crate::sys::{Backing, Errno, FallbackCause, OrAbort};
 use crate::tuning::{MAX_GRANULE_APART, RETRY_MS, STARTER};
 
@@ -85,21 +85,21 @@ impl Stacked for PageHeap {
 }
 
 impl PageHeap {
-    pub(super) fn new(context: Context, has_starter: bool) -> Self {
+    pub(super) fn new(context: Context, has_starter: bool) -> Option<Self> {
         let first_id = u32::from(context.owner) * (free_lists::IDS + 1);
-        let (space, hints) = (AddressSpace::new(context, first_id, has_starter), Hints::default());
+        let (space, hints) = (AddressSpace::new(context, first_id, has_starter)?, Hints::default());
         hints.is_starting.set(space.is_starting());
         hints.check_above.set(usize::MAX);
-        Self {
+        Some(Self {
             context,
             older: Link::new(),
             returned: Word::default(),
             _next_line: [],
             hints,
             deferred: Stack::empty(),
-            lists: Mutex::new(FreeLists::new(context, first_id + 1)),
+            lists: Mutex::new(FreeLists::new(context, first_id + 1)?),
             space: SlowMutex::new(space),
-        }
+        })
     }
 
     /// `None` means that the lock stayed taken.
@@ -148,8 +148,11 @@ impl PageHeap {
         first.start.set(run.start as u32);
         first.len.set(run.len as u32);
         first.is_deferred_released.set(state == State::Released);
+        // A forked child recounts, which a signal handler's must not do between these two steps.
+        urgent_fork::enter();
         self.hints.deferred.add(run.len as isize);
         self.deferred.push(first);
+        urgent_fork::leave();
     }
 
     #[cold]
@@ -158,6 +161,14 @@ impl PageHeap {
             let run = Run::new(first.start.get() as usize, first.len.get() as usize);
             lists.give(run, if first.is_deferred_released.get() { State::Released } else { State::Dirty });
             self.hints.deferred.add(-(run.len as isize));
+        }
+    }
+
+    /// For a forked child: lists the deferred runs, and forgets any that were counted and never pushed.
+    pub fn recount_deferred(&self) {
+        if self.hints.deferred.signed() != 0 {
+            self.with_lists(Wait::Forever, |_| ());
+            self.hints.deferred.add(-self.hints.deferred.signed());
         }
     }
 

@@ -133,7 +133,10 @@ impl PageHeap {
     }
 
     /// Unmaps all retained addresses, for when address space is short.
-    pub fn unmap_retained(&self) {
-        self.in_space(|space| while space.retained.longest().is_some_and(|run| space.unmap_retained(run)) {});
+    pub fn unmap_retained(&self, wait: Wait) {
+        self.with_space(
+            wait,
+            |space| while space.retained.longest().is_some_and(|run| space.unmap_retained(run)) {},
+        );
     }
 }

@@ -32,7 +32,6 @@ fn host() -> (&'static Settings, &'static Linux) {
     static WITHOUT_GLOBAL_HEAP: OnceLock<(Settings, Linux)> = OnceLock::new();
     load::keep_linked();
     let _starting = STARTING.lock();
-    numbers::create_exit_hook();
     SETTINGS.get().zip(KERNEL.get()).unwrap_or_else(|| {
         let (settings, kernel) = WITHOUT_GLOBAL_HEAP.get_or_init(|| {
             let settings =

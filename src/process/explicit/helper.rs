@@ -4,13 +4,14 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::registry;
-use crate::process::helper_thread::HelperThread;
+use super::{numbers, registry};
+use crate::heap::Heap;
+use crate::process::helper_thread::{HelperThread, has_outlived_the_program};
 use crate::process::load::origin;
 use crate::sync::{Duty, Wait};
 
 static DUTY: Duty = Duty::new();
-static THREAD: HelperThread = HelperThread::new();
+pub(in crate::process) static THREAD: HelperThread = HelperThread::new();
 
 pub(super) fn start() -> bool {
     DUTY.call(|| {
@@ -31,16 +32,26 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     THREAD.settle_in(c"megablock-heaps");
     while THREAD.wait_for_tick() {
         DUTY.begin_round();
-        let mut has_work = false;
-        registry::visit_each(
-            |heap| heap.scavenger.wants_helper(),
-            |heap| has_work |= heap.scavenger.helper_tick(),
-        );
-        if !has_work && DUTY.try_end() {
+        if !THREAD.work(round) && DUTY.try_end() {
             break;
         }
     }
     ptr::null_mut()
+}
+
+/// Says whether any heap has work left.
+fn round() -> bool {
+    let is_last = has_outlived_the_program(numbers::holders());
+    let mut has_work = false;
+    let visit = |heap: &Heap| {
+        if is_last {
+            heap.scavenger.finish_without_helper();
+        } else {
+            has_work |= heap.scavenger.helper_tick();
+        }
+    };
+    let has_seen_all = registry::visit_each(|heap| heap.scavenger.wants_helper(), visit).is_some();
+    has_work || !has_seen_all
 }
 
 /// Ends the thread, and does the work that it had left.
@@ -50,9 +61,7 @@ pub(in crate::process) fn finish() {
     DUTY.reset();
     registry::for_each(Wait::Forever, |heap| {
         if heap.scavenger.has_work() {
-            heap.scavenger.trim();
-            heap.scavenger.finish();
-            heap.scavenger.helper_quits();
+            heap.scavenger.finish_without_helper();
         }
     });
 }

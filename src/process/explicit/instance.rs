@@ -136,7 +136,7 @@ impl Instance {
     #[inline]
     pub fn make_recent(&self) {
         if let (None, Some(cache)) = (self.meter, self.own_cache()) {
-            recent::remember(self.serial, &cache.bins);
+            recent::remember(self.serial, cache.bins);
         }
     }
 
@@ -144,9 +144,8 @@ impl Instance {
     fn start_caching(&self) -> Option<&'static ThreadCache> {
         let number = Some(numbers::current_or_new()).filter(|&number| number != numbers::NONE)?;
         let entry = self.caches.get(number)?;
-        // A cache from the number's last holder may have objects in the very bin that the caller takes to be
-        // empty. So it serves from the next call on.
-        entry.get().is_none().then(|| self.heap.caches.take())?.inspect(|&cache| entry.set(Some(cache)))
+        // The number's last holder may have left a cache.
+        entry.get().or_else(|| self.heap.caches.take().inspect(|&cache| entry.set(Some(cache))))
     }
 
     /// Notes a request that has failed, and returns why it did.
@@ -216,7 +215,7 @@ fn interleave(parts: &[Part], nodes: &[u32]) -> Vec<Part> {
 unsafe impl Caller for &Instance {
     #[inline(always)]
     fn bins(self) -> &'static Bins {
-        self.own_cache().map_or(&CLOSED, |cache| &cache.bins)
+        self.own_cache().map_or(&CLOSED, |cache| cache.bins)
     }
 
     #[inline]

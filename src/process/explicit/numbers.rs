@@ -4,13 +4,12 @@
 //! thread. Until the number's next holder comes, a sweep treats its caches like those of any quiet thread.
 //! A forked child never reuses the numbers of the threads that it lacks, which may have been inside a cache.
 
-use core::cell::Cell;
 use core::ffi::c_void;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::OnceLock;
 
 use super::recent;
+use crate::sys::ThreadWord;
 use crate::sys::thread::ExitHook;
 use crate::tuning::MAX_NUMBERED_THREADS;
 
@@ -21,22 +20,11 @@ pub(super) const NONE: usize = 0;
 static TAKEN: [AtomicU64; MAX_NUMBERED_THREADS / 64] = [const { AtomicU64::new(0) }; _];
 /// The threads of this process that have a number.
 static HOLDERS: AtomicUsize = AtomicUsize::new(0);
-static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
-
-// Neither has a destructor, so both work while the thread's other locals are dropped, and after.
-thread_local! {
-    static NUMBER: Cell<u16> = const { Cell::new(NONE as u16) };
-    static HAS_ASKED: Cell<bool> = const { Cell::new(false) };
-}
-
-/// The caller keeps `fork` out meanwhile.
-pub(super) fn create_exit_hook() {
-    EXIT_HOOK.get_or_init(|| ExitHook::new(give_back));
-}
+static EXIT_HOOK: ExitHook = ExitHook::new(give_back);
 
 #[inline(always)]
 pub(super) fn current() -> usize {
-    usize::from(NUMBER.get()) % MAX_NUMBERED_THREADS
+    ThreadWord::Number.get() % MAX_NUMBERED_THREADS
 }
 
 /// It is `NONE` for a thread that is exiting, and where all numbers were taken.
@@ -50,8 +38,11 @@ pub(super) fn current_or_new() -> usize {
 
 #[cold]
 fn take() -> usize {
-    let will_hear_of_exit = || EXIT_HOOK.get().copied().flatten().is_some_and(ExitHook::arm);
-    if HAS_ASKED.replace(true) || !will_hear_of_exit() {
+    if ThreadWord::HasAskedForNumber.get() != 0 {
+        return NONE;
+    }
+    ThreadWord::HasAskedForNumber.set(1);
+    if !EXIT_HOOK.arm() {
         return NONE;
     }
     let found = TAKEN.iter().enumerate().find_map(|(index, word)| {
@@ -60,9 +51,13 @@ fn take() -> usize {
         Some(index * 64 + before.trailing_ones() as usize + 1)
     });
     // The last bit's number is out of range, so that bit stays set for good.
-    NUMBER.set(found.filter(|&number| number < MAX_NUMBERED_THREADS).unwrap_or(NONE) as u16);
+    ThreadWord::Number.set(found.filter(|&number| number < MAX_NUMBERED_THREADS).unwrap_or(NONE));
     HOLDERS.fetch_add(usize::from(current() != NONE), Relaxed);
     current()
+}
+
+pub(in crate::process) fn holders() -> usize {
+    HOLDERS.load(Relaxed)
 }
 
 pub(in crate::process) fn has_no_other_holder() -> bool {
@@ -76,8 +71,10 @@ pub(in crate::process) fn forget_other_holders() {
 
 extern "C" fn give_back(_: *mut c_void) {
     recent::forget();
-    if let Some(bit) = usize::from(NUMBER.replace(NONE as u16)).checked_sub(1) {
+    if let Some(bit) = current().checked_sub(1) {
+        ThreadWord::Number.set(NONE);
         TAKEN[bit / 64].fetch_and(!(1 << (bit % 64)), Release);
         HOLDERS.fetch_sub(1, Relaxed);
+        crate::process::end_helpers_if_last();
     }
 }

@@ -3,42 +3,41 @@
 //! Their address is then one load away, and the CPU checks the heap's serial number meanwhile. By way of the
 //! handle and the heap's table it is four.
 
-use core::cell::Cell;
 use core::ptr;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::heap::Bins;
+use crate::sys::ThreadWord;
 
 /// Unlike a heap's address, this is never used again.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Serial(u64);
+pub(super) struct Serial(usize);
 
 impl Serial {
     const NONE: Self = Self(0);
 
     pub fn next() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
+        static NEXT: AtomicUsize = AtomicUsize::new(1);
         Self(NEXT.fetch_add(1, Relaxed))
     }
 }
 
-thread_local! {
-    static RECENT: Cell<(Serial, *const Bins)> = const { Cell::new((Serial::NONE, ptr::null())) };
-}
-
-/// What `remember` was last given, if that was for this heap.
+/// What `remember` was last given, if that was for this heap and can be read with no call.
 #[inline(always)]
 pub(super) fn bins_of(heap: Serial) -> Option<*const Bins> {
-    let (serial, bins) = RECENT.get();
-    (serial == heap).then_some(bins)
+    let [serial, bins] = ThreadWord::RecentHeap.get_inline_with(ThreadWord::RecentBins)?;
+    (Serial(serial) == heap).then_some(ptr::with_exposed_provenance(bins))
 }
 
 #[inline(always)]
 pub(super) fn remember(heap: Serial, bins: &Bins) {
-    RECENT.set((heap, bins));
+    if ThreadWord::are_inline() {
+        ThreadWord::RecentBins.set(ptr::from_ref(bins).expose_provenance());
+        ThreadWord::RecentHeap.set(heap.0);
+    }
 }
 
 /// A thread must call this before it gives up its caches.
 pub(super) fn forget() {
-    RECENT.set((Serial::NONE, ptr::null()));
+    ThreadWord::RecentHeap.set(Serial::NONE.0);
 }

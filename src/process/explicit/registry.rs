@@ -37,21 +37,22 @@ pub(super) fn remove(instance: &'static Instance) {
     }
 }
 
-/// Visits each heap that `is_wanted` accepts, while others can be made and dropped.
-pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMut(&Heap)) {
-    let mut left = REGISTRY.lock().len;
-    while left > 0 {
-        let (_visiting, mut registry) = (VISITING.lock(), REGISTRY.lock());
-        let Some(instance) = registry.heaps.front() else { return };
+/// Visits each heap that `is_wanted` accepts, while others can be made and dropped. An urgent fork may end that early.
+pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMut(&Heap)) -> Option<()> {
+    let len = REGISTRY.try_lock(Wait::UnlessForking)?.len;
+    for _ in 0..len {
+        let _visiting = VISITING.try_lock(Wait::UnlessForking)?;
+        let mut registry = REGISTRY.try_lock(Wait::UnlessForking)?;
+        let Some(instance) = registry.heaps.front() else { break };
         registry.heaps.remove(instance);
         registry.heaps.push_back(instance);
-        left -= 1;
         if is_wanted(instance.heap) {
             registry.visited = ptr::from_ref(instance).addr();
             drop(registry);
             visit(instance.heap);
         }
     }
+    Some(())
 }
 
 /// Does nothing if the registry stays taken.

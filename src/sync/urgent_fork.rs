@@ -1,0 +1,51 @@
+//! A fork from a signal handler that has interrupted the heap on the same thread.
+//!
+//! glibc allows that in a program with one thread, and crash reporters do it. Such a fork is *urgent*: it cannot wait
+//! for the heap's locks, since the interrupted call may hold one. It need not either, since that call goes on in both
+//! processes. Only the helper threads must be out of the heap, so they give up any wait and pause.
+
+use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use crate::sys::ThreadWord;
+
+static UNDER_WAY: AtomicU32 = AtomicU32::new(0);
+
+/// Notes that the thread takes something for which a fork would wait.
+#[inline]
+pub(crate) fn enter() {
+    ThreadWord::HeldLocks.add(1);
+}
+
+#[inline]
+pub(crate) fn leave() {
+    ThreadWord::HeldLocks.add(-1);
+}
+
+/// At the start of a fork: says whether it is urgent. If so, it is under way until `end`.
+pub(crate) fn begin() -> bool {
+    let is_urgent = ThreadWord::HeldLocks.get() != 0;
+    if is_urgent {
+        ThreadWord::UrgentForks.add(1);
+        UNDER_WAY.fetch_add(1, SeqCst);
+    }
+    is_urgent
+}
+
+/// At the end of a fork: says whether it was urgent.
+pub(crate) fn end() -> bool {
+    let was_urgent = ThreadWord::UrgentForks.get() != 0;
+    if was_urgent {
+        ThreadWord::UrgentForks.add(-1);
+        UNDER_WAY.fetch_sub(1, SeqCst);
+    }
+    was_urgent
+}
+
+/// For a forked child, in which no other thread's fork will end.
+pub(crate) fn forget_other_threads() {
+    UNDER_WAY.store(ThreadWord::UrgentForks.get() as u32, SeqCst);
+}
+
+pub(crate) fn is_under_way() -> bool {
+    UNDER_WAY.load(SeqCst) != 0
+}
