@@ -19,6 +19,7 @@ const CASES: &[(&str, fn())] = &[
         after_a_trim_there_is_one_thread_and_little_memory,
     ),
     ("a_trim_ends_the_helper_of_explicit_heaps_too", a_trim_ends_the_helper_of_explicit_heaps_too),
+    ("the_helpers_end_after_the_last_thread", the_helpers_end_after_the_last_thread),
 ];
 
 /// With the profiler's symbol reader in it, a program is not tiny. `.ci/run` also runs this without.
@@ -57,6 +58,26 @@ fn a_trim_ends_the_helper_of_explicit_heaps_too() {
         assert!(!is_alone());
         megablock::trim();
         assert!(is_alone() && mblocks.counters().resident == 0);
+    }
+}
+
+/// The main thread exits by the system call, which unlike `pthread_exit` does not unwind it.
+fn the_helpers_end_after_the_last_thread() {
+    let delay = std::time::Duration::from_secs(3600);
+    megablock::set_release_delay(delay);
+    let mblocks = megablock::mblock::MBlockAllocator::builder().release_delay(delay).build().unwrap();
+    drop([(); 32].map(|()| mblocks.allocate(1).unwrap()));
+    drop(support::objects(KIB, 32 * MIB));
+    assert_eq!(support::kernel::status("Threads:") / KIB, 3);
+    // SAFETY: nothing else refers to this thread's stack. The helpers take no signal, so the timer's must be SIGKILL.
+    unsafe {
+        let (mut event, mut time): (libc::sigevent, libc::itimerspec) = std::mem::zeroed();
+        (event.sigev_notify, event.sigev_signo, time.it_value.tv_sec) =
+            (libc::SIGEV_SIGNAL, libc::SIGKILL, 120);
+        let mut timer = std::mem::zeroed();
+        assert_eq!(libc::timer_create(libc::CLOCK_MONOTONIC, &raw mut event, &raw mut timer), 0);
+        libc::timer_settime(timer, 0, &raw const time, std::ptr::null_mut());
+        libc::syscall(libc::SYS_exit, 0);
     }
 }
 

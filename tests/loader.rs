@@ -1,8 +1,11 @@
 //! The heap and the dynamic loader. A static program cannot load a library, so these tests stand apart.
 
+#[cfg(target_env = "gnu")]
+#[path = "plugin/fibers.rs"]
+mod fibers;
 mod support;
 
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
@@ -74,6 +77,44 @@ fn a_library_can_be_unloaded_while_its_helper_runs_and_threads_have_its_caches()
             thread::spawn(use_and_unload).join().unwrap();
             assert!(resident() > 60 * MIB);
             eventually("the library's memory is back", || resident() < 24 * MIB);
+        }
+    });
+}
+
+fn function_in(library: &CStr, name: &CStr) -> *mut c_void {
+    // SAFETY: the names and the message are C strings, and the library's constructors are ours.
+    unsafe {
+        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_NOW);
+        assert!(!handle.is_null(), "{:?}", CStr::from_ptr(libc::dlerror()));
+        libc::dlsym(handle, name.as_ptr())
+    }
+}
+
+#[cfg(target_env = "gnu")]
+#[test]
+fn a_fiber_that_moves_uses_its_new_threads_cache() {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
+        assert!(fibers::uses_each_threads_own_cache(&ALLOC));
+        assert!(fibers::uses_each_threads_own_cache(&megablock::Heap::builder().build().unwrap()));
+        // SAFETY: the function has this type.
+        let in_a_library: extern "C" fn() -> bool =
+            unsafe { std::mem::transmute(function_in(&plugin_path(), c"fibers_may_move")) };
+        assert!(in_a_library());
+    });
+}
+
+/// The loader has little room for thread-local data at fixed offsets, so no feature may ask for that.
+#[test]
+fn many_libraries_with_a_heap_load_into_one_process() {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        for number in 0..40 {
+            let copy = folder.path().join(format!("lib{number}.so"));
+            std::fs::copy(HEAP_PLUGIN.path(), &copy).unwrap();
+            let path = CString::new(copy.as_os_str().as_encoded_bytes()).unwrap();
+            // SAFETY: the function has this type.
+            let churn: extern "C" fn(usize) = unsafe { std::mem::transmute(function_in(&path, c"churn")) };
+            churn(100 * KIB);
         }
     });
 }

@@ -43,10 +43,7 @@ impl NodeArenas {
         slots: &'static [Slot<Arena>],
         first_id: u16,
     ) -> Option<Self> {
-        let (first, count) = (
-            shared.mblocks.metadata().try_place(|| Arena::new(shared, first_id, node, Home::default()))?,
-            Word::default(),
-        );
+        let (first, count) = (Arena::new(shared, first_id, node, Home::default())?, Word::default());
         slots.first()?.publish(first);
         count.set(1);
         Some(Self { shared, node, first, slots, count, creating: SlowMutex::new(()), cpus: Bitmap::empty() })
@@ -70,10 +67,7 @@ impl NodeArenas {
         let _creating = (self.count.get() < most).then(|| self.creating.try_lock(Wait::Long))??;
         let position = Some(self.count.get()).filter(|&count| count < most)?;
         let (slot, id) = (self.slots.get(position)?, self.first.id + position as u16);
-        let arena =
-            self.shared.mblocks.metadata().try_place(|| {
-                Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD))
-            })?;
+        let arena = Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD))?;
         slot.publish(arena);
         self.count.set(position + 1);
         Some(arena)
@@ -84,8 +78,7 @@ impl NodeArenas {
         arena.depot.get().or_else(|| {
             let _creating = self.creating.try_lock(Wait::Never)?;
             let metadata = self.shared.mblocks.metadata();
-            let create =
-                || metadata.try_place(|| Depot::new(metadata)).inspect(|depot| arena.depot.publish(depot));
+            let create = || Depot::new(metadata).inspect(|depot| arena.depot.publish(depot));
             arena.depot.get().or_else(create)
         })
     }

@@ -271,7 +271,7 @@ pub(crate) trait ByAddress: Caller {
                 Object::Large(blocks) => {
                     let class = Class::of_size(found.size());
                     if !class.is_some_and(|class| heap.profiled.free_small(blocks.addr(), class)) {
-                        dealloc_large(heap, cache, blocks, true);
+                        dealloc_large(heap, cache, blocks.addr(), blocks.len(), true);
                     }
                     heap.scavenger.poll();
                 }

@@ -90,11 +90,12 @@ pub(super) struct Depot {
 }
 
 impl Depot {
-    pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
+    #[inline(never)]
+    pub fn new(metadata: &MetadataAllocator) -> Option<&'static Self> {
         let (inbox, heights, stacks) = (metadata.table(|| 0)?, [0; _], metadata.table(|| [0; _])?);
         let stock =
             Stock { arrivals: 0, bytes: 0, reported_bytes: 0, credit: 0, demand: 0, inbox, heights, stacks };
-        Some(Self { is_in_use: Flag::new(false), bytes: Word::new(0), stock: Mutex::new(stock) })
+        metadata.place(|| Self { is_in_use: Flag::new(false), bytes: Word::new(0), stock: Mutex::new(stock) })
     }
 
     /// Takes what it has room for of the objects, whose lengths are in `LENGTHS`, and clears their places.

@@ -9,7 +9,7 @@ use std::alloc::{GlobalAlloc, System};
 
 use super::Heap;
 use super::binding::{Binding, Client};
-use super::blocks::Blocks;
+use super::blocks::{BLOCK, Blocks};
 use super::cache::{Bins, ThreadCache};
 #[cfg(debug_assertions)]
 use super::checks;
@@ -329,7 +329,9 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
             (Some(class), Some(cache)) if !cache.stash(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => dealloc_large(heap, cache, blocks_of(object, layout), cfg!(debug_assertions)),
+            (None, _) => {
+                dealloc_large(heap, cache, object, blocks_of(object, layout).len(), cfg!(debug_assertions))
+            }
         }
     }
     heap.scavenger.poll();
@@ -337,19 +339,20 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
 
 /// # Safety
 ///
-/// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `asked` are the blocks of the layout.
+/// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `len` is the blocks that the layout needs.
 #[inline(never)]
 pub(super) unsafe fn dealloc_large(
     heap: &Heap,
     cache: Option<&'static ThreadCache>,
-    asked: Blocks,
+    addr: usize,
+    len: usize,
     catches_double_frees: bool,
 ) {
     let page_map = &heap.shared.page_map;
-    if page_map.has_no_object_at(asked.start) {
-        wrong_free::not_lent(asked.addr());
+    if page_map.has_no_object_at(addr) {
+        wrong_free::not_lent(addr);
     }
-    let object = page_map.large_object(asked);
+    let object = page_map.large_object(Blocks::new(addr / BLOCK, len));
     heap.profiled.untag(object.addr()).into_iter().for_each(Tag::forget);
     // SAFETY: the caller's promises.
     unsafe {

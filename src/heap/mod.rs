@@ -155,8 +155,9 @@ impl Heap {
         self.shared.footprint().resident() + self.shared.untouched()
     }
 
-    pub fn occupancy(&self) -> Occupancy {
-        Occupancy::measure(self.arenas, self.caches)
+    /// Fills in a new `Occupancy`.
+    pub fn measure(&self, occupancy: &mut Occupancy) {
+        occupancy.measure(self.arenas, self.caches);
     }
 
     /// Takes every lock of the heap and of the layers below it.

@@ -30,30 +30,35 @@ pub(crate) struct Occupancy {
     pub hugepages: [[[usize; 10]; 2]; Backing::COUNT],
 }
 
+impl Default for Occupancy {
+    fn default() -> Self {
+        Self { sizes: [SizeTally::default(); _], hugepages: Default::default() }
+    }
+}
+
 impl Occupancy {
-    pub(super) fn measure(arenas: &Arenas, caches: &CacheRegistry) -> Self {
-        let (mut this, mut from) =
-            (Self { sizes: [SizeTally::default(); _], hugepages: Default::default() }, 0);
+    /// Fills in a new value, which is too large for a small stack.
+    pub(super) fn measure(&mut self, arenas: &Arenas, caches: &CacheRegistry) {
+        let mut from = 0;
         while let Some((page_heap, run)) = arenas.shared.mblocks.next_hugepage(from) {
-            this.visit_hugepage(arenas, page_heap, run);
+            self.visit_hugepage(arenas, page_heap, run);
             from = run.end();
         }
         for cache in caches.iter() {
             cache.for_each_object(|object| {
                 let class = arenas.shared.page_map.class_hint(object);
-                class.inspect(|class| this.sizes[class.index()].cached += 1);
+                class.inspect(|class| self.sizes[class.index()].cached += 1);
             });
             // An object on its way to a depot may still have its entry in the page map.
             let record = |mblock| arenas.shared.page_map.record(mblock);
             for kept in cache.outbox.kept() {
                 if record(kept.mblock()).is_some_and(|record| record.large_len(kept.start) > 0) {
-                    let tally = this.tally_of(kept.len() * BLOCK);
+                    let tally = self.tally_of(kept.len() * BLOCK);
                     tally.objects = tally.objects.saturating_sub(1);
                     tally.bytes = tally.bytes.saturating_sub(kept.len() * BLOCK);
                 }
             }
         }
-        this
     }
 
     /// Each tally, with the size of its largest objects.

@@ -115,10 +115,10 @@ impl PageMap {
         }
     }
 
-    /// Whether it is certain that no large object starts at a block.
+    /// Whether it is certain that no large object starts at an address.
     #[inline]
-    pub fn has_no_object_at(&self, block: usize) -> bool {
-        self.large_at(block * BLOCK).is_none() && !self.is_incomplete.get()
+    pub fn has_no_object_at(&self, addr: usize) -> bool {
+        self.large_at(addr).is_none() && !self.is_incomplete.get()
     }
 
     /// The span of the small object that starts at an address, which may be any, unless the span has that object free.

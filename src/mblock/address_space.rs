@@ -10,6 +10,7 @@ use super::descriptor::{Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
+use crate::sync::SlowMutex;
 use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
     MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR,
@@ -50,20 +51,22 @@ pub(super) struct AddressSpace {
 }
 
 impl AddressSpace {
-    pub fn new(context: Context, id: u32, has_starter: bool) -> Option<Self> {
-        Some(Self {
-            context,
-            retained: FreeRuns::new(id, context)?,
-            advice: Advice::new(context),
-            mapped: 0,
-            charged: 0,
-            window: None,
-            first_gap: 0,
-            starter: if has_starter && context.backing == Backing::Thp {
-                Starter::Due
-            } else {
-                Starter::Over
-            },
+    #[inline(never)]
+    pub fn new(context: Context, id: u32, has_starter: bool) -> Option<&'static SlowMutex<Self>> {
+        let starter =
+            if has_starter && context.backing == Backing::Thp { Starter::Due } else { Starter::Over };
+        let (retained, advice) = (FreeRuns::new(id, context)?, Advice::new(context));
+        context.shared.metadata.place(|| {
+            SlowMutex::new(Self {
+                context,
+                retained,
+                advice,
+                mapped: 0,
+                charged: 0,
+                window: None,
+                first_gap: 0,
+                starter,
+            })
         })
     }
 

@@ -23,7 +23,7 @@ pub(super) struct FreeRuns {
     id: u32,
     granule: usize,
     descriptors: &'static AddressMap<Descriptor>,
-    by_shape: [Buckets<Descriptor>; 3],
+    by_shape: &'static mut [Buckets<Descriptor>; 3],
     len: usize,
     in_whole_granules: usize,
 }
@@ -35,7 +35,7 @@ fn run_of(edge: &Descriptor) -> Run {
 impl FreeRuns {
     /// `id` is not zero, and no other set over these descriptors has it.
     pub fn new(id: u32, Context { shared, granule, .. }: Context) -> Option<Self> {
-        let by_shape = Buckets::three(shared.metadata)?;
+        let by_shape = shared.metadata.try_table(|_| Buckets::new(shared.metadata))?;
         Some(Self { id, granule, descriptors: &shared.descriptors, by_shape, len: 0, in_whole_granules: 0 })
     }
 

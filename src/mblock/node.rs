@@ -84,7 +84,7 @@ impl Node {
             creating: SlowMutex::new(()),
             fallbacks,
         };
-        // A page heap's record is 17 KiB, and a small explicit heap uses only one.
+        // A page heap's records are 17 KiB, and a small explicit heap uses only one.
         if !shared.terms.is_explicit {
             Backing::ALL.into_iter().try_for_each(|backing| node.first_shard(backing).map(drop))?;
         }
@@ -136,7 +136,7 @@ impl Node {
             let has_starter = shared.terms.has_starter
                 && self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
             let context = Context { shared, territory, owner, node, backing, granule };
-            let page_heap = shared.metadata.try_place(|| PageHeap::new(context, has_starter))?;
+            let page_heap = PageHeap::new(context, has_starter)?;
             self.slots.get(index)?.publish(page_heap);
             self.all.push(page_heap);
             let reached = &self.reached[backing as usize];

@@ -109,18 +109,16 @@ impl MetadataAllocator {
         }
     }
 
-    /// The caller holds no lock that others need. The value may pass over the stack, so its large parts should be tables.
+    /// The caller holds no lock that others need.
+    ///
+    /// The value may pass over the stack. So its large parts should be tables, and a caller that makes a record in the
+    /// middle of an allocation should not be inlined.
+    #[inline(always)]
     pub fn place<T>(&self, make: impl FnOnce() -> T) -> Option<&'static T> {
-        self.try_place(|| Some(make()))
-    }
-
-    /// Like `place`, for a value that needs records of its own.
-    #[inline(never)]
-    pub fn try_place<T>(&self, make: impl FnOnce() -> Option<T>) -> Option<&'static T> {
         let place = self.room_for::<T>()?;
         // SAFETY: the memory is ours, aligned and large enough, and is not reused.
         unsafe {
-            place.write(make()?);
+            place.write(make());
             Some(&*place)
         }
     }

@@ -29,11 +29,6 @@ impl<T: Linked> Buckets<T> {
         Some(Self { occupied: 0, lists: metadata.table(|| List::EMPTY)? })
     }
 
-    /// One for each of three kinds.
-    pub fn three(metadata: &MetadataAllocator) -> Option<[Self; 3]> {
-        Some([Self::new(metadata)?, Self::new(metadata)?, Self::new(metadata)?])
-    }
-
     /// The newest member of a list is found first: its memory is the likeliest to be in a cache.
     #[inline]
     pub fn insert(&mut self, member: &'static T, len: usize) {

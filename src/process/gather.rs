@@ -46,7 +46,9 @@ pub(super) fn stats(heap: &Heap) -> Stats {
         (count > 0).then_some(Fallback { from, to: from.next_down()?, cause, count, bytes })
     });
     // Counting the parts empties the depots, whose objects would otherwise seem to be in use.
-    let (parts, occupancy) = (parts.collect(), heap.occupancy());
+    let parts = parts.collect();
+    let mut occupancy = Box::<Occupancy>::default();
+    heap.measure(&mut occupancy);
     let stats = Stats {
         preferred: Some(heap.backing()),
         total: Usage::default(),
@@ -61,6 +63,7 @@ pub(super) fn stats(heap: &Heap) -> Stats {
     Stats { total: stats.sum(|_| true), ..stats }
 }
 
+#[inline(never)]
 fn resident(heap: &Heap) -> Option<Resident> {
     /// Only its ends are looked at in a longer mapping, such as a sanitizer's shadow.
     const WORTH_SEARCHING: usize = 1 << 40;

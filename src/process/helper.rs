@@ -4,7 +4,7 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::helper_thread::{HelperThread, has_outlived_the_program};
+use super::helper_thread::HelperThread;
 use super::load::origin;
 
 pub(super) static THREAD: HelperThread = HelperThread::new();
@@ -22,7 +22,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     let Some(heap) = super::heap() else { return ptr::null_mut() };
     while THREAD.wait_for_tick() {
         let tick = || {
-            if has_outlived_the_program(heap.caches.owners.get()) {
+            if super::ending::has_outlived_the_program() {
                 heap.scavenger.finish_without_helper();
                 return false;
             }

@@ -7,7 +7,6 @@ use core::sync::atomic::{AtomicBool, AtomicU32};
 use super::load::origin;
 use crate::sync::urgent_fork;
 use crate::sys::thread::{self, futex_wait, futex_wake_one};
-use crate::sys::{file, process};
 use crate::tuning::{HELPER_EXIT_MS, TICK_MS};
 
 const NONE: u32 = 0;
@@ -94,16 +93,5 @@ pub(super) fn wait_while(condition: impl Fn() -> bool) {
     let deadline_ms = thread::now_ms() + HELPER_EXIT_MS;
     while condition() && thread::now_ms() < deadline_ms {
         thread::sleep_us(50);
-    }
-}
-
-/// Whether a helper may be all that keeps the process from ending, as after `pthread_exit` in `main`. `users` are the
-/// threads that have used its heaps and have yet to exit.
-pub(super) fn has_outlived_the_program(users: usize) -> bool {
-    match process::has_main_thread_exited() {
-        Some(false) => false,
-        // A thread that exits by the system call runs no hook, and stays a user.
-        Some(true) => users == 0 || file::thread_count().is_some_and(|count| count <= 2),
-        None => users == 0,
     }
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "malloc")]
 pub(crate) mod c_caller;
 pub(crate) mod controls;
+mod ending;
 mod exit;
 pub(crate) mod explicit;
 pub(crate) mod fork;
@@ -26,7 +27,7 @@ use crate::meta::{Flag, Link};
 use crate::settings::Settings;
 use crate::stats::{Counters, Size, Stats};
 use crate::sync::{SlowMutex, Wait};
-use crate::sys::{self, Linux, report, side_stack};
+use crate::sys::{Linux, report, side_stack};
 
 static HEAP: Link<Heap> = Link::new();
 static STARTING: SlowMutex<Changes> = SlowMutex::new(Changes::NONE);
@@ -126,18 +127,6 @@ pub(crate) fn trim(splits: bool) -> usize {
         helper_thread::wait_while(side_stack::has_bare_thread);
     }
     released
-}
-
-/// For a thread that is exiting. If it may be the program's last, the helpers must end before it does: the C library
-/// ends the process from its last thread, and runs the program's exit handlers there.
-fn end_helpers_if_last() {
-    let users = heap().map_or(0, |heap| heap.caches.owners.get()) + explicit::numbers::holders();
-    if users == 0
-        && (helper::THREAD.may_be_running() || explicit::helper::THREAD.may_be_running())
-        && (sys::thread::is_main() || sys::process::has_main_thread_exited() == Some(true))
-    {
-        trim(false);
-    }
 }
 
 /// Runs `work`, whose allocations no profile counts.

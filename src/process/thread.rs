@@ -99,6 +99,6 @@ extern "C" fn stop_caching(_: *mut c_void) {
         // SAFETY: the cache was this thread's, which no longer knows of it.
         unsafe { heap.caches.retire(cache) };
         heap.scavenger.poll();
-        super::end_helpers_if_last();
+        super::ending::end_helpers_if_last();
     }
 }

@@ -5,9 +5,7 @@ use std::arch::asm;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use framehop::{
-    CacheNative, FrameAddress, MayAllocateDuringUnwind, UnwindRegsNative, Unwinder, UnwinderNative,
-};
+use framehop::{AllocationPolicy, CacheNative, FrameAddress, UnwindRegsNative, Unwinder, UnwinderNative};
 
 use super::chain::Chain;
 use super::sites::Site;
@@ -17,22 +15,50 @@ use crate::sys::thread;
 
 /// Of a deeper stack, the outermost frames are left out.
 const MAX_FRAMES: usize = 128;
+/// How many recent walks each walker remembers.
+const TRAILS: usize = 32;
 /// On aarch64, the other bits of a return address may hold its signature.
 const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
 
 /// Picked by CPU. A thread that finds one taken goes on to the next, or makes one.
 static WALKERS: [Chain<Mutex<Walker>>; 64] = [const { Chain::new() }; _];
 
-#[derive(Default)]
+/// Room for the rules of 48 registers, which is more than a function saves. gimli copies such rows over the stack,
+/// and its own have 6 KiB each.
+struct ShortRows;
+
+impl<T: gimli::ReaderOffset> gimli::UnwindContextStorage<T> for ShortRows {
+    type Rules = [(gimli::Register, gimli::RegisterRule<T>); 48];
+    type Stack = Box<[gimli::UnwindTableRow<T, Self>; 4]>;
+}
+
+impl AllocationPolicy for ShortRows {
+    type GimliUnwindContextStorage<T: gimli::ReaderOffset> = Self;
+    type GimliEvaluationStorage<R: gimli::Reader> = gimli::StoreOnHeap;
+}
+
 #[repr(align(128))]
 struct Walker {
-    unwinder: UnwinderNative<&'static [u8], MayAllocateDuringUnwind>,
-    cache: CacheNative<MayAllocateDuringUnwind>,
+    unwinder: UnwinderNative<&'static [u8], ShortRows>,
+    cache: CacheNative<ShortRows>,
     /// The code of the modules that the unwinder has.
     known: Vec<Range<u64>>,
     frames: Vec<u64>,
     /// Picked by the stack pointer.
-    recent: [Trail; 32],
+    recent: Vec<Trail>,
+}
+
+impl Default for Walker {
+    fn default() -> Self {
+        let (unwinder, cache, known, frames) = Default::default();
+        Self {
+            unwinder,
+            cache,
+            known,
+            frames,
+            recent: std::iter::repeat_with(Trail::default).take(TRAILS).collect(),
+        }
+    }
 }
 
 /// A walk that need not be repeated while the same return addresses lie in the same places. Checking that is
@@ -76,7 +102,7 @@ pub(super) fn current_site() -> Option<&'static Site> {
     let (pc, registers) = registers();
     let stack =
         Stack { start: registers.sp(), len: stack_bounds::readable_end(registers.sp()) - registers.sp() };
-    let index = (stack.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % walker.recent.len();
+    let index = (stack.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize % TRAILS;
     let trail = &walker.recent[index];
     let is_same = trail.stack_pointer == stack.start
         && trail.words.iter().all(|word| stack.read(word.address) == Some(word.value));

@@ -35,6 +35,10 @@ pub fn find_image<R>(mut visit: impl FnMut(Image<'_>) -> Option<R>) -> Option<R>
         // argument that it was given.
         unsafe {
             let info = &*info;
+            // A static program allocates before it has filled in its own record.
+            if info.dlpi_phdr.is_null() {
+                return 0;
+            }
             let image = Image {
                 bias: info.dlpi_addr as usize,
                 segments: core::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),

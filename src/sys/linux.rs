@@ -248,10 +248,12 @@ unsafe impl Kernel for Linux {
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        if self.avoids_mincore {
-            self.read(|files| residency::present(files, extent))
-        } else {
-            self.unless_confined(|| residency::resident(extent))
+        let by_mincore = self.unless_confined(|| (!self.avoids_mincore).then(|| residency::resident(extent)));
+        match by_mincore {
+            Some(Ok(bytes)) => Some(bytes),
+            // A part of the range is no longer mapped.
+            Some(Err(Errno(libc::ENOMEM))) => None,
+            Some(Err(_)) | None => self.read(|files| residency::present(files, extent)),
         }
     }
 

@@ -50,7 +50,7 @@ impl SideStack {
         } else {
             FIRST.0.get() as usize
         };
-        Some(Self { addr, mask: thread::change_signal_mask(libc::SIG_BLOCK, blocked) })
+        Some(Self { addr, mask: thread::set_signal_mask(blocked) })
     }
 
     /// Runs `work` on the calling thread. A panic in it aborts.
@@ -90,7 +90,7 @@ impl Drop for SideStack {
             // SAFETY: `take` has mapped the stack, and nothing runs on it now.
             let _ = unsafe { memory::unmap(Extent::new(self.addr, LEN)) };
         }
-        thread::change_signal_mask(libc::SIG_SETMASK, self.mask);
+        thread::set_signal_mask(self.mask);
     }
 }
 

@@ -37,11 +37,12 @@ pub(crate) fn futex_wake_all(word: &AtomicU32) {
 }
 
 /// Returns the mask before. Unlike `pthread_sigmask`, this reaches the C library's own signals too.
-pub(super) fn change_signal_mask(how: c_int, mask: u64) -> u64 {
+pub(super) fn set_signal_mask(mask: u64) -> u64 {
     let mut before = 0u64;
     // SAFETY: both sets are live, and have the stated size.
-    let _ =
-        unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const mask, &raw mut before, size_of_val(&mask)) };
+    let _ = unsafe {
+        syscall!(SYS_rt_sigprocmask, libc::SIG_SETMASK, &raw const mask, &raw mut before, size_of_val(&mask))
+    };
     before
 }
 
@@ -116,10 +117,9 @@ impl ExitHook {
     /// The C library may allocate for this, so the caller holds no lock.
     pub fn arm(&self) -> bool {
         let key = self.key.load(Acquire).checked_sub(1).or_else(|| self.create_key());
+        let Some(key) = key else { return false };
         // SAFETY: a key that was stored is never deleted, and the value is never read through.
-        key.is_some_and(|key| {
-            preserving(|| unsafe { libc::pthread_setspecific(key as _, ptr::dangling()) }).0 == 0
-        })
+        preserving(|| unsafe { libc::pthread_setspecific(key as _, ptr::dangling()) }).0 == 0
     }
 
     fn create_key(&self) -> Option<usize> {

@@ -231,7 +231,7 @@ impl Model {
             }
             28..=29 => self.kernel.disturb(script),
             30..=31 => (0..script.below(12)).for_each(|_| _ = heap.scavenger.helper_tick()),
-            32 => heap.scavenger.after_fork(),
+            32 => heap.after_fork(false),
             33 if PROFILES && heap.mblocks.profile_node.is_some() => {
                 _ = heap.profiled.set_interval(&samples::HOOKS, script.pick(&[0, 500, 20_000, MBLOCK]))
             }
@@ -288,7 +288,8 @@ impl Model {
         let in_use = |node| Backing::ALL.map(|backing| self.heap.usage(node, backing).in_use);
         assert_eq!(self.heap.mblocks.nodes().iter().flat_map(in_use).sum::<usize>(), expected);
         if !self.heap.has_lost_a_length() {
-            let occupancy = self.heap.occupancy();
+            let mut occupancy = crate::heap::Occupancy::default();
+            self.heap.measure(&mut occupancy);
             let by_size = occupancy.sizes().map(|(size, tally)| tally.bytes - tally.cached * size);
             assert_eq!(by_size.sum::<usize>(), expected);
         }

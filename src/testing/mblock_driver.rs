@@ -3,7 +3,7 @@
 
 use super::Simulated;
 use super::script::Script;
-use crate::mblock::{Home, MBlocks, Order, PageHeap, Placement, Reach, Releaser, Run, State};
+use crate::mblock::{Home, MBlocks, Order, Placement, Reach, Releaser, Run, State};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
 use crate::sys::Backing;
@@ -180,7 +180,9 @@ pub fn drive_mblocks(bytes: &[u8]) {
                     let ticks = 1 + script.below(8);
                     page_heaps().for_each(|heap| _ = heap.release_idle(ticks, IDLE_TICKS, Releaser::PATIENT));
                 }
-                17 if script.below(2) == 0 => page_heaps().for_each(PageHeap::unmap_retained),
+                17 if script.below(2) == 0 => {
+                    page_heaps().for_each(|heap| heap.unmap_retained(Wait::Forever))
+                }
                 17 => release_all(),
                 18 => kernel.disturb(script),
                 19..=20 => model.reshape(script),
@@ -194,7 +196,7 @@ pub fn drive_mblocks(bytes: &[u8]) {
             unsafe { mblocks.free(run) };
         }
         release_all();
-        page_heaps().for_each(PageHeap::unmap_retained);
+        page_heaps().for_each(|heap| heap.unmap_retained(Wait::Forever));
         assert_eq!(
             Backing::ALL.map(|backing| kernel.machine().mapped(backing)).iter().sum::<usize>(),
             reserved

@@ -85,7 +85,7 @@ fn a_service_whose_filter_kills_on_mincore_still_runs_and_stays_small() {
 }
 
 #[test]
-fn where_nothing_can_be_measured_buffers_get_hugepages() {
+fn where_mincore_is_refused_filled_buffers_still_get_hugepages() {
     isolated().run(|| {
         refuse(libc::SYS_mincore, libc::EPERM);
         let_other_threads_seem_idle();

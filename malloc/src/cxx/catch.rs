@@ -12,12 +12,13 @@ const CONTINUE_UNWIND: c_int = 8;
 
 unsafe extern "C" {
     fn _Unwind_GetLanguageSpecificData(frame: *mut c_void) -> usize;
-    fn _Unwind_SetGR(frame: *mut c_void, register: c_int, value: usize);
+    fn _Unwind_GetCFA(frame: *mut c_void) -> *mut usize;
     fn _Unwind_SetIP(frame: *mut c_void, address: usize);
 }
 
 /// Catches all but a thread's cancellation. The frame's "language-specific data" is the address at which it goes on,
-/// with the exception in the register of a result.
+/// with the exception on top of its stack. Setting a register instead would abort in a program with a static libgcc,
+/// whose unwinder is another copy than the one that this calls.
 ///
 /// # Safety
 ///
@@ -36,7 +37,7 @@ pub unsafe extern "C" fn personality(
     }
     // SAFETY: the caller's promise.
     unsafe {
-        _Unwind_SetGR(frame, 0, exception);
+        _Unwind_GetCFA(frame).write(exception);
         _Unwind_SetIP(frame, _Unwind_GetLanguageSpecificData(frame));
     }
     INSTALL_CONTEXT
@@ -61,7 +62,7 @@ macro_rules! or_null {
                 ".cfi_adjust_cfa_offset -8",
                 "ret",
                 ".cfi_adjust_cfa_offset 8",
-                concat!(".Lcaught", $symbol, ": mov rdi, rax"),
+                concat!(".Lcaught", $symbol, ": mov rdi, [rsp]"),
                 "call {discard}",
                 "xor eax, eax",
                 "jmp 2b",
@@ -74,16 +75,19 @@ macro_rules! or_null {
                 ".cfi_startproc",
                 ".cfi_personality 0x1b, {personality}",
                 concat!(".cfi_lsda 0x1b, .Lcaught", $symbol),
-                "stp x29, x30, [sp, -16]!",
-                ".cfi_def_cfa_offset 16",
+                "sub sp, sp, 32",
+                ".cfi_def_cfa_offset 32",
+                "stp x29, x30, [sp, 16]",
                 ".cfi_offset x29, -16",
                 ".cfi_offset x30, -8",
-                "mov x29, sp",
+                "add x29, sp, 16",
                 concat!("bl ", $target),
                 "b 2f",
-                concat!(".Lcaught", $symbol, ": bl {discard}"),
+                concat!(".Lcaught", $symbol, ": ldr x0, [sp]"),
+                "bl {discard}",
                 "mov x0, xzr",
-                "2: ldp x29, x30, [sp], 16",
+                "2: ldp x29, x30, [sp, 16]",
+                "add sp, sp, 32",
                 ".cfi_def_cfa_offset 0",
                 ".cfi_restore x29",
                 ".cfi_restore x30",

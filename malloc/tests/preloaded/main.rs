@@ -1,9 +1,10 @@
 //! C and C++ programs on the shared and the static library. It needs `cc` and `c++`.
 #![cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
 
+mod host;
+mod others;
 mod programs;
-
-use std::os::unix::process::ExitStatusExt;
+mod wrong_frees;
 
 use programs::{CALLS, FOLDER, LINKED, OPERATORS, PROCESS, REPLACES, STATIC, passes, stderr_of};
 
@@ -23,32 +24,6 @@ fn objects_have_no_header_and_growth_is_not_quadratic() {
 #[test]
 fn glibcs_reports_and_the_header_see_the_heap() {
     passes(CALLS.case("reports").env("MEGABLOCK_RELEASE_DELAY", "never"));
-}
-
-#[test]
-fn a_pointer_that_is_not_ours_aborts_with_a_message() {
-    let frees = ["stack", "static", "mapped", "wild", "odd", "inside_large", "large_twice"];
-    let frees = frees.map(|kind| (format!("free_{kind}"), "free"));
-    let others = [("realloc_foreign".into(), "realloc"), ("size_of_foreign".into(), "malloc_usable_size")];
-    for (case, call) in frees.into_iter().chain(others) {
-        let output = CALLS.case(&case).output().unwrap();
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{case}: {stderr}");
-        assert!(
-            stderr.starts_with(&format!("megablock: {call}(0x")) && stderr.contains("no object"),
-            "{stderr}"
-        );
-    }
-}
-
-#[cfg(debug_assertions)]
-#[test]
-fn a_debug_build_checks_small_objects_too() {
-    for case in ["free_small_twice", "free_inside_small"] {
-        let output = CALLS.case(case).output().unwrap();
-        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{case}");
-        assert!(String::from_utf8_lossy(&output.stderr).contains("is not a live allocation"), "{case}");
-    }
 }
 
 #[test]

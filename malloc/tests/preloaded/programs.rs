@@ -31,7 +31,7 @@ pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
 pub struct Program {
     name: &'static str,
     source: &'static str,
-    /// Separated by spaces. `ARCHIVE` is the static library.
+    /// Separated by spaces. `ARCHIVE` is the static library, and `SHARED` the other.
     flags: &'static str,
     needs: &'static [&'static Program],
     built: OnceLock<()>,
@@ -60,6 +60,32 @@ pub static LINKED: Program = program(
     &[&EARLY, &WITH_TLS, &LATE_CXX],
 );
 pub static STATIC: Program = program("static", "calls.c", "-static -u megablock_get_counters ARCHIVE", &[]);
+pub static WRONG_FREES: Program = program("wrong_frees", "wrong_frees.c", "", &[]);
+static HOOKS: Program = program("libhooks.so", "hooks.c", "-shared", &[]);
+pub static HOST: Program = program("host", "host.c", "", &[&HOOKS]);
+static PLUG_INS: [&Program; 5] = [&DEEP, &LATE_CXX, &LINKED_CXX, &SELF_CONTAINED, &SECRETIVE];
+static DEEP: Program = program("libdeep.so", "deep.c", "-shared", &[]);
+static LINKED_CXX: Program = program("liblinked_operators.so", "operators.cpp", "-shared SHARED", &[]);
+static SELF_CONTAINED: Program =
+    program("libself_contained.so", "operators.cpp", "-shared -static-libstdc++", &[]);
+static SECRETIVE: Program =
+    program("libsecretive.so", "catches.cpp", "-shared -static-libstdc++ -Wl,--exclude-libs,ALL SHARED", &[]);
+pub static OTHERS: Program = program("others", "others.c", "-rdynamic", &PLUG_INS);
+pub static LINKED_OTHERS: Program =
+    program("linked_others", "others.c", "-rdynamic -u mallocx ARCHIVE", &PLUG_INS);
+pub static OWN_MALLOC: Program = program("own_malloc", "others.c", "-rdynamic -DOWN_MALLOC", &PLUG_INS);
+/// With a static libstdc++, each with its case.
+pub static WITH_STATIC_CXX: [(Program, &str); 6] = [
+    (program("catches_a", "catches.cpp", "-static-libstdc++ ARCHIVE", &[]), "catches_by_the_base"),
+    (program("catches_so", "catches.cpp", "-static-libstdc++ SHARED", &[]), "catches_by_the_base"),
+    (program("catches_static", "catches.cpp", "-static ARCHIVE", &[]), "catches_by_the_base"),
+    (program("operators_a", "operators.cpp", "-static-libstdc++ -static-libgcc ARCHIVE", &[]), "failures"),
+    (program("operators_so", "operators.cpp", "-static-libstdc++ SHARED", &[]), "failures"),
+    (
+        program("operators_so_gcc", "operators.cpp", "-static-libstdc++ -static-libgcc SHARED", &[]),
+        "failures",
+    ),
+];
 
 impl Program {
     fn build(&self) {
@@ -80,11 +106,11 @@ impl Program {
             ]);
             compiler.args(is_cxx.then_some("-std=c++17")).arg("-I").arg(package.join("include"));
             compiler.arg(package.join("tests/preloaded/c").join(self.source)).args(["-o", self.name]);
-            compiler.args(
-                self.flags
-                    .split_whitespace()
-                    .map(|flag| if flag == "ARCHIVE" { library("a") } else { flag.into() }),
-            );
+            compiler.args(self.flags.split_whitespace().map(|flag| match flag {
+                "ARCHIVE" => library("a"),
+                "SHARED" => library("so"),
+                _ => flag.into(),
+            }));
             assert!(
                 compiler.args(["-ldl", "-lm"]).current_dir(&*FOLDER).status().unwrap().success(),
                 "{compiler:?}"

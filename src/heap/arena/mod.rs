@@ -85,7 +85,8 @@ struct ArenaState {
 }
 
 impl Arena {
-    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Option<Self> {
+    #[inline(never)]
+    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Option<&'static Self> {
         let metadata = shared.mblocks.metadata();
         let state = ArenaState {
             unreported: 0,
@@ -96,12 +97,12 @@ impl Arena {
             free: Default::default(),
             last_tail: [0; Placement::COUNT],
             partial: metadata.table(|| [List::EMPTY; _])?,
-            chunks: Buckets::three(metadata)?,
+            chunks: [Buckets::new(metadata)?, Buckets::new(metadata)?, Buckets::new(metadata)?],
         };
         // A few samples are not worth a hugetlb page.
         let is_for_samples = shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(profile, node));
         let is_hugetlb = shared.backing.hugetlb_size().is_some();
-        Some(Self {
+        metadata.place(|| Self {
             backing: if is_for_samples && is_hugetlb { Backing::Thp } else { shared.backing },
             unreported: Word::default(),
             unreported_released: Word::default(),

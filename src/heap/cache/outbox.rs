@@ -14,6 +14,10 @@ fn object_in(word: usize) -> Option<Blocks> {
     (word != 0).then(|| Blocks::new(word / BLOCKS_PER_MBLOCK, word % BLOCKS_PER_MBLOCK))
 }
 
+fn take(slot: &AtomicUsize) -> Option<Blocks> {
+    object_in(slot.load(Relaxed)).and_then(|_| object_in(slot.swap(0, Acquire)))
+}
+
 /// Only the owner uses the fields other than the slots and `is_counted`.
 pub(in crate::heap) struct Outbox {
     arenas: &'static Arenas,
@@ -63,15 +67,16 @@ impl Outbox {
         self.len.set(if is_full { 0 } else { len + 1 });
         self.bytes.set(if is_full { 0 } else { bytes });
         if is_full {
-            // SAFETY: each object was given up, and the swap has made it this thread's.
-            unsafe { self.arenas.recycle(&mut self.take_all()) };
+            self.pass_on();
         }
     }
 
-    fn take_all(&self) -> [Option<Blocks>; RECYCLED_BATCH] {
-        self.slots
-            .each_ref()
-            .map(|slot| object_in(slot.load(Relaxed)).and_then(|_| object_in(slot.swap(0, Acquire))))
+    /// Not inlined, so that only this path has the batch on its stack.
+    #[inline(never)]
+    fn pass_on(&self) {
+        let mut batch: [_; RECYCLED_BATCH] = core::array::from_fn(|index| take(&self.slots[index]));
+        // SAFETY: each object was given up, and the swap has made it this thread's.
+        unsafe { self.arenas.recycle(&mut batch) };
     }
 
     /// What the heap's gauge was told that it may hold.
@@ -89,7 +94,9 @@ impl Outbox {
         if self.is_counted.load(Relaxed) && self.is_counted.swap(false, Relaxed) {
             self.arenas.shared.change_large_capacity(-(RECYCLED_BATCH_BYTES as isize));
         }
-        // SAFETY: as in `push`.
-        self.take_all().into_iter().flatten().for_each(|object| unsafe { self.arenas.give_recycled(object) });
+        for object in self.slots.iter().filter_map(take) {
+            // SAFETY: as in `push`.
+            unsafe { self.arenas.give_recycled(object) };
+        }
     }
 }

@@ -98,14 +98,17 @@ stacked!(All => 0, InUse => 1, Unowned => 2);
 /// The owner's side. Each `unsafe` function requires that the calling thread owns the cache.
 impl ThreadCache {
     /// Its bins are closed.
+    #[inline(never)]
     pub(super) fn new(
         arenas: &'static Arenas,
         large: &'static LargeObjects,
         in_use: &'static Stack<Self, InUse>,
-    ) -> Option<Self> {
+    ) -> Option<&'static Self> {
         let window = arenas.shared.page_map.classes().map_or(Window::unused(), Window::on);
-        Some(Self {
-            bins: Bins::place(arenas.shared.mblocks.metadata(), window)?,
+        let metadata = arenas.shared.mblocks.metadata();
+        let (bins, states) = (Bins::place(metadata, window)?, BinStates::new(arenas)?);
+        metadata.place(|| Self {
+            bins,
             is_active: Flag::new(false),
             node_id: U32::new(0),
             layout_version: Word::new(0),
@@ -117,11 +120,7 @@ impl ThreadCache {
             outbox: Outbox::new(arenas),
             in_use,
             links: [const { Link::new() }; _],
-            state: Mutex::new(State {
-                status: Status::Closed,
-                is_listed: false,
-                bins: BinStates::new(arenas)?,
-            }),
+            state: Mutex::new(State { status: Status::Closed, is_listed: false, bins: states }),
         })
     }
 

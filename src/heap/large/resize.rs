@@ -64,11 +64,20 @@ impl LargeObjects {
                 copy_to(taken.blocks)
             })
         };
+        // SAFETY: the caller's promise.
+        let remap = || unsafe { self.remap(blocks, request) };
+        // Under `ulimit -v` a copy may not fit beside the object. Only a single mapping can move, and an object that
+        // has moved would become two by growing into its neighbours.
+        if blocks.len() * BLOCK >= REMAPPABLE
+            && self.shared.kernel.address_limit().is_some()
+            && let Some(moved) = remap()
+        {
+            return Some(moved);
+        }
         in_place(Reach::Lists)
             .or_else(|| (!is_sparse).then(|| elsewhere(Reach::Lists))?)
             .or_else(|| in_place(Reach::Kernel))
-            // SAFETY: the caller's promise.
-            .or_else(|| unsafe { self.remap(blocks, request) })
+            .or_else(remap)
             .or_else(|| elsewhere(Reach::Kernel).inspect(|_| self.shared.pacer.ask_for(Check::Resized)))
     }
 

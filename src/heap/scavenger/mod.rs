@@ -227,6 +227,11 @@ impl Scavenger {
         has_work || !self.shared.pacer.try_stop(Ticker::Helper)
     }
 
+    /// Whether a call waits for the lock, so that a tick should end early.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_wanted.get()
+    }
+
     pub fn has_work(&self) -> bool {
         self.shared.pacer.has_work()
     }
@@ -281,8 +286,7 @@ impl Scavenger {
             })
         });
         state.for_hugepages.note_release(released, opened, started_ms);
-        let may_go_on =
-            || !self.is_wanted.get() && shared.kernel.now_ms().saturating_sub(started_ms) < budget_ms;
+        let may_go_on = || !self.is_wanted() && shared.kernel.now_ms().saturating_sub(started_ms) < budget_ms;
         // A long delay would otherwise cost a walk at every tick until it is over.
         let is_deferred =
             history.is_none_or(|history| history.ended == 0) && core::mem::take(&mut state.wants_walk);

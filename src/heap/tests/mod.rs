@@ -5,6 +5,7 @@ mod capacity;
 mod contention;
 mod controls;
 mod counting;
+mod half_done;
 mod objects;
 #[cfg(feature = "profile")]
 mod profiled;

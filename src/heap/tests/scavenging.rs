@@ -228,7 +228,7 @@ fn where_pages_cannot_be_discarded_the_helper_still_stops() {
 fn a_forked_child_releases_whole_hugepages_at_once() {
     with_thread(|kernel, heap, thread| {
         free(thread, MBLOCK, filled(thread, MBLOCK, 64));
-        heap.scavenger.after_fork();
+        heap.after_fork(false);
         assert!(charged(kernel).0 <= 2, "{:?}", charged(kernel));
     });
 }

@@ -72,7 +72,7 @@ pub(crate) struct PageHeap {
     pub hints: Hints,
     deferred: Stack<Descriptor>,
     lists: Mutex<FreeLists>,
-    space: SlowMutex<AddressSpace>,
+    space: &'static SlowMutex<AddressSpace>,
 }
 
 #[repr(align(128))]
@@ -85,20 +85,30 @@ impl Stacked for PageHeap {
 }
 
 impl PageHeap {
-    pub(super) fn new(context: Context, has_starter: bool) -> Option<Self> {
+    pub(super) fn new(context: Context, has_starter: bool) -> Option<&'static Self> {
         let first_id = u32::from(context.owner) * (free_lists::IDS + 1);
-        let (space, hints) = (AddressSpace::new(context, first_id, has_starter)?, Hints::default());
-        hints.is_starting.set(space.is_starting());
-        hints.check_above.set(usize::MAX);
-        Some(Self {
+        let space = AddressSpace::new(context, first_id, has_starter)?;
+        let page_heap = Self::place(context, FreeLists::new(context, first_id + 1)?, space)?;
+        page_heap.hints.is_starting.set(space.lock().is_starting());
+        page_heap.hints.check_above.set(usize::MAX);
+        Some(page_heap)
+    }
+
+    #[inline(never)]
+    fn place(
+        context: Context,
+        lists: FreeLists,
+        space: &'static SlowMutex<AddressSpace>,
+    ) -> Option<&'static Self> {
+        context.shared.metadata.place(|| Self {
             context,
             older: Link::new(),
             returned: Word::default(),
             _next_line: [],
-            hints,
+            hints: Hints::default(),
             deferred: Stack::empty(),
-            lists: Mutex::new(FreeLists::new(context, first_id + 1)?),
-            space: SlowMutex::new(space),
+            lists: Mutex::new(lists),
+            space,
         })
     }
 
@@ -272,7 +282,7 @@ impl PageHeap {
     }
 
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(&self.space);
+        held.hold(self.space);
         held.hold(&self.lists);
     }
 }

@@ -4,9 +4,9 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use super::{numbers, registry};
+use super::registry;
 use crate::heap::Heap;
-use crate::process::helper_thread::{HelperThread, has_outlived_the_program};
+use crate::process::helper_thread::HelperThread;
 use crate::process::load::origin;
 use crate::sync::{Duty, Wait};
 
@@ -41,7 +41,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
 
 /// Says whether any heap has work left.
 fn round() -> bool {
-    let is_last = has_outlived_the_program(numbers::holders());
+    let is_last = crate::process::ending::has_outlived_the_program();
     let mut has_work = false;
     let visit = |heap: &Heap| {
         if is_last {

@@ -75,6 +75,6 @@ extern "C" fn give_back(_: *mut c_void) {
         ThreadWord::Number.set(NONE);
         TAKEN[bit / 64].fetch_and(!(1 << (bit % 64)), Release);
         HOLDERS.fetch_sub(1, Relaxed);
-        crate::process::end_helpers_if_last();
+        crate::process::ending::end_helpers_if_last();
     }
 }

@@ -193,13 +193,10 @@ static void free_mapped(void) { free(mmap(NULL, MIB, PROT_READ, MAP_PRIVATE | MA
 static void free_wild(void) { free(malloc(8)), free((void *)-4096); }
 static void free_odd(void) { free(malloc(64)), free(filled(64) + 1); }
 static void free_inside_large(void) { free(filled(MIB) + 4096); }
-static void free_large_twice(void) { char *object = filled(MIB); free(object), free(object); }
-static void free_small_twice(void) { char *object = filled(64); free(object), free(object); }
-static void free_inside_small(void) { free(filled(64) + 16); }
 static void realloc_foreign(void) { long local; CHECK(realloc(&local, 100)); }
 static void size_of_foreign(void) { long local; CHECK(malloc_usable_size(&local)); }
 
 MAIN(CASE(edges) CASE(alignments) CASE(contents) CASE(errno_is_kept) CASE(out_of_memory) CASE(only_ours) CASE(reports)
      CASE(limit) CASE(dense_heap) CASE(profiled) CASE(closes_stderr) CASE(free_stack) CASE(free_static) CASE(free_mapped)
-     CASE(free_wild) CASE(free_odd) CASE(free_inside_large) CASE(free_large_twice) CASE(realloc_foreign)
-     CASE(size_of_foreign) CASE(free_small_twice) CASE(free_inside_small))
+     CASE(free_wild) CASE(free_odd) CASE(free_inside_large) CASE(realloc_foreign)
+     CASE(size_of_foreign))

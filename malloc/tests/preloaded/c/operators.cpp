@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <new>
+#include <string>
 #include <sys/resource.h>
 
 using std::nothrow;
@@ -75,6 +76,15 @@ extern "C" void failures() {
     CHECK(calls == 8);
     std::set_new_handler([] { if (++calls == 11) std::set_new_handler(nullptr); });
     CHECK(throws([] { return operator new(TOO_MUCH); }) && calls == 11);
+}
+
+// The C++ library frees what this file's code has allocated, and the other way round.
+extern "C" void mixes_with_the_library() {
+    std::string text(100, 'a');
+    text.append(MIB, 'b'), text.shrink_to_fit();
+    CHECK(text.size() == MIB + 100);
+    FORMS(new, delete, 100)
+    free(operator new(100)), free(operator new(100, ALIGN)), operator delete(malloc(100));
 }
 
 static void handler_makes_room() {
