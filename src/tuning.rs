@@ -94,6 +94,8 @@ pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
 pub(crate) const SPARE_ADDRESSES_DIVISOR: usize = 16;
 /// The heap asks for that limit whenever a page heap has this many more bytes free than at the last check.
 pub(crate) const ADDRESS_CHECK_STEP: usize = 8 * MIB;
+/// A call that must unmap for that limit waits this many milliseconds for a lock, which outlasts a tick of the helper.
+pub(crate) const ADDRESS_WAIT_MS: u8 = 250;
 /// From this size in bytes glibc always unmaps a freed object, so a program may free one with a guard page in it.
 pub(crate) const ALWAYS_UNMAPPED_BY_GLIBC: usize = 32 * MIB;
 /// Under strict overcommit, `fork` first unmaps unused addresses if they are this fraction of memory.

@@ -150,10 +150,11 @@ impl Depot {
             let Some(mut stock) = self.is_in_use.get().then(|| self.stock.try_lock(wait)).flatten() else {
                 break;
             };
-            let batch = [(); RECYCLED_BATCH].map(|()| {
+            let mut batch = [None; RECYCLED_BATCH];
+            for place in &mut batch {
                 stock.sort();
-                (0..CLASSES).find_map(|class| stock.pop(class))
-            });
+                *place = (0..CLASSES).find_map(|class| stock.pop(class));
+            }
             if stock.bytes == 0 {
                 shared.change_cache_capacity(-(core::mem::take(&mut stock.reported_bytes) as isize));
                 (stock.credit, stock.demand) = (0, 0);
@@ -161,7 +162,7 @@ impl Depot {
             }
             self.bytes.set(stock.bytes);
             drop(stock);
-            batch.into_iter().flatten().for_each(&free);
+            batch.iter().flatten().copied().for_each(&free);
         }
         !self.is_in_use.get()
     }

@@ -169,11 +169,17 @@ fn take_memory<R>(
         Some(cache) => unsafe { cache.client() },
         None => Client { arenas: heap.arenas.current_node(), binding: binding.insert(Binding::new()) },
     };
-    let taken =
-        attempt(client).or_else(|| heap.scavenger.make_room_for(bytes).then(|| last_resort(client))?);
+    let taken = attempt(client).or_else(|| after_making_room(heap, bytes, || last_resort(client)));
     binding.inspect(Binding::end);
     heap.scavenger.poll();
     taken
+}
+
+/// Not inlined, so that the first attempt does not have this on its stack.
+#[cold]
+#[inline(never)]
+fn after_making_room<R>(heap: &Heap, bytes: usize, last_resort: impl FnOnce() -> Option<R>) -> Option<R> {
+    heap.scavenger.make_room_for(bytes).then(last_resort)?
 }
 
 #[cold]

@@ -109,8 +109,10 @@ impl FreeRuns {
     }
 
     fn shortest_with_granules(&self, len: usize, fit: impl Fn(Run) -> Option<Run>) -> Option<(Run, Run)> {
-        let candidates = [Shape::Ragged, Shape::Whole].map(|shape| self.find(shape, len, &fit));
-        candidates.into_iter().flatten().min_by_key(|(run, _)| run.len)
+        match (self.find(Shape::Ragged, len, &fit), self.find(Shape::Whole, len, &fit)) {
+            (Some(ragged), Some(whole)) if whole.0.len < ragged.0.len => Some(whole),
+            (ragged, whole) => ragged.or(whole),
+        }
     }
 
     fn find(&self, shape: Shape, len: usize, fit: impl Fn(Run) -> Option<Run>) -> Option<(Run, Run)> {
@@ -147,7 +149,8 @@ impl FreeRuns {
     }
 
     fn edges(&self, run: Run) -> [&'static Descriptor; 2] {
-        [run.start, run.end() - 1].map(|edge| self.descriptors.get(edge).or_abort("a free run is mapped"))
+        let edge = |mblock| self.descriptors.get(mblock).or_abort("a free run is mapped");
+        [edge(run.start), edge(run.end() - 1)]
     }
 
     fn list(&mut self, run: Run) {

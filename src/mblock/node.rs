@@ -201,6 +201,7 @@ impl Node {
         })
     }
 
+    #[inline(never)]
     fn grow(&self, order: Order<'_>) -> Option<Run> {
         let mut refusals = [None; Backing::COUNT];
         order.home.borrowed.set_if_changed(0);

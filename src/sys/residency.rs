@@ -26,7 +26,7 @@ fn sum_pages<E>(
 
 #[inline(never)]
 pub(crate) fn resident(extent: Extent) -> Result<usize, Errno> {
-    let (mut flags, page) = ([0u8; 512], page_size());
+    let (mut flags, page) = ([0u8; 256], page_size());
     sum_pages(extent, flags.len(), |first, len| {
         // SAFETY: the output has a byte for each page, and the call does not touch the range.
         unsafe { syscall!(SYS_mincore, first * page, len * page, flags.as_mut_ptr()) }?;

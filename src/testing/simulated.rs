@@ -184,8 +184,8 @@ unsafe impl Kernel for Simulated {
         self.call().may_fail().map(|()| protect(extent, libc::PROT_READ | libc::PROT_WRITE))
     }
 
-    fn reset_attributes(&self, extent: Extent) {
-        self.call().check_whole_pages(extent);
+    fn reset_attributes(&self, _: Extent) {
+        drop(self.call());
     }
 
     fn locks_new_mappings(&self) -> bool {

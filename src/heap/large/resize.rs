@@ -2,6 +2,8 @@
 //!
 //! Faulting memory in costs more than copying it, so for a dense object what is resident is tried
 //! first. A sparse object stays sparse: its pages move, or only those that hold anything are copied.
+//!
+//! The ways to resize are not inlined, so that the stack holds the variables of only one.
 #![allow(unsafe_code, reason = "moves objects")]
 
 use core::alloc::Layout;
@@ -82,6 +84,7 @@ impl LargeObjects {
     }
 
     /// For an object that is growing.
+    #[inline(never)]
     fn is_mostly_untouched(&self, object: Blocks) -> bool {
         let (extent, regrowth) = (object.extent(), &self.sampler.forecast.regrowth);
         if !self.shared.predicts {
@@ -116,6 +119,7 @@ impl LargeObjects {
     /// # Safety
     ///
     /// As for `move_contents`. The caller has just taken `target`.
+    #[inline(never)]
     unsafe fn move_sparsely(&self, object: Blocks, target: Taken, len: usize) -> Blocks {
         // SAFETY: the caller's promise, and the sparse copy goes only to memory that holds zeroes.
         unsafe {
@@ -132,6 +136,7 @@ impl LargeObjects {
         Client { arenas: self.arenas.on_node(node), ..client }.arena()
     }
 
+    #[inline(never)]
     fn grow_in_place(
         &self,
         client: Client<'_>,
@@ -185,6 +190,7 @@ impl LargeObjects {
     /// # Safety
     ///
     /// The caller holds `object`, and nothing uses what lies beyond `kept` again.
+    #[inline(never)]
     unsafe fn shrink(&self, client: Client<'_>, object: Blocks, kept: Blocks) -> Option<Blocks> {
         let mut dropped = Blocks { start: kept.end, end: object.end };
         self.reset_attributes(object, dropped);
@@ -205,6 +211,7 @@ impl LargeObjects {
     /// # Safety
     ///
     /// The caller holds `object`, and after success nothing uses its old addresses.
+    #[inline(never)]
     unsafe fn remap(&self, object: Blocks, request: Request) -> Option<Blocks> {
         if object.len() * BLOCK < REMAPPABLE || object.head().or(object.tail()).is_some() {
             return None;

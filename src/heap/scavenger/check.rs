@@ -9,7 +9,8 @@ use crate::mblock::PageHeap;
 use crate::meta::MBLOCK;
 use crate::sync::{SlowGuard, Wait};
 use crate::tuning::{
-    ADDRESS_CHECK_STEP, ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS, SPARE_ADDRESSES_DIVISOR,
+    ADDRESS_CHECK_STEP, ADDRESS_WAIT_MS, ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS,
+    SPARE_ADDRESSES_DIVISOR,
 };
 
 impl Scavenger {
@@ -75,11 +76,17 @@ impl Scavenger {
         else {
             return;
         };
-        if retained + free > allowed
-            && let Some(mut state) = self.wait_for_turn()
-        {
-            self.release_hugepages(&mut state, free.saturating_sub(allowed / 2), Wait::Long);
-            mblocks.page_heaps().for_each(|heap| heap.unmap_retained(Wait::Ms(RELEASE_STALL_MS)));
+        if retained + free <= allowed {
+            return;
+        }
+        // The program's next call may be that `mmap`, so this waits for a tick, which then ends early.
+        let wait = Wait::Ms(ADDRESS_WAIT_MS);
+        self.is_wanted.set(true);
+        let state = self.state.try_lock(wait);
+        self.is_wanted.set(false);
+        if let Some(mut state) = state {
+            self.release_hugepages(&mut state, free.saturating_sub(allowed / 2), wait);
+            mblocks.page_heaps().for_each(|heap| heap.unmap_retained(wait));
         }
     }
 

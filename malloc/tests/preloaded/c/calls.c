@@ -136,6 +136,11 @@ static void only_ours(void) {
     CHECK(moves < 150);
 }
 
+#if !__GLIBC_PREREQ(2, 33)
+struct mallinfo2 { size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost; };
+struct mallinfo2 mallinfo2(void) __attribute__((weak));
+#endif
+
 static void reports(void) {
     struct mallinfo2 before = mallinfo2();
     char *object = filled(64 * MIB), *text;
