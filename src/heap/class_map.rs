@@ -30,7 +30,7 @@ fn encode(span_addr: usize, class: Class) -> u32 {
 }
 
 /// The first class is too small for C. Its factor is zero, so that an entry of zero matches no address.
-static FACTORS: [u32; Class::COUNT] = {
+const FACTORS: [u32; Class::COUNT] = {
     let mut factors = Class::RECIPROCALS;
     factors[0] = 0;
     factors

@@ -53,8 +53,12 @@ unsafe impl Caller for ThisThread<'_> {
 
     #[inline(always)]
     fn bins_inline(self) -> Option<&'static Bins> {
-        // SAFETY: as above.
-        OWN_BINS.get_inline(0).map(|bins| unsafe { &*ptr::with_exposed_provenance(bins) })
+        let bins = OWN_BINS.get_inline(0)?;
+        // SAFETY: only the addresses of bins that last are stored. Without the hint, callers would test for null.
+        unsafe {
+            core::hint::assert_unchecked(bins != 0);
+            Some(&*ptr::with_exposed_provenance(bins))
+        }
     }
 
     #[inline]

@@ -41,8 +41,10 @@ fast_path!(
     "megablock_new",
     #[unsafe(export_name = "_Znwm")]
     pub extern "C-unwind" fn new(size: usize) -> *mut u8 {
-        let cached = if linked::is_our_malloc() { heap::alloc_cached(size) } else { None };
-        cached.unwrap_or_else(|| new_again(size, ALIGN))
+        if !linked::is_our_malloc() {
+            return new_slowly(size, ALIGN);
+        }
+        heap::alloc_cached(size).unwrap_or_else(|| new_again(size, ALIGN))
     }
 );
 
