@@ -185,9 +185,23 @@ fn after_making_room<R>(heap: &Heap, bytes: usize, last_resort: impl FnOnce() ->
 #[cold]
 #[inline(never)]
 extern "C" fn alloc_slowly(caller: impl Caller, layout: Layout) -> usize {
+    /// Not inlined, so that the common path needs no stack frame.
+    #[inline(never)]
+    extern "C" fn after_finding_bins(caller: impl Caller, layout: Layout) -> usize {
+        alloc_with(caller, caller.bins(), layout)
+    }
+    match caller.bins_inline() {
+        Some(bins) => alloc_with(caller, bins, layout),
+        None => after_finding_bins(caller, layout),
+    }
+}
+
+/// `bins` are the caller's.
+#[inline(always)]
+fn alloc_with(caller: impl Caller, bins: &Bins, layout: Layout) -> usize {
     let Some(class) = Class::of(layout) else { return alloc_large(caller, layout, Contents::Any) };
     // SAFETY: the bins are this thread's.
-    unsafe { caller.bins().pop_again(class, layout.size()) }.unwrap_or_else(|| refill(caller, class, layout))
+    unsafe { bins.pop_again(class, layout.size()) }.unwrap_or_else(|| refill(caller, class, layout))
 }
 
 /// The owner of an object for which there is no heap.
@@ -309,9 +323,29 @@ pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, conten
 #[cold]
 #[inline(never)]
 pub(super) unsafe extern "C" fn dealloc_slowly(caller: impl Caller, object: usize, layout: Layout) {
+    /// Not inlined, so that the common path needs no stack frame.
+    #[inline(never)]
+    unsafe extern "C" fn after_finding_bins(caller: impl Caller, object: usize, layout: Layout) {
+        // SAFETY: the bins are the caller's, which gives up the object.
+        unsafe { dealloc_with(caller, caller.bins(), object, layout) }
+    }
+    // SAFETY: the bins are the caller's, which gives up the object.
+    unsafe {
+        match caller.bins_inline() {
+            Some(bins) => dealloc_with(caller, bins, object, layout),
+            None => after_finding_bins(caller, object, layout),
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `GlobalAlloc::dealloc`, and `bins` are the caller's.
+#[inline(always)]
+unsafe fn dealloc_with(caller: impl Caller, bins: &Bins, object: usize, layout: Layout) {
     // SAFETY: the bins are this thread's, and the caller gives up the object.
     unsafe {
-        if !Class::of(layout).is_some_and(|class| caller.bins().push(class, object)) {
+        if !Class::of(layout).is_some_and(|class| bins.push(class, object)) {
             dealloc_past_bins(caller, object, layout);
         }
     }

@@ -4,8 +4,11 @@
 //! have the same bytes by chance, so a tag is only a reason to look whether the object really is free.
 #![allow(unsafe_code, reason = "reads and writes objects")]
 
-/// No pointer, small number or text looks like this, and an instruction can hold it.
-const PATTERN: usize = -0x61C8_8647_isize as usize;
+/// No pointer, small number or text looks like this. A copy of it in another object is no tag.
+#[inline(always)]
+fn tag_of(object: usize) -> usize {
+    object.swap_bytes()
+}
 
 #[inline(always)]
 fn word(object: usize) -> *mut usize {
@@ -18,7 +21,7 @@ fn word(object: usize) -> *mut usize {
 #[inline(always)]
 pub(super) unsafe fn is_on(object: usize) -> bool {
     // SAFETY: the word lies in the object. The program may have left it uninitialised, so the read is volatile.
-    unsafe { word(object).read_volatile() == object ^ PATTERN }
+    unsafe { word(object).read_volatile() == tag_of(object) }
 }
 
 /// # Safety
@@ -27,7 +30,7 @@ pub(super) unsafe fn is_on(object: usize) -> bool {
 #[inline(always)]
 pub(super) unsafe fn put(object: usize) {
     // SAFETY: the word lies in the object. The write is volatile, since to a compiler a freed object is dead.
-    unsafe { word(object).write_volatile(object ^ PATTERN) };
+    unsafe { word(object).write_volatile(tag_of(object)) };
 }
 
 /// # Safety

@@ -8,7 +8,7 @@ use core::ptr;
 use crate::heap::{Bins, Caller, Context, Heap, ThreadCache};
 use crate::settings::Settings;
 use crate::sys::thread::ExitHook;
-use crate::sys::{ThreadWord, ThreadWords};
+use crate::sys::{ThreadWord, ThreadWords, nearby};
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
 pub(super) static CLOSED: Bins = Bins::closed();
@@ -53,7 +53,7 @@ unsafe impl Caller for ThisThread<'_> {
 
     #[inline(always)]
     fn bins_inline(self) -> Option<&'static Bins> {
-        let bins = OWN_BINS.get_inline(0)?;
+        let bins = nearby!(OWN_BINS: ThreadWords<1>).get_inline(0)?;
         // SAFETY: only the addresses of bins that last are stored. Without the hint, callers would test for null.
         unsafe {
             core::hint::assert_unchecked(bins != 0);

@@ -13,6 +13,7 @@ mod linux;
 pub(crate) mod loader;
 pub(crate) mod memory;
 mod names;
+mod nearby;
 #[cfg(feature = "malloc")]
 pub(crate) mod next_malloc;
 pub(crate) mod numa;
@@ -37,6 +38,9 @@ pub(crate) use errno::Errno;
 pub(crate) use invariant::{OrAbort, invariant};
 pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;
-pub(crate) use thread_word::{ThreadWord, ThreadWords, thread_pointer};
+pub(crate) use nearby::nearby;
+#[cfg(feature = "profile")]
+pub(crate) use thread_word::thread_pointer;
+pub(crate) use thread_word::{ThreadWord, ThreadWords};
 
 pub(crate) use crate::backing::{Backing, FallbackCause};

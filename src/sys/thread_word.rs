@@ -15,6 +15,8 @@ use core::ptr;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::LocalKey;
 
+use super::nearby;
+
 /// `N` words for each thread. They have no destructor, so they work while a thread exits.
 pub(crate) struct ThreadWords<const N: usize> {
     /// The distance from the thread pointer, which may wrap around, or zero unless it is fixed and known.
@@ -123,7 +125,7 @@ impl ThreadWord {
     /// This word and another, unless reading them would take a call.
     #[inline(always)]
     pub fn get_inline_with(self, other: Self) -> Option<[usize; 2]> {
-        let first = WORDS.offset_of(0)?;
+        let first = nearby!(WORDS: ThreadWords<COUNT>).offset_of(0)?;
         // SAFETY: each word lies at this offset in every thread.
         Some(
             [self, other]

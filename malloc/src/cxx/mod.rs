@@ -15,6 +15,7 @@ use crate::origin::fast_path;
 use crate::start::ensure_started;
 
 /// Asks the `new_handler` for room until there is some, and throws if there is no handler.
+#[cold]
 #[inline(never)]
 extern "C-unwind" fn new_slowly(size: usize, align: usize) -> *mut u8 {
     loop {
