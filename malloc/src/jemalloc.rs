@@ -1,7 +1,8 @@
 //! jemalloc's calls that give or take an object.
 //!
 //! Programs that are linked with jemalloc mix these with `malloc` and `free`, so both must be one allocator. The flags
-//! that choose an arena or a thread cache are ignored. `mallctl` is left to jemalloc, since it passes no object.
+//! that choose an arena or a thread cache are ignored. `mallctl` is left to jemalloc, since the requests that packaged
+//! programs make of it pass no object.
 //!
 //! Some libraries call these whenever a weak reference finds them. So they use the process's `malloc`, whichever
 //! that is.

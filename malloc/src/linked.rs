@@ -74,7 +74,8 @@ pub(crate) fn alloc(size: usize, align: usize) -> *mut u8 {
     unsafe { if align <= megablock::__malloc::ALIGN { malloc(padded) } else { aligned_alloc(align, padded) } }
 }
 
-/// Whether the process's `malloc` is this library's, with nothing in between.
+/// Whether the process's `malloc` is this library's, with nothing in between. A program that is not position-independent
+/// and takes the address of `malloc` puts a stub in between. Our callers then still work, by way of that stub.
 #[inline(always)]
 pub(crate) fn is_our_malloc() -> bool {
     address!("malloc") == &raw const crate::origin::__start_megablock_malloc

@@ -50,7 +50,8 @@ fn start() {
     }
     demand_fixed_thread_data();
     // SAFETY: the heap is linked into the same file as this crate, whose thread-local data has a fixed offset. This
-    // library defines each of the functions as glibc does.
+    // library defines each of the functions as glibc does. Where it comes before glibc, every allocation so far has come
+    // here, so glibc's own functions have no live object.
     unsafe {
         heap::fix_thread_words();
         heap::redirect_libc(REPLACED);

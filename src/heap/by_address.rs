@@ -54,9 +54,9 @@ fn layout_of(class: Class) -> Layout {
     unsafe { Layout::from_size_align_unchecked(class.size(), MIN_ALIGN) }
 }
 
-/// The object that starts at an address. One that lies in a thread's bin counts too.
+/// The object that starts at an address. One that lies in a thread's bin counts too. The class map shows it afterwards.
 #[inline]
-fn look_up(heap: &Heap, addr: usize) -> Option<Object> {
+fn look_up_and_show(heap: &Heap, addr: usize) -> Option<Object> {
     let page_map = &heap.shared.page_map;
     let Some(span) = page_map.span_that_lent(addr) else { return page_map.large_at(addr).map(Object::Large) };
     // The block's entry is hidden if its page has been released since the span was made.
@@ -72,21 +72,23 @@ fn has_room_for_tag(class: Class) -> bool {
 /// Finds a live object, or ends the process. `call` is for the message.
 #[inline]
 fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object) {
-    let found = caller.context().and_then(|context @ (heap, _)| Some((context, look_up(heap, addr)?)));
-    let is_live = |&((heap, _), object): &(Context, Object)| {
-        let Object::Small(class) = object else { return true };
+    let Some(context @ (heap, _)) = caller.context() else { wrong_free::no_object(call, addr) };
+    let Some(object) = look_up_and_show(heap, addr) else { wrong_free::no_object(call, addr) };
+    if let Object::Small(class) = object {
         // SAFETY: a span has the object, and the bins are this thread's.
         let is_suspect = unsafe {
             (has_room_for_tag(class) && free_tag::is_on(addr))
                 || (!class.is_tiny() && caller.bins().may_hold(class, addr))
         };
-        !(is_suspect && is_free(heap, addr))
-    };
-    found.filter(is_live).unwrap_or_else(|| wrong_free::no_object(call, addr))
+        if is_suspect && is_free(heap, addr) {
+            wrong_free::no_object(call, addr);
+        }
+    }
+    (context, object)
 }
 
-/// Whether an object is neither in the thread's bin nor free in its span. glibc sees the second free of an object that
-/// is not tiny even if the program has overwritten it, and the bins of such objects are short.
+/// Checks an object that is not tiny without its tag, which the program may have overwritten: it is neither in the
+/// thread's bin nor free in its span. glibc catches that case too. Such bins are short, so the scan is cheap.
 ///
 /// # Safety
 ///
@@ -124,7 +126,7 @@ fn can_record(caller: impl Caller, size: usize) -> bool {
 /// The bytes that the holder of an object may use.
 #[inline]
 pub(crate) fn usable_size(heap: Option<&Heap>, object: *const u8) -> usize {
-    let found = heap.and_then(|heap| look_up(heap, object as usize));
+    let found = heap.and_then(|heap| look_up_and_show(heap, object as usize));
     found.unwrap_or_else(|| wrong_free::no_object("malloc_usable_size", object as usize)).size()
 }
 
@@ -143,7 +145,7 @@ pub(crate) trait ByAddress: Caller {
         let class = Class::of_tiny_for_c(size)?;
         // SAFETY: the bins are this thread's. No object has the address zero, and this one was just taken.
         unsafe {
-            let object = self.bins_inline()?.pop(class, size)?;
+            let object = self.bins_inline()?.pop_to_write(class, size)?;
             core::hint::assert_unchecked(object != 0);
             free_tag::clear(object);
             Some(object as *mut u8)
@@ -279,7 +281,7 @@ pub(crate) trait ByAddress: Caller {
         }
     }
 
-    /// Like `resize`, with no lock.
+    /// Like `resize`, but it takes new memory from `alloc_apart`.
     ///
     /// # Safety
     ///

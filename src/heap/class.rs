@@ -187,7 +187,7 @@ impl Class {
 
     #[inline(always)]
     pub fn index(self) -> usize {
-        // SAFETY: each constructor checks the index, or computes it from a size up to `MAX_SMALL`.
+        // SAFETY: each constructor checks the index, is promised a valid one, or computes it from a size up to `MAX_SMALL`.
         unsafe { core::hint::assert_unchecked((self.0 as usize) < Self::COUNT) };
         self.0 as usize
     }

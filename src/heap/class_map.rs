@@ -22,8 +22,16 @@ pub(super) const BYTES_PER_MBLOCK: usize = size_of::<Entries>();
 /// still holds with a class's index added.
 const START_BOUND: u32 = ((1u64 << 32) / MAX_SMALL as u64) as u32;
 
-/// An entry turns an address's product into its offset's, less `START_BOUND`. A span starts on a block, which leaves
-/// the lowest byte for the class.
+const _: () = assert!(START_BOUND.is_multiple_of(256) && Class::COUNT <= 256);
+
+/// With `r` the class's reciprocal, and modulo 2^32:
+///
+/// ```text
+/// addr * r + entry = offset * r + class - START_BOUND
+/// ```
+///
+/// So that sum is among the highest `START_BOUND` values just where an object starts. A span starts on a block, which
+/// leaves the entry's lowest byte for the class.
 fn encode(span_addr: usize, class: Class) -> u32 {
     let product = (span_addr as u32).wrapping_mul(class.shape().reciprocal);
     product.wrapping_add(START_BOUND).wrapping_neg() | class.index() as u32

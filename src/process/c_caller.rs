@@ -129,16 +129,20 @@ impl CCaller<false> {
     #[inline(always)]
     pub fn take(origin: Origin, slow_path: impl FnOnce(Self, Source) -> *mut u8) -> *mut u8 {
         // A call inside another, such as the profiler's, must not keep a fork waiting for that one.
-        let pass = (CURRENT_ORIGIN.get() == 0).then(|| Pass::try_take().or_else(wait_for_fork));
-        let source = if let Some(None) = pass { Source::Apart } else { Source::Heap };
-        Self::enter(origin, |caller| slow_path(caller, source))
+        let is_nested = CURRENT_ORIGIN.get() != 0;
+        let pass = if is_nested { None } else { Pass::try_take().or_else(wait_for_fork) };
+        let source = if is_nested || pass.is_some() { Source::Heap } else { Source::Apart };
+        let object = Self::enter(origin, |caller| slow_path(caller, source));
+        drop(pass);
+        object
     }
 }
 
 #[cold]
 fn wait_for_fork() -> Option<Pass> {
     Pass::take_soon().or_else(|| {
-        // The kernel takes long to copy a large process. It holds up this call meanwhile, so that time does not count.
+        // A fork of a large process is slow, but not stuck. Any `mmap` blocks until the kernel has copied the address
+        // space, so this one keeps that time from counting.
         heap()?.mblocks.kernel().could_map(1);
         Pass::take_soon()
     })

@@ -29,7 +29,9 @@ pub(super) fn end_helpers_if_last() {
 pub(super) fn has_outlived_the_program() -> bool {
     match process::has_main_thread_exited() {
         Some(false) => false,
+        // The kernel still counts the main thread.
         Some(true) => users() == 0 || file::thread_count().is_some_and(|count| count <= 1 + helpers()),
+        // Ending too early costs little, since the next slow call starts a helper again.
         None => users() == 0,
     }
 }

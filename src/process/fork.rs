@@ -12,6 +12,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{explicit, helper};
 use crate::sync::{HeldLocks, SlowMutex, Wait, urgent_fork};
 use crate::sys::process::at_fork;
+use crate::sys::side_stack;
 
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
 static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
@@ -59,6 +60,7 @@ fn drop_locks() {
 extern "C" fn in_child() {
     let is_urgent = urgent_fork::end();
     urgent_fork::forget_other_threads();
+    side_stack::forget_other_threads();
     if !is_urgent {
         #[cfg(feature = "malloc")]
         super::fork_gate::open_in_child();

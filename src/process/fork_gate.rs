@@ -3,6 +3,8 @@
 //! glibc's `fork` takes locks of its own after all hooks have run, such as that of `popen`. A thread that holds one
 //! may allocate, while the forking thread has the heap's locks. So a slow path first passes this gate. A fork closes
 //! it, and waits for the calls that have passed. A call that finds it closed holds nothing yet, so it can give up.
+//!
+//! A free needs no gate, since it only tries for locks. Nor do Rust's calls, which glibc never makes.
 #![allow(unsafe_code, reason = "takes a lock of the C library's")]
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -22,7 +24,7 @@ struct Line(AtomicUsize);
 static STATE: AtomicU32 = AtomicU32::new(OPEN);
 /// The calls that have passed and have yet to return. Threads count on different cache lines.
 static INSIDE: [Line; 64] = [const { Line(AtomicUsize::new(0)) }; _];
-static HAS_STREAMS: Flag = Flag::new(false);
+static HOLDS_STREAM_LIST: Flag = Flag::new(false);
 
 /// While this lives, no fork holds the heap's locks.
 pub(super) struct Pass(&'static AtomicUsize);
@@ -31,14 +33,14 @@ impl Pass {
     #[inline]
     pub fn try_take() -> Option<Self> {
         let line = (ThreadWord::Cache.get().wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) % INSIDE.len();
-        urgent_fork::enter();
+        urgent_fork::add_blocker();
         // Either this thread sees the gate closed, or the fork sees the count.
         INSIDE[line].0.fetch_add(1, SeqCst);
         let pass = Self(&INSIDE[line].0);
         (STATE.load(SeqCst) == OPEN).then_some(pass)
     }
 
-    /// Waits for a while for the fork to end.
+    /// For a caller that has found the gate closed: waits for a while for the fork to end.
     #[cold]
     pub fn take_soon() -> Option<Self> {
         let deadline_us = thread::now_us() + FORK_WAIT_MS * 1000;
@@ -56,7 +58,7 @@ impl Drop for Pass {
     #[inline]
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
-        urgent_fork::leave();
+        urgent_fork::remove_blocker();
     }
 }
 
@@ -85,9 +87,9 @@ pub(super) fn close() {
     // `fork` also takes the list of streams, whose holder may wait for a thread that goes on allocating with a stream
     // locked. Each of those calls would wait at the gate, so that lock comes first. With one thread glibc leaves it
     // alone, and a signal handler may have interrupted its taking.
-    HAS_STREAMS
+    HOLDS_STREAM_LIST
         .set(super::c_caller::has_called() && super::heap().is_some_and(|heap| heap.caches.owners.get() > 1));
-    if HAS_STREAMS.get() {
+    if HOLDS_STREAM_LIST.get() {
         // SAFETY: one of the functions below follows on this thread.
         unsafe { streams::lock() };
     }
@@ -100,7 +102,7 @@ pub(super) fn close() {
 pub(super) fn open_in_parent() {
     STATE.store(OPEN, SeqCst);
     thread::futex_wake_all(&STATE);
-    if HAS_STREAMS.get() {
+    if HOLDS_STREAM_LIST.get() {
         // SAFETY: `close` has taken the lock.
         unsafe { streams::unlock() };
     }
@@ -112,7 +114,7 @@ pub(super) fn open_in_child() {
         line.0.store(0, Relaxed);
     }
     STATE.store(OPEN, Relaxed);
-    if HAS_STREAMS.get() {
+    if HOLDS_STREAM_LIST.get() {
         // SAFETY: the child has no other thread.
         unsafe { streams::reset() };
     }

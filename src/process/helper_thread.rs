@@ -57,6 +57,9 @@ impl HelperThread {
     }
 
     /// For an urgent fork that is under way: waits until the thread is out of the heaps.
+    ///
+    /// The helper's last trim may wait for the interrupted call. The fork then goes on after a while rather than hang,
+    /// and its child must not allocate.
     pub fn wait_until_paused(&self) {
         wait_while(|| self.is_working.load(SeqCst));
     }

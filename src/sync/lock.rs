@@ -59,10 +59,10 @@ impl RawLock {
     #[inline]
     fn lock(&self, wait: Wait) -> bool {
         // The count comes first, so that no signal handler finds a lock of this thread's that it leaves out.
-        urgent_fork::enter();
+        urgent_fork::add_blocker();
         let is_taken = self.try_lock() || self.wait(wait);
         if !is_taken {
-            urgent_fork::leave();
+            urgent_fork::remove_blocker();
         }
         is_taken
     }
@@ -127,7 +127,7 @@ impl RawLock {
         if self.state.swap(FREE, Release) == HELD_WITH_SLEEPERS {
             futex_wake_one(&self.state);
         }
-        urgent_fork::leave();
+        urgent_fork::remove_blocker();
     }
 }
 

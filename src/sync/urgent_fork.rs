@@ -2,7 +2,9 @@
 //!
 //! glibc allows that in a program with one thread, and crash reporters do it. Such a fork is *urgent*: it cannot wait
 //! for the heap's locks, since the interrupted call may hold one. It need not either, since that call goes on in both
-//! processes. Only the helper threads must be out of the heap, so they give up any wait and pause.
+//! processes. Only the helper threads must be out of the heap, so a tick gives up its waits and the next is put off.
+//!
+//! Other threads of the program may hold locks meanwhile. The child must then not allocate, as with glibc's `malloc`.
 
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
@@ -10,20 +12,21 @@ use crate::sys::ThreadWord;
 
 static UNDER_WAY: AtomicU32 = AtomicU32::new(0);
 
-/// Notes that the thread takes something for which a fork would wait.
+/// Notes that the thread begins something for which a fork would wait: holding a lock or a pass of the fork gate, or a
+/// change in two steps.
 #[inline]
-pub(crate) fn enter() {
-    ThreadWord::HeldLocks.add(1);
+pub(crate) fn add_blocker() {
+    ThreadWord::ForkBlockers.add(1);
 }
 
 #[inline]
-pub(crate) fn leave() {
-    ThreadWord::HeldLocks.add(-1);
+pub(crate) fn remove_blocker() {
+    ThreadWord::ForkBlockers.add(-1);
 }
 
 /// At the start of a fork: says whether it is urgent. If so, it is under way until `end`.
 pub(crate) fn begin() -> bool {
-    let is_urgent = ThreadWord::HeldLocks.get() != 0;
+    let is_urgent = ThreadWord::ForkBlockers.get() != 0;
     if is_urgent {
         ThreadWord::UrgentForks.add(1);
         UNDER_WAY.fetch_add(1, SeqCst);

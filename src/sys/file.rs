@@ -35,11 +35,21 @@ pub(crate) fn privately<R>(read: impl FnOnce(&Files) -> Option<R>) -> Option<R> 
     }
 }
 
+/// Like `privately`, for setting a heap up, which cannot do without the answer. Where no thread can be had, it takes
+/// one of the program's descriptors for a moment.
+pub(crate) fn for_setup<R>(read: impl Fn(&Files) -> R) -> R {
+    let shared = || read(&Files::SHARED);
+    privately(|files| Some(read(files))).or_else(|| SideStack::take()?.run(shared)).unwrap_or_else(shared)
+}
+
 /// Gives the calling thread a table of its own.
+///
+/// The kernel copies descriptors into it and closes the copies, as it does for `posix_spawn`. That flushes files on NFS
+/// and FUSE, so callers read as rarely as they can.
 fn leave_descriptor_table() -> bool {
     // SAFETY: both calls first unshare the table, so the program's descriptors stay open.
     unsafe {
-        // This needs Linux 5.9. The other call copies every descriptor, and Docker refuses it.
+        // This needs Linux 5.9, and copies only the first 64. The other call copies all, and Docker refuses it.
         syscall!(SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE).is_ok()
             || syscall!(SYS_unshare, libc::CLONE_FILES).is_ok()
     }
@@ -63,7 +73,7 @@ pub(crate) fn thread_count() -> Option<usize> {
 }
 
 impl Files {
-    /// These take descriptors of the program's. That suits the heap's start, and a call that asks for a report.
+    /// These take descriptors of the program's. That suits a call that asks for a report.
     pub const SHARED: Self = Self(());
 
     pub fn open(&self, path: &CStr) -> Result<File, Errno> {

@@ -57,7 +57,11 @@ pub(crate) unsafe trait Kernel: Sync {
     fn allow_access(&self, extent: Extent) -> Result<(), Errno>;
 
     /// Takes back what a program may have done to a range that it has freed, such as a guard page.
-    fn reset_attributes(&self, extent: Extent);
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the range and has no use for its contents.
+    unsafe fn reset_attributes(&self, extent: Extent, backing: Backing);
 
     /// Whether new mappings are locked, and so faulted in at once.
     fn locks_new_mappings(&self) -> bool;

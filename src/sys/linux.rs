@@ -2,12 +2,11 @@
 #![allow(unsafe_code, reason = "forwards the calls that destroy memory")]
 
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::file::Files;
 use super::numa::{NodePolicy, PolicyError, Topology};
 use super::scheduling::Rank;
-use super::side_stack::SideStack;
 use super::windows::Windows;
 use super::{
     Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, memory, names, process,
@@ -15,8 +14,10 @@ use super::{
 };
 
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
-/// How long the kernel's word on THP, and on a thread's priority, is trusted.
+/// How long a thread's priority is trusted, in milliseconds.
 const ANSWER_LIFE_MS: u64 = 20;
+/// The same for the machine's THP mode. Reading that may take a thread, and only an administrator changes it.
+const THP_MODE_LIFE_MS: u64 = 1000;
 const STRICT_OVERCOMMIT: usize = 2;
 
 /// What a sandbox would not let the heap ask again after its start.
@@ -43,6 +44,8 @@ pub(crate) struct Linux {
     /// Whether the machine's THP mode was `never` when it was last read, and until when to trust that.
     is_thp_off: AtomicBool,
     thp_mode_until_ms: AtomicU64,
+    /// The cgroup's limit at the start, or zero once that has been used. Later reads need a thread, and may all fail.
+    first_memory_limit: AtomicUsize,
     /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
     fixed: Option<Fixed>,
 }
@@ -52,15 +55,9 @@ fn is_thp_off(files: &Files, size: usize) -> bool {
     thp::mode(files, size) == Some(thp::Mode::Never)
 }
 
-/// Reads files as a heap starts, which may be on a small stack.
-fn at_start<R>(read: impl Fn(&Files) -> R) -> R {
-    let aside = SideStack::take().and_then(|stack| stack.run(|| read(&Files::SHARED)));
-    aside.unwrap_or_else(|| read(&Files::SHARED))
-}
-
 impl Linux {
     pub fn detect() -> Self {
-        at_start(Self::read_facts)
+        file::for_setup(Self::read_facts)
     }
 
     #[inline(never)]
@@ -81,7 +78,8 @@ impl Linux {
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
             is_thp_off: is_thp_off(files, thp_size).into(),
-            thp_mode_until_ms: (thread::now_ms() + ANSWER_LIFE_MS).into(),
+            thp_mode_until_ms: (thread::now_ms() + THP_MODE_LIFE_MS).into(),
+            first_memory_limit: cgroup::memory_limit(files).unwrap_or(usize::MAX).into(),
             fixed: None,
         }
     }
@@ -91,7 +89,7 @@ impl Linux {
         // The sandbox would judge the pools' `prctl` as it does the heap's, so they stop too.
         names::stop();
         let fixed = Fixed {
-            memory_limit: at_start(cgroup::memory_limit).unwrap_or(usize::MAX),
+            memory_limit: self.first_memory_limit.load(Relaxed),
             address_limit: process::address_limit(),
             thp: self.last_known_thp(),
         };
@@ -131,6 +129,7 @@ impl Linux {
             windows: Windows::Scattered,
             is_thp_off: self.is_thp_off.load(Relaxed).into(),
             thp_mode_until_ms: AtomicU64::new(0),
+            first_memory_limit: AtomicUsize::new(0),
             ..*self
         })
     }
@@ -170,8 +169,10 @@ unsafe impl Kernel for Linux {
         memory::allow_access(extent)
     }
 
-    fn reset_attributes(&self, extent: Extent) {
-        memory::reset_attributes(extent);
+    unsafe fn reset_attributes(&self, extent: Extent, backing: Backing) {
+        let hugepages = extent.aligned_within(self.thp_size).filter(|_| backing.hugetlb_size().is_none());
+        // SAFETY: the caller owns the range and has no use for its contents.
+        unsafe { memory::reset_attributes(extent, hugepages) };
     }
 
     fn locks_new_mappings(&self) -> bool {
@@ -274,7 +275,7 @@ unsafe impl Kernel for Linux {
             if let Some(is_off) = self.read(|files| Some(is_thp_off(files, self.thp_size))) {
                 self.is_thp_off.store(is_off, Relaxed);
             }
-            self.thp_mode_until_ms.store(now_ms + ANSWER_LIFE_MS, Relaxed);
+            self.thp_mode_until_ms.store(now_ms + THP_MODE_LIFE_MS, Relaxed);
         }
         self.last_known_thp()
     }
@@ -314,7 +315,11 @@ unsafe impl Kernel for Linux {
     }
 
     fn memory_limit(&self) -> Option<usize> {
-        self.fixed.map_or_else(|| self.read(cgroup::memory_limit), |fixed| Some(fixed.memory_limit))
+        match (self.fixed, self.first_memory_limit.swap(0, Relaxed)) {
+            (Some(fixed), _) => Some(fixed.memory_limit),
+            (None, 0) => self.read(cgroup::memory_limit),
+            (None, first) => Some(first),
+        }
     }
 
     fn max_mappings(&self) -> usize {

@@ -94,10 +94,29 @@ pub(super) fn allow_access(extent: Extent) -> Result<(), Errno> {
     unsafe { syscall!(SYS_mprotect, extent.addr, extent.len, READ_WRITE) }.map(drop)
 }
 
-/// Takes back guard pages, and the advice that keeps memory from a forked child or a core dump.
-pub(super) fn reset_attributes(extent: Extent) {
+/// Takes back guard pages, and the advice that keeps memory from a forked child or a core dump. If the program has
+/// unmapped a part or mapped a file over it, the range is mapped afresh.
+///
+/// # Safety
+///
+/// The caller owns the range and has no use for its contents. `hugepages` is the part of it that whole hugepages
+/// cover, unless it lies on hugetlb pages.
+pub(super) unsafe fn reset_attributes(extent: Extent, hugepages: Option<Extent>) {
+    // SAFETY: the caller has no use for the contents, in a forked child either.
+    unsafe {
+        // Only private anonymous memory takes this advice. It would split a hugepage that it covers in part.
+        let wipe = hugepages.map(|hugepages| madvise(hugepages, libc::MADV_WIPEONFORK));
+        let keep = madvise(extent, libc::MADV_KEEPONFORK);
+        let has_file = wipe == Some(Err(Errno(libc::EINVAL))) && keep.is_ok();
+        let has_hole = keep == Err(Errno(libc::ENOMEM));
+        if has_file || has_hole {
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+            let _ = syscall!(SYS_mmap, extent.addr, extent.len, READ_WRITE, flags, -1i32, 0);
+            return;
+        }
+    }
     let _ = allow_access(extent);
-    for advice in [MADV_GUARD_REMOVE, libc::MADV_DOFORK, libc::MADV_KEEPONFORK, libc::MADV_DODUMP] {
+    for advice in [MADV_GUARD_REMOVE, libc::MADV_DOFORK, libc::MADV_DODUMP] {
         // SAFETY: each advice keeps contents. A kernel that does not know one has nothing of it to take back.
         let _ = unsafe { madvise(extent, advice) };
     }
@@ -185,22 +204,26 @@ pub(crate) unsafe fn copy_if_different(from: usize, to: usize, len: usize) {
 /// Starts to load the first and last cache lines of a value, where the CPU has a way to.
 #[inline(always)]
 pub(crate) fn prefetch<T>(value: &T) -> &T {
-    for addr in
-        [0, size_of::<T>() - 1].map(|offset| core::ptr::from_ref(value).cast::<i8>().wrapping_add(offset))
-    {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is only a hint.
-        unsafe {
-            core::arch::x86_64::_mm_prefetch(addr, core::arch::x86_64::_MM_HINT_T0);
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: as above.
-        unsafe {
-            core::arch::asm!("prfm pstl1keep, [{0}]", in(reg) addr, options(nostack, preserves_flags, readonly));
-        }
-        let _ = addr;
-    }
+    let addr = core::ptr::from_ref(value).addr();
+    prefetch_line(addr);
+    prefetch_line(addr + size_of::<T>() - 1);
     value
+}
+
+/// Starts to load the cache line at an address, which may be any.
+#[inline(always)]
+pub(crate) fn prefetch_line(addr: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch(addr as *const i8, core::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is only a hint.
+    unsafe {
+        core::arch::asm!("prfm pstl1keep, [{0}]", in(reg) addr, options(nostack, preserves_flags, readonly));
+    }
+    let _ = addr;
 }
 
 /// Starts to take over every cache line of a range, where the CPU has a way to.

@@ -4,7 +4,7 @@
 use core::ffi::{c_int, c_uint};
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use super::file::Files;
+use super::file;
 use super::syscall::syscall;
 use super::{Access, Backing, Errno, Extent, memory, thread};
 
@@ -74,34 +74,32 @@ fn allowed_now() -> Option<NodeSet> {
         Ok((_, nodes)) => return Some(nodes),
         Err(errno) => errno,
     };
-    let has_one_node = match Files::SHARED
-        .read_line(format_args!("/sys/devices/system/node/has_memory"), &mut [0; 32])
-    {
-        Some(nodes) => nodes == "0",
-        // A kernel without NUMA lacks the call and the file. A sandbox may hide both, and then all of `/sys`.
-        None => errno == Errno(libc::ENOSYS) || Files::SHARED.open(c"/sys/devices/system/cpu/online").is_ok(),
-    };
+    let has_one_node = file::for_setup(|files| {
+        match files.read_line(format_args!("/sys/devices/system/node/has_memory"), &mut [0; 32]) {
+            Some(nodes) => nodes == "0",
+            // A kernel without NUMA lacks the call and the file. A sandbox may hide both, and then all of `/sys`.
+            None => errno == Errno(libc::ENOSYS) || files.open(c"/sys/devices/system/cpu/online").is_ok(),
+        }
+    });
     has_one_node.then(|| NodeSet::only(0))
 }
 
 /// The size of a node's memory, if it is known.
 pub(crate) fn memory_of(node: u32) -> Option<usize> {
-    // The first line is "Node 0 MemTotal: 4096 kB".
-    let (path, buffer) = (format_args!("/sys/devices/system/node/node{node}/meminfo"), &mut [0; 64]);
-    Files::SHARED
-        .read_line(path, buffer)?
-        .split_ascii_whitespace()
-        .nth(3)?
-        .parse::<usize>()
-        .ok()?
-        .checked_mul(1024)
+    file::for_setup(|files| {
+        // The first line is "Node 0 MemTotal: 4096 kB".
+        let mut buffer = [0; 64];
+        let line =
+            files.read_line(format_args!("/sys/devices/system/node/node{node}/meminfo"), &mut buffer)?;
+        line.split_ascii_whitespace().nth(3)?.parse::<usize>().ok()?.checked_mul(1024)
+    })
 }
 
 /// The bytes that a node has free in hugetlb pages of this size, if that is known.
 pub(crate) fn free_hugetlb_of(node: u32, page: usize) -> Option<usize> {
     let kib = page >> 10;
     let path = format_args!("/sys/devices/system/node/node{node}/hugepages/hugepages-{kib}kB/free_hugepages");
-    Files::SHARED.read_number(path)?.checked_mul(page)
+    file::for_setup(|files| files.read_number(path))?.checked_mul(page)
 }
 
 /// The nodes that memory may come from now, if the kernel will say.

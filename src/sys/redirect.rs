@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use libc::Elf64_Sym;
 
 use super::elf::{Image, find_image};
-use super::memory::{READ_WRITE, page_size};
+use super::memory::page_size;
 use super::syscall::syscall;
 
 /// Does nothing unless this library was loaded before glibc, and so has replaced it for the whole process.
@@ -45,11 +45,14 @@ unsafe fn redirect(from: Image<'_>, to: Image<'_>, names: &[&CStr]) -> Option<()
             (start, end) = (start.min(symbol.addr()), end.max(symbol.addr() + size_of::<Elf64_Sym>()));
         });
     }
-    let is_read_only = from.segment_at(start)?.p_flags & libc::PF_W == 0;
+    // Older linkers put the table in one segment with the code, and so perhaps on one page.
+    let flags = from.segment_at(start)?.p_flags;
+    let if_set = |flag, protection| if flags & flag == 0 { 0 } else { protection };
+    let usual = libc::PROT_READ | if_set(libc::PF_W, libc::PROT_WRITE) | if_set(libc::PF_X, libc::PROT_EXEC);
     let start = start / page_size() * page_size();
-    // SAFETY: the pages stay readable. A table of symbols lies among other tables, so they hold no code that runs.
+    // SAFETY: the pages keep every right that they have.
     let protect = |protection| unsafe { syscall!(SYS_mprotect, start, end - start, protection) };
-    protect(READ_WRITE).ok()?;
+    protect(usual | libc::PROT_WRITE).ok()?;
     for (name, target) in names.iter().filter_map(|name| Some((name, to.address_of(name)?))) {
         from.for_each_definition(name, |symbol| {
             // SAFETY: the entry is writable now. The store is atomic, since another thread may be looking it up.
@@ -57,8 +60,6 @@ unsafe fn redirect(from: Image<'_>, to: Image<'_>, names: &[&CStr]) -> Option<()
             value.store(target.wrapping_sub(from.bias) as u64, Relaxed);
         });
     }
-    if is_read_only {
-        let _ = protect(libc::PROT_READ);
-    }
+    let _ = protect(usual);
     Some(())
 }

@@ -116,6 +116,8 @@ impl Scheduling {
             if let Some(size) = stack {
                 libc::pthread_attr_setstacksize(&raw mut attributes, size);
             }
+            // This also unblocks glibc's own signals, which the side stack has blocked. Otherwise `pthread_create`
+            // would deadlock with another thread's `setuid`.
             libc::sigfillset(&raw mut all);
             libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut saved);
             let error = libc::pthread_create(&raw mut thread, &raw const attributes, run, ptr::null_mut());

@@ -64,7 +64,8 @@ impl SideStack {
 
     /// Runs `work` on a thread that the C library does not know of, and waits for it.
     ///
-    /// That thread uses the caller's thread-local data, so `work` should make only raw system calls.
+    /// That thread uses the caller's thread-local data, while the caller waits. `work` must not allocate, take a
+    /// lock of the C library's, or ask it which thread this is.
     pub fn run_on_bare_thread<R>(self, work: impl FnOnce() -> R) -> Option<R> {
         let (mut work, mut result) = (Some(work), None);
         let mut erased: Work<'_> = &mut || result = work.take().map(|work| work());
@@ -92,6 +93,11 @@ impl Drop for SideStack {
         }
         thread::set_signal_mask(self.mask);
     }
+}
+
+/// For a forked child, which lacks any thread that had the stack.
+pub(crate) fn forget_other_threads() {
+    IS_TAKEN.store(false, Relaxed);
 }
 
 /// Whether the kernel still counts the last bare thread, as it does for a moment after its work.

@@ -87,7 +87,7 @@ impl<const N: usize> ThreadWords<N> {
 #[allow(dead_code, reason = "some are for features")]
 pub(crate) enum ThreadWord {
     Cache,
-    HeldLocks,
+    ForkBlockers,
     UrgentForks,
     Origin,
     IsBackground,

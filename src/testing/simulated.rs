@@ -184,7 +184,7 @@ unsafe impl Kernel for Simulated {
         self.call().may_fail().map(|()| protect(extent, libc::PROT_READ | libc::PROT_WRITE))
     }
 
-    fn reset_attributes(&self, _: Extent) {
+    unsafe fn reset_attributes(&self, _: Extent, _: Backing) {
         drop(self.call());
     }
 

@@ -6,7 +6,7 @@ use std::fs;
 use crate::guest::{cgroup, set};
 use crate::support::child::isolated;
 use crate::support::kernel::{on_thp, read_number, resident};
-use crate::support::limits::{let_other_threads_seem_idle, run_on_cpu};
+use crate::support::limits::{let_other_threads_seem_idle, refuse, run_on_cpu};
 use crate::support::{KIB, MIB, barely_used, eventually, objects, survivors};
 
 const KHUGEPAGED: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged";
@@ -41,6 +41,14 @@ guest_tests! {
             let layout = Layout::new::<[u8; 40 * MIB]>();
             // SAFETY: the layout is not empty, and the memory is only written.
             unsafe { std::hint::black_box(System.alloc(layout)).write_bytes(1, layout.size()) };
+        });
+    }
+
+    fn the_limit_is_known_where_no_thread_can_have_its_own_descriptors() {
+        let as_in_old_docker = || [libc::SYS_close_range, libc::SYS_unshare].into_iter().for_each(|call| refuse(call, libc::EPERM));
+        isolated().in_cgroup("memory.max", "1000M").before_start(as_in_old_docker).run(|| {
+            drop(objects(MIB, 32 * MIB));
+            assert_eq!(megablock::stats().limit, Some(900 * MIB));
         });
     }
 

@@ -137,6 +137,35 @@ fn what_a_program_has_done_to_a_very_large_buffer_ends_with_its_free() {
 }
 
 #[test]
+fn a_file_or_a_hole_in_a_very_large_buffer_ends_with_its_free() {
+    const LEN: usize = 40 * MIB;
+    for has_file in [true, false] {
+        isolated().run(|| {
+            let mut buffer = black_box(vec![1u8; LEN]);
+            let start: *mut libc::c_void = buffer.as_mut_ptr().cast();
+            // SAFETY: the buffer's owner does not touch these pages again, and the descriptor is new.
+            let file = unsafe {
+                let descriptor = libc::memfd_create(c"precious".as_ptr(), 0);
+                let file = <std::fs::File as std::os::fd::FromRawFd>::from_raw_fd(descriptor);
+                file.set_len(64 * KIB as u64).unwrap();
+                let (protection, flags) =
+                    (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+                if has_file {
+                    assert_eq!(libc::mmap(start, 64 * KIB, protection, flags, descriptor, 0), start);
+                } else {
+                    assert_eq!(libc::munmap(start, 64 * KIB), 0);
+                }
+                file
+            };
+            drop(buffer);
+            let next = objects(LEN / 4, 4 * LEN);
+            assert!(next.iter().any(|object| object.as_ptr_range().contains(&start.cast_const().cast())));
+            assert!(std::io::read_to_string(file).unwrap().bytes().all(|byte| byte == 0));
+        });
+    }
+}
+
+#[test]
 fn buffers_that_reuse_stale_pages_leave_no_gaps_under_ulimit_v_or_d() {
     for resource in [libc::RLIMIT_AS, libc::RLIMIT_DATA] {
         isolated().env("MALLOC_ARENA_MAX", "1").run(|| {

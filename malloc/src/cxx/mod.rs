@@ -58,10 +58,15 @@ fast_path!(
     "megablock_delete",
     #[unsafe(export_name = "_ZdlPv")]
     pub unsafe extern "C" fn delete(object: *mut u8) {
-        // SAFETY: the caller gives up an object of the process's `malloc`.
-        unsafe {
-            if linked::is_our_free() { free_from(object, Origin::PROGRAM) } else { linked::free(object) }
+        /// Cold, so that the fast path takes no branch.
+        #[cold]
+        #[inline(never)]
+        unsafe extern "C" fn elsewhere(object: *mut u8) {
+            // SAFETY: the caller gives up an object of the process's `malloc`.
+            unsafe { linked::free(object) }
         }
+        // SAFETY: the caller gives up an object of the process's `malloc`.
+        unsafe { if linked::is_our_free() { free_from(object, Origin::PROGRAM) } else { elsewhere(object) } }
     }
 );
 

@@ -91,7 +91,7 @@ impl Deferred {
             (top, bytes) = (freed.addr(), bytes + freed.bytes());
         }
         // A forked child recounts, which a signal handler's must not do between these two steps.
-        urgent_fork::enter();
+        urgent_fork::add_blocker();
         self.bytes.add(bytes as isize);
         let link = |below| {
             // SAFETY: as above.
@@ -100,7 +100,7 @@ impl Deferred {
         };
         // Release: whoever takes the stack must see the links, and the program's writes.
         let _ = written(&self.top).fetch_update(Release, Relaxed, link);
-        urgent_fork::leave();
+        urgent_fork::remove_blocker();
     }
 }
 

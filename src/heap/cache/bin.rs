@@ -24,6 +24,7 @@ use crate::heap::class_map::Window;
 use crate::meta::{MetadataAllocator, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
+use crate::sys::memory::prefetch_line;
 use crate::tuning::{CLASS_MAP, MAX_BATCH, PROFILES};
 
 const SLOT: usize = size_of::<AtomicUsize>();
@@ -31,6 +32,15 @@ const SLOT: usize = size_of::<AtomicUsize>();
 const COUNTS: usize = (1 << 63) + 1;
 /// The top of a bin that was never opened. Pops that race on a shared one lower it, and it must stay positive.
 const UNOPENED: usize = 1 << 62;
+
+/// # Safety
+///
+/// A slot lies at the address.
+#[inline(always)]
+unsafe fn read_slot(slot: usize) -> usize {
+    // SAFETY: slots last as long as their heap.
+    unsafe { &*(slot as *const AtomicUsize) }.load(Relaxed)
+}
 
 /// Each field is the address of a slot.
 #[repr(C, align(32))]
@@ -153,6 +163,22 @@ impl Bins {
         unsafe { self.all[class.index()].pop(|| self.countdown().spend(size)) }
     }
 
+    /// Like `pop`, for a caller that writes to each object at once. It prefetches the next one.
+    ///
+    /// # Safety
+    ///
+    /// As for `pop`.
+    #[inline(always)]
+    pub(in crate::heap) unsafe fn pop_to_write(&self, class: Class, size: usize) -> Option<usize> {
+        // SAFETY: the caller owns the bins, and only a pop from an open bin counts. Such a bin has a slot before each
+        // of its own.
+        unsafe {
+            let slot = self.all[class.index()].pop_slot(|| self.countdown().spend(size))?;
+            prefetch_line(read_slot(slot - SLOT));
+            Some(read_slot(slot))
+        }
+    }
+
     /// Like `pop`, for an allocation whose bytes an earlier pop may have counted and refused.
     ///
     /// # Safety
@@ -219,9 +245,7 @@ impl Bins {
         let bin = &self.all[class.index()];
         let (floor, top) = (bin.floor.load(Relaxed) & !COUNTS, bin.top.load(Relaxed));
         // SAFETY: only the owner moves a bin to other slots, and the floor of a closed bin lies above any top.
-        (floor..top)
-            .step_by(SLOT)
-            .any(|slot| unsafe { &*(slot as *const AtomicUsize) }.load(Relaxed) == object)
+        (floor..top).step_by(SLOT).any(|slot| unsafe { read_slot(slot) } == object)
     }
 }
 
@@ -231,6 +255,17 @@ impl Bin {
     /// The calling thread owns the bin, or the bin is never opened.
     #[inline(always)]
     unsafe fn pop(&self, count: impl FnOnce() -> bool) -> Option<usize> {
+        // SAFETY: the caller owns the bin, and the result is one of its slots.
+        unsafe { self.pop_slot(count).map(|slot| read_slot(slot)) }
+    }
+
+    /// Takes the top object, and gives the address of its slot.
+    ///
+    /// # Safety
+    ///
+    /// As for `pop`.
+    #[inline(always)]
+    unsafe fn pop_slot(&self, count: impl FnOnce() -> bool) -> Option<usize> {
         let top = self.top.load(Relaxed);
         // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
         self.top.store(top.wrapping_sub(SLOT), Release);
@@ -240,8 +275,8 @@ impl Bin {
             self.top.store(top, Release);
             return None;
         }
-        // SAFETY: `top` was above the floor of an open bin, so this is one of its slots, which last.
-        Some(unsafe { &*((top - SLOT) as *const AtomicUsize) }.load(Relaxed))
+        // `top` was above the floor of an open bin, so this is one of its slots.
+        Some(top - SLOT)
     }
 
     /// # Safety
@@ -274,7 +309,8 @@ impl Bin {
     ///
     /// # Safety
     ///
-    /// The calling thread owns the bin, and those slots hold free objects that suit it.
+    /// The calling thread owns the bin, and those slots hold free objects that suit it. A spare slot lies before them,
+    /// so that a pop can read the next one without asking whether there is one.
     pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, counts: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);

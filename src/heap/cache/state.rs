@@ -138,7 +138,7 @@ impl BinStates {
     /// The calling thread owns the bins.
     #[inline]
     pub unsafe fn refill(&mut self, bins: &Bins, client: Client<'_>, class: Class) -> Option<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the bins.
         unsafe {
             // The pop was on other bins if the thread has only just got this cache, whose last owner may have left
             // objects in it.
@@ -217,9 +217,11 @@ impl BinStates {
             // Most bins stay small, so they start with few slots.
             let len = 2 * if batch == first { first } else { longest };
             let values = objects.iter().map(|slot| slot.load(Relaxed)).chain(core::iter::repeat(0));
-            match shared.mblocks.metadata().place_slice(len, values.map(AtomicUsize::new), Reach::Lists) {
-                Some(slots) => state.slots = slots,
-                None => shared.pacer.ask_for_metadata(),
+            // A spare slot comes first, for `Bin::open`.
+            let values = core::iter::once(0).chain(values).map(AtomicUsize::new);
+            match shared.mblocks.metadata().place_slice(1 + len, values, Reach::Lists) {
+                Some([_spare, slots @ ..]) => state.slots = slots,
+                _ => shared.pacer.ask_for_metadata(),
             }
         }
         let batch = batch.min(state.slots.len() / 2);

@@ -270,20 +270,28 @@ impl LargeObjects {
     #[inline]
     pub unsafe fn free(&self, object: Blocks) {
         self.sampler.retire(object);
-        self.reset_attributes(object, object);
-        // SAFETY: the caller's promise.
-        unsafe { self.arenas.give_blocks(object) };
+        // SAFETY: the caller gives up the object.
+        unsafe {
+            self.reset_attributes(object, object);
+            self.arenas.give_blocks(object);
+        }
     }
 
     /// Makes the part of an object that is being freed plain memory again, if glibc would have unmapped it. That takes a
     /// few microseconds, and keeps its pages warm.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds `object`, and nothing uses its part `freed` again.
     #[inline]
-    fn reset_attributes(&self, object: Blocks, freed: Blocks) {
+    unsafe fn reset_attributes(&self, object: Blocks, freed: Blocks) {
         let kernel = self.shared.kernel;
         if object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC
             && let Some(pages) = freed.extent().aligned_within(kernel.page_size())
+            && let Some(page_heap) = self.shared.mblocks.page_heap_of(freed.mblock())
         {
-            kernel.reset_attributes(pages);
+            // SAFETY: the pages lie in the part that the caller gives up.
+            unsafe { kernel.reset_attributes(pages, page_heap.context.backing) };
         }
     }
 }

@@ -66,7 +66,7 @@ impl LargeObjects {
                 copy_to(taken.blocks)
             })
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, and after success uses only its new address.
         let remap = || unsafe { self.remap(blocks, request) };
         // Under `ulimit -v` a copy may not fit beside the object. Only a single mapping can move, and an object that
         // has moved would become two by growing into its neighbours.
@@ -193,7 +193,8 @@ impl LargeObjects {
     #[inline(never)]
     unsafe fn shrink(&self, client: Client<'_>, object: Blocks, kept: Blocks) -> Option<Blocks> {
         let mut dropped = Blocks { start: kept.end, end: object.end };
-        self.reset_attributes(object, dropped);
+        // SAFETY: the caller gives up those blocks.
+        unsafe { self.reset_attributes(object, dropped) };
         if let Some(tail) = kept.tail().filter(|tail| object.whole().indices().contains(&tail.mblock())) {
             let context = self.shared.mblocks.page_heap_of(tail.mblock())?.context;
             self.shared.page_map.prepare(Run::new(tail.mblock(), 1))?;

@@ -159,10 +159,10 @@ impl PageHeap {
         first.len.set(run.len as u32);
         first.is_deferred_released.set(state == State::Released);
         // A forked child recounts, which a signal handler's must not do between these two steps.
-        urgent_fork::enter();
+        urgent_fork::add_blocker();
         self.hints.deferred.add(run.len as isize);
         self.deferred.push(first);
-        urgent_fork::leave();
+        urgent_fork::remove_blocker();
     }
 
     #[cold]
