@@ -2,7 +2,7 @@
 //! map has a small one's size, and the page map a large one's.
 //!
 //! Each call first makes sure that a live object starts at the address, since glibc does. The fast paths see that from
-//! the class map and the object's `free_tag`. Whatever they doubt goes to `find`, which asks the records.
+//! the class map, and a tiny object's `free_tag`. Whatever they doubt goes to `find`, which asks the records.
 #![allow(unsafe_code, reason = "hands out and takes back raw memory")]
 
 use core::alloc::Layout;
@@ -11,6 +11,7 @@ use core::ptr;
 use super::blocks::{BLOCK, Blocks};
 use super::cache::Bins;
 use super::class::{C_ALIGN, Class, MAX_SMALL};
+use super::class_map::Entry;
 use super::entry::{Caller, Contents, Context, alloc_large, dealloc_large, dealloc_slowly, resize_large};
 use super::large::blocks_of;
 use super::{Heap, free_tag, wrong_free};
@@ -49,19 +50,26 @@ impl Object {
     }
 }
 
+/// Makes the compiler lay the caller's branch out of line, so that the free of a tiny object runs straight through.
+#[cold]
+#[inline]
+fn cold_path() {}
+
 fn layout_of(class: Class) -> Layout {
     // SAFETY: the size is small, and the alignment a power of two.
     unsafe { Layout::from_size_align_unchecked(class.size(), MIN_ALIGN) }
 }
 
-/// The object that starts at an address. One that lies in a thread's bin counts too. The class map shows it afterwards.
+/// The object that starts at an address, and a small one's entry in the class map, which is then shown. An object that
+/// lies in a thread's bin counts too.
 #[inline]
-fn look_up_and_show(heap: &Heap, addr: usize) -> Option<Object> {
+fn look_up_and_show(heap: &Heap, addr: usize) -> Option<(Object, Option<Entry<'_>>)> {
     let page_map = &heap.shared.page_map;
-    let Some(span) = page_map.span_that_lent(addr) else { return page_map.large_at(addr).map(Object::Large) };
+    let Some(span) = page_map.span_that_lent(addr) else {
+        return Some((Object::Large(page_map.large_at(addr)?), None));
+    };
     // The block's entry is hidden if its page has been released since the span was made.
-    page_map.classes()?.show(span, Blocks::new(addr / BLOCK, 1));
-    Some(Object::Small(span.class()))
+    Some((Object::Small(span.class()), Some(page_map.classes()?.shown_entry(span, addr))))
 }
 
 /// Only Rust gets objects that are too small for a tag.
@@ -71,9 +79,9 @@ fn has_room_for_tag(class: Class) -> bool {
 
 /// Finds a live object, or ends the process. `call` is for the message.
 #[inline]
-fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object) {
+fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object, Option<Entry<'static>>) {
     let Some(context @ (heap, _)) = caller.context() else { wrong_free::no_object(call, addr) };
-    let Some(object) = look_up_and_show(heap, addr) else { wrong_free::no_object(call, addr) };
+    let Some((object, entry)) = look_up_and_show(heap, addr) else { wrong_free::no_object(call, addr) };
     if let Object::Small(class) = object {
         // SAFETY: a span has the object, and the bins are this thread's.
         let is_suspect = unsafe {
@@ -84,21 +92,30 @@ fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object) {
             wrong_free::no_object(call, addr);
         }
     }
-    (context, object)
+    (context, object, entry)
 }
 
-/// Checks an object that is not tiny without its tag, which the program may have overwritten: it is neither in the
-/// thread's bin nor free in its span. glibc catches that case too. Such bins are short, so the scan is cheap.
+/// Takes the signs of a free object off one that C has just been given. That keeps zeroes.
 ///
 /// # Safety
 ///
-/// The bins are the calling thread's.
+/// The bins are the calling thread's, and it holds the object.
 #[inline(always)]
-unsafe fn is_surely_lent(caller: impl Caller, bins: &Bins, class: Class, addr: usize) -> bool {
-    // SAFETY: the bins are this thread's.
-    let may_be_cached = unsafe { bins.may_hold(class, addr) };
-    !may_be_cached
-        && caller.context().is_some_and(|(heap, _)| heap.shared.page_map.span_that_lent(addr).is_some())
+unsafe fn note_taken(bins: &Bins, class: Class, object: usize) {
+    // SAFETY: the bins are this thread's, and C's objects have room for a tag.
+    unsafe {
+        free_tag::clear(object);
+        if class.is_tiny() {
+            return;
+        }
+        if bins.entry_at(object).is_none() {
+            bins.look_at(object);
+        }
+        // Where the window cannot go, the bit stays set. That only sends the object's free to the slow path.
+        if let Some(entry) = bins.entry_at(object) {
+            entry.note_taken();
+        }
+    }
 }
 
 /// Searches every place in which a small object can be free. A correct program hardly ever gets here.
@@ -127,7 +144,7 @@ fn can_record(caller: impl Caller, size: usize) -> bool {
 #[inline]
 pub(crate) fn usable_size(heap: Option<&Heap>, object: *const u8) -> usize {
     let found = heap.and_then(|heap| look_up_and_show(heap, object as usize));
-    found.unwrap_or_else(|| wrong_free::no_object("malloc_usable_size", object as usize)).size()
+    found.unwrap_or_else(|| wrong_free::no_object("malloc_usable_size", object as usize)).0.size()
 }
 
 /// The least that `usable_size` gives for a new object of this size and alignment, unless there can be none.
@@ -158,8 +175,9 @@ pub(crate) trait ByAddress: Caller {
         let class = Class::of(Layout::from_size_align(size, align.max(C_ALIGN)).ok()?)?;
         // SAFETY: the bins are this thread's, and the object is then the caller's.
         unsafe {
-            let object = self.bins_inline()?.pop_again(class, size)?;
-            free_tag::clear(object);
+            let bins = self.bins_inline()?;
+            let object = bins.pop_again(class, size)?;
+            note_taken(bins, class, object);
             Some(object as *mut u8)
         }
     }
@@ -170,9 +188,9 @@ pub(crate) trait ByAddress: Caller {
         let layout = Layout::from_size_align(size.max(1), align.max(C_ALIGN));
         let Some(layout) = layout.ok().filter(|_| can_record(self, size)) else { return ptr::null_mut() };
         let object = self.alloc_after_miss(layout, is_zeroed);
-        if !object.is_null() && Class::of(layout).is_some() {
-            // SAFETY: the object was just taken. Clearing the tag keeps zeroes.
-            unsafe { free_tag::clear(object as usize) };
+        if let Some(class) = Class::of(layout).filter(|_| !object.is_null()) {
+            // SAFETY: the bins are this thread's, and the object was just taken.
+            unsafe { note_taken(self.bins(), class, object as usize) };
         }
         object
     }
@@ -191,50 +209,58 @@ pub(crate) trait ByAddress: Caller {
         self.context().and_then(map).unwrap_or(ptr::null_mut())
     }
 
-    /// The class of an object that the window shows, and that has no tag.
-    #[inline(always)]
-    fn live_class(self, object: usize) -> Option<(&'static Bins, Class)> {
-        let bins = self.bins_inline()?;
-        // SAFETY: the bins are this thread's, and the class map shows only objects that have room for a tag.
-        unsafe { bins.class_at(object).filter(|_| !free_tag::is_on(object)).map(|class| (bins, class)) }
-    }
-
     /// The fast path of `free`. It says whether it has freed the object.
+    ///
+    /// A tiny object is taken to be live unless it has a tag, as in glibc's thread cache. For a larger one glibc notices
+    /// a second free even if the program has overwritten the object, so its freed bit decides.
     ///
     /// # Safety
     ///
     /// As for `free`.
     #[inline(always)]
     unsafe fn free_cached(self, object: *mut u8) -> bool {
-        let object = object as usize;
-        self.live_class(object).is_some_and(|(bins, class)| {
-            // SAFETY: the bins are this thread's, and the caller gives up the object.
-            class.is_tiny() && unsafe { bins.push_seen(class, object, || free_tag::put(object)) }
-        })
+        let (Some(bins), object) = (self.bins_inline(), object as usize) else { return false };
+        // SAFETY: the bins are this thread's, and the caller gives up the object. The class map shows only objects that
+        // have room for a tag.
+        unsafe {
+            let Some(entry) = bins.entry_at(object) else { return false };
+            let Some(class) = entry.class() else { return false };
+            if class.is_tiny() {
+                if free_tag::is_on(object) {
+                    cold_path();
+                    return false;
+                }
+                return bins.push_seen(class, object, || free_tag::put(object));
+            }
+            cold_path();
+            let note_freed = || {
+                entry.note_freed();
+                free_tag::put(object);
+            };
+            !entry.may_be_freed() && bins.push_seen(class, object, note_freed)
+        }
     }
 
-    /// `free_cached` for an object that is not tiny, or that may lie far from the last one.
+    /// `free_cached` for an object that may lie far from the last one.
     ///
     /// # Safety
     ///
     /// As for `free`.
     #[inline(always)]
     unsafe fn free_cached_again(self, object: *mut u8) -> bool {
-        let (Some(bins), object) = (self.bins_inline(), object as usize) else { return false };
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
-            bins.look_at(object);
-            self.live_class(object).is_some_and(|(bins, class)| {
-                (class.is_tiny() || is_surely_lent(self, bins, class, object))
-                    && bins.push_seen(class, object, || free_tag::put(object))
-            })
+            if let Some(bins) = self.bins_inline() {
+                bins.look_at(object as usize);
+            }
+            self.free_cached(object)
         }
     }
 
     #[inline(always)]
     fn cached_class(self, object: usize) -> Option<Class> {
         // SAFETY: the bins are this thread's.
-        unsafe { self.bins_inline()?.class_at(object) }
+        unsafe { self.bins_inline()?.entry_at(object)?.class() }
     }
 
     /// The fast path of `realloc`. If the object moves, `free` must free the old one.
@@ -244,7 +270,9 @@ pub(crate) trait ByAddress: Caller {
     /// As for `resize`.
     #[inline(always)]
     unsafe fn resize_cached(self, object: *mut u8, size: usize, free: impl FnOnce()) -> Option<*mut u8> {
-        let (_, class) = self.live_class(object as usize)?;
+        // SAFETY: the class map shows only objects that have room for a tag.
+        let class =
+            self.cached_class(object as usize).filter(|_| !unsafe { free_tag::is_on(object as usize) })?;
         if Object::Small(class).suits(size) {
             return Some(object);
         }
@@ -260,13 +288,16 @@ pub(crate) trait ByAddress: Caller {
     /// The caller holds the object, and nothing uses it again. Most other addresses are caught.
     #[inline]
     unsafe fn free(self, object: *mut u8) {
-        let ((heap, cache), found) = find(self, "free", object as usize);
+        let ((heap, cache), found, entry) = find(self, "free", object as usize);
         // SAFETY: the caller's promise, the size is the object's, and the cache is this thread's.
         unsafe {
             match found {
                 Object::Small(class) => {
                     if has_room_for_tag(class) {
                         free_tag::put(object as usize);
+                    }
+                    if let Some(entry) = entry.filter(|_| !class.is_tiny()) {
+                        entry.note_freed();
                     }
                     dealloc_slowly(self, object as usize, layout_of(class));
                 }
@@ -310,7 +341,7 @@ pub(crate) trait ByAddress: Caller {
     /// As for `free`, except that the object lives on at the address that this returns.
     #[inline]
     unsafe fn resize(self, object: *mut u8, size: usize) -> *mut u8 {
-        let (_, found) = find(self, "realloc", object as usize);
+        let (_, found, _) = find(self, "realloc", object as usize);
         let had = found.size();
         if found.suits(size) {
             return object;

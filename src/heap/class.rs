@@ -14,7 +14,7 @@ pub(super) const MAX_SMALL: usize = 32 << 10;
 /// The most objects that a span has bits for.
 pub(super) const MAX_OBJECTS: usize = 512;
 /// Sizes up to this find their class inline.
-const MAX_TINY: usize = 1024;
+pub(super) const MAX_TINY: usize = 1024;
 /// What `malloc` aligns every object to.
 pub(crate) const C_ALIGN: usize = 16;
 

@@ -2,12 +2,15 @@
 //!
 //! The span's record has the class too, but lies four loads away. The same load also tells whether an object starts
 //! at the address. Where the map has no answer, the caller asks the span.
+//!
+//! An object that is not tiny also has a *freed bit* in its entry, which C's `free` sets and `malloc` clears. It is a
+//! hint: threads change it with no atomic operation, and a set bit is only a reason to look closer.
 #![allow(unsafe_code, reason = "reads entries through a pointer")]
 
 use core::cell::Cell;
 
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::class::{C_ALIGN, Class, MAX_SMALL};
+use super::class::{C_ALIGN, Class, MAX_SMALL, MAX_TINY};
 use super::span::Span;
 use crate::mblock::Run;
 use crate::meta::{AddressMap, MBLOCK_SHIFT, MetadataAllocator, Root, U32, Word};
@@ -19,22 +22,32 @@ type Entries = [U32; BLOCKS_PER_MBLOCK];
 pub(super) const BYTES_PER_MBLOCK: usize = size_of::<Entries>();
 
 /// Modulo 2^32, an offset in a span times its class's reciprocal is below this just where an object starts. That
-/// still holds with a class's index added.
+/// still holds with a class's index and freed bits added.
 const START_BOUND: u32 = ((1u64 << 32) / MAX_SMALL as u64) as u32;
 
-const _: () = assert!(START_BOUND.is_multiple_of(256) && Class::COUNT <= 256);
+/// At most one object that is not tiny starts in each quarter of a block, and each quarter has one of these.
+const FREED_BITS: u32 = 0xF00;
+
+const _: () =
+    assert!(START_BOUND.is_multiple_of(BLOCK as u32) && Class::COUNT <= 256 && BLOCK == 4 * MAX_TINY);
+
+#[inline(always)]
+fn freed_bit(addr: usize) -> u32 {
+    0x100 << (addr % BLOCK / MAX_TINY)
+}
 
 /// With `r` the class's reciprocal, and modulo 2^32:
 ///
 /// ```text
-/// addr * r + entry = offset * r + class - START_BOUND
+/// addr * r + entry = offset * r + freed bits + class - START_BOUND
 /// ```
 ///
 /// So that sum is among the highest `START_BOUND` values just where an object starts. A span starts on a block, which
-/// leaves the entry's lowest byte for the class.
+/// leaves the entry's lowest 12 bits for the other two.
 fn encode(span_addr: usize, class: Class) -> u32 {
     let product = (span_addr as u32).wrapping_mul(class.shape().reciprocal);
-    product.wrapping_add(START_BOUND).wrapping_neg() | class.index() as u32
+    let freed = if class.is_tiny() { 0 } else { FREED_BITS };
+    product.wrapping_add(START_BOUND).wrapping_neg() | freed | class.index() as u32
 }
 
 /// The first class is too small for C. Its factor is zero, so that an entry of zero matches no address.
@@ -51,6 +64,40 @@ fn decode(entry: u32, addr: usize) -> Option<Class> {
     let class = unsafe { Class::from_index_unchecked(entry as u8) };
     let product = (addr as u32).wrapping_mul(FACTORS[class.index()]).wrapping_add(entry);
     (product >= START_BOUND.wrapping_neg()).then_some(class)
+}
+
+/// The entry of the block in which an object starts. Only whoever holds the object may change its freed bit.
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'a> {
+    word: &'a U32,
+    addr: usize,
+}
+
+impl Entry<'_> {
+    /// The object's class, unless the entry is hidden or no object starts at the address.
+    #[inline(always)]
+    pub fn class(self) -> Option<Class> {
+        decode(self.word.get(), self.addr)
+    }
+
+    #[inline(always)]
+    pub fn may_be_freed(self) -> bool {
+        self.word.get() & freed_bit(self.addr) != 0
+    }
+
+    /// For an object that is not tiny, in an entry that is not hidden.
+    #[inline(always)]
+    pub fn note_freed(self) {
+        self.word.set(self.word.get() | freed_bit(self.addr));
+    }
+
+    /// For an object that is not tiny. A hidden entry stays so.
+    #[inline(always)]
+    pub fn note_taken(self) {
+        if self.may_be_freed() {
+            self.word.set(self.word.get() & !freed_bit(self.addr));
+        }
+    }
 }
 
 /// The lock of a span's arena guards the span's entries. Whoever holds an object may read and show that of its
@@ -79,12 +126,24 @@ impl ClassMap {
         }
     }
 
-    /// Lets frees in some of a span's blocks take the fast path.
+    /// Lets frees in some of a span's blocks take the fast path. Their objects start with the freed bit set.
     #[inline]
     pub fn show(&self, span: &Span, blocks: Blocks) {
         if span.class().size() >= C_ALIGN {
             self.set(blocks, encode(span.blocks().addr(), span.class()));
         }
+    }
+
+    /// The entry of one of a span's objects, which is shown first if it is hidden.
+    #[inline]
+    pub fn shown_entry(&self, span: &Span, addr: usize) -> Entry<'_> {
+        let block = Blocks::new(addr / BLOCK, 1);
+        let entries = self.0.get(block.mblock()).or_abort("a span's MBlock is in the class map");
+        let word = &entries[block.start % BLOCKS_PER_MBLOCK];
+        if word.get() == 0 {
+            self.show(span, block);
+        }
+        Entry { word, addr }
     }
 
     /// For blocks that hold no object now.
@@ -134,12 +193,17 @@ impl Window {
     }
 
     #[inline(always)]
-    pub fn class_at(&self, addr: usize) -> Option<Class> {
+    pub fn entry_at(&self, addr: usize) -> Option<Entry<'_>> {
         if addr.wrapping_sub(self.start.get()) >= self.len.get() {
             return None;
         }
-        // SAFETY: `move_to` keeps the window within one leaf, and other threads only shut it.
-        decode(unsafe { &*self.entries.get().wrapping_add(addr / BLOCK) }.get(), addr)
+        let word = self.entries.get().wrapping_add(addr / BLOCK);
+        // SAFETY: `move_to` keeps the window within one leaf, and other threads only shut it. Without the hint, callers
+        // would test for null.
+        unsafe {
+            core::hint::assert_unchecked(!word.is_null());
+            Some(Entry { word: &*word, addr })
+        }
     }
 }
 
@@ -154,7 +218,9 @@ mod tests {
                 let entry = encode(start, class);
                 for offset in 0..usize::from(class.shape().blocks) * BLOCK {
                     let expected = offset.is_multiple_of(class.size()).then_some(class);
-                    assert_eq!(decode(entry, start + offset), expected, "{class:?} at {offset}");
+                    for entry in [entry, entry & !FREED_BITS] {
+                        assert_eq!(decode(entry, start + offset), expected, "{class:?} at {offset}");
+                    }
                     assert_eq!(decode(0, start + offset), None);
                 }
             }

@@ -20,7 +20,7 @@ use core::ops::Range;
 
 use super::countdown::Countdown;
 use crate::heap::class::Class;
-use crate::heap::class_map::Window;
+use crate::heap::class_map::{Entry, Window};
 use crate::meta::{MetadataAllocator, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
@@ -212,10 +212,10 @@ impl Bins {
 
 /// For frees that have no size. Each requires that the calling thread owns the bins, or that they are never opened.
 impl Bins {
-    /// The class of an object that starts at this address and that the thread may cache, if the window shows that.
+    /// The class map's entry for an address that the thread may cache, if the window shows it.
     #[inline(always)]
-    pub(in crate::heap) unsafe fn class_at(&self, object: usize) -> Option<Class> {
-        self.window.class_at(object)
+    pub(in crate::heap) unsafe fn entry_at(&self, object: usize) -> Option<Entry<'_>> {
+        self.window.entry_at(object)
     }
 
     /// Makes the window show an address, if that is accepted.
@@ -227,7 +227,7 @@ impl Bins {
         }
     }
 
-    /// `push`, for an object whose class `class_at` has just given. If there is room, `prepare` runs first.
+    /// `push`, for an object whose entry `entry_at` has just given. If there is room, `prepare` runs first.
     #[inline(always)]
     pub(in crate::heap) unsafe fn push_seen(
         &self,
