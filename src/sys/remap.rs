@@ -85,7 +85,7 @@ mod tests {
         let page = memory::page_size();
         for offset in [0, page, ALIGN / 2, ALIGN - page] {
             let start = memory::map(0, 5 * ALIGN, ALIGN, Backing::Small, Access::Now).unwrap();
-            let value = |index: usize| if index % 3 == 0 { index + 1 } else { 0 };
+            let value = |index: usize| if index.is_multiple_of(3) { index + 1 } else { 0 };
             let word = |first: usize, index: usize| (first + index * page + 8) as *mut usize;
             let pages = 0..2 * ALIGN / page;
             // SAFETY: all of this lies in the mapping, which only this test knows.

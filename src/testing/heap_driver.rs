@@ -42,7 +42,7 @@ impl Thread {
 // SAFETY: each has a cache of its own, and one that is exiting never opens its bins.
 unsafe impl Caller for Thread {
     fn bins(self) -> &'static Bins {
-        &self.cache.bins
+        self.cache.bins
     }
 
     fn context(self) -> Option<Context> {
