@@ -49,6 +49,8 @@ fn start() {
         return;
     }
     demand_fixed_thread_data();
+    // A linker takes from a static library only the files that something refers to, and a plug-in may call these.
+    core::hint::black_box([crate::glibc::malloc_trim as *const (), crate::jemalloc::mallocx as *const ()]);
     // SAFETY: the heap is linked into the same file as this crate, whose thread-local data has a fixed offset. This
     // library defines each of the functions as glibc does. Where it comes before glibc, every allocation so far has come
     // here, so glibc's own functions have no live object.

@@ -6,6 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::file::Files;
 use super::numa::{NodePolicy, PolicyError, Topology};
+use super::ration::Ration;
 use super::scheduling::Rank;
 use super::windows::Windows;
 use super::{
@@ -41,6 +42,7 @@ pub(crate) struct Linux {
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
     avoids_mincore: bool,
+    pagemap_ration: Ration,
     /// Whether the machine's THP mode was `never` when it was last read, and until when to trust that.
     is_thp_off: AtomicBool,
     thp_mode_until_ms: AtomicU64,
@@ -77,6 +79,7 @@ impl Linux {
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
+            pagemap_ration: Ration::default(),
             is_thp_off: is_thp_off(files, thp_size).into(),
             thp_mode_until_ms: (thread::now_ms() + THP_MODE_LIFE_MS).into(),
             first_memory_limit: cgroup::memory_limit(files).unwrap_or(usize::MAX).into(),
@@ -130,6 +133,7 @@ impl Linux {
             is_thp_off: self.is_thp_off.load(Relaxed).into(),
             thp_mode_until_ms: AtomicU64::new(0),
             first_memory_limit: AtomicUsize::new(0),
+            pagemap_ration: Ration::default(),
             ..*self
         })
     }
@@ -254,7 +258,10 @@ unsafe impl Kernel for Linux {
             Some(Ok(bytes)) => Some(bytes),
             // A part of the range is no longer mapped.
             Some(Err(Errno(libc::ENOMEM))) => None,
-            Some(Err(_)) | None => self.read(|files| residency::present(files, extent)),
+            Some(Err(_)) | None => self.unless_confined(|| {
+                self.pagemap_ration
+                    .spend(thread::now_us, || self.read(|files| residency::present(files, extent)))
+            }),
         }
     }
 

@@ -18,6 +18,7 @@ mod nearby;
 pub(crate) mod next_malloc;
 pub(crate) mod numa;
 pub(crate) mod process;
+mod ration;
 #[cfg(feature = "malloc")]
 pub(crate) mod redirect;
 mod remap;

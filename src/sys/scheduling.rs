@@ -132,6 +132,6 @@ impl Scheduling {
         // Under `mlockall` a whole stack is faulted in and locked.
         let first = super::memory::locks_future_mappings().then_some(SMALL_STACK);
         let spawn = || preserving(|| spawn(first) || spawn(first.xor(Some(SMALL_STACK)))).0;
-        SideStack::take().and_then(|stack| stack.run(spawn)) == Some(true)
+        SideStack::mapped().and_then(|stack| stack.run(spawn)) == Some(true)
     }
 }

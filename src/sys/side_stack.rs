@@ -13,16 +13,18 @@ use core::sync::atomic::{AtomicBool, AtomicU32};
 use super::syscall::syscall;
 use super::{Access, Backing, Errno, Extent, memory, thread};
 
+/// In bytes. That is room for reading a file, which takes up to 8 KiB, and for the frame of a sandbox's signal.
+const SHORT: usize = 32 << 10;
 /// In bytes. That is room for `pthread_create` with a tool's hook around it and a profile's sample inside it.
-const LEN: usize = 128 << 10;
+const LONG: usize = 128 << 10;
 
 #[repr(align(16))]
-struct Room(UnsafeCell<MaybeUninit<[u8; LEN]>>);
+struct Room(UnsafeCell<MaybeUninit<[u8; SHORT]>>);
 
 // SAFETY: only the thread that has set `IS_TAKEN` uses the bytes.
 unsafe impl Sync for Room {}
 
-/// Any thread that finds this taken maps a stack for the occasion.
+/// Any thread that finds this taken maps a stack for the occasion. It is short, since `mlockall` counts it.
 static FIRST: Room = Room(UnsafeCell::new(MaybeUninit::uninit()));
 static IS_TAKEN: AtomicBool = AtomicBool::new(false);
 /// The kernel's id of the last bare thread, or zero.
@@ -36,21 +38,29 @@ unsafe extern "C" fn call(work: *mut Work<'_>) {
 }
 
 pub(super) struct SideStack {
-    addr: usize,
+    extent: Extent,
     /// The thread's signal mask before.
     mask: u64,
 }
 
 impl SideStack {
+    /// For the heap's own code.
     pub fn take() -> Option<Self> {
+        if IS_TAKEN.swap(true, Acquire) {
+            return Self::mapped();
+        }
+        Some(Self::on(Extent::new(FIRST.0.get() as usize, SHORT)))
+    }
+
+    /// A longer one, for calls into other code.
+    pub fn mapped() -> Option<Self> {
+        let addr = memory::map(0, LONG, 1, Backing::Small, Access::Now).ok()?;
+        Some(Self::on(Extent::new(addr, LONG)))
+    }
+
+    fn on(extent: Extent) -> Self {
         // A sandbox may answer a system call with SIGSYS, which kills if it is blocked.
-        let blocked = !(1 << (libc::SIGSYS - 1));
-        let addr = if IS_TAKEN.swap(true, Acquire) {
-            memory::map(0, LEN, 1, Backing::Small, Access::Now).ok()?
-        } else {
-            FIRST.0.get() as usize
-        };
-        Some(Self { addr, mask: thread::set_signal_mask(blocked) })
+        Self { extent, mask: thread::set_signal_mask(!(1 << (libc::SIGSYS - 1))) }
     }
 
     /// Runs `work` on the calling thread. A panic in it aborts.
@@ -58,7 +68,7 @@ impl SideStack {
         let (mut work, mut result) = (Some(work), None);
         let mut erased: Work<'_> = &mut || result = work.take().map(|work| work());
         // SAFETY: the stack is this value's, and the closure outlives the call.
-        unsafe { arch::call_on(&raw mut erased, call, self.addr + LEN) };
+        unsafe { arch::call_on(&raw mut erased, call, self.extent.end()) };
         result
     }
 
@@ -73,7 +83,7 @@ impl SideStack {
         let id = AtomicU32::new(0);
         // SAFETY: the stack is this value's. Signals are blocked, so nothing ends the wait below before the thread
         // has done with the closure and the word.
-        let started = unsafe { arch::clone(&raw mut erased, self.addr + LEN, &id) };
+        let started = unsafe { arch::clone(&raw mut erased, self.extent.end(), &id) };
         LAST_THREAD.store(started.ok()? as u32, Relaxed);
         while let running @ 1.. = id.load(Acquire) {
             // SAFETY: the word is live. The kernel's wake-up is not private, so neither is this wait.
@@ -85,11 +95,11 @@ impl SideStack {
 
 impl Drop for SideStack {
     fn drop(&mut self) {
-        if self.addr == FIRST.0.get() as usize {
+        if self.extent.addr == FIRST.0.get() as usize {
             IS_TAKEN.store(false, Release);
         } else {
-            // SAFETY: `take` has mapped the stack, and nothing runs on it now.
-            let _ = unsafe { memory::unmap(Extent::new(self.addr, LEN)) };
+            // SAFETY: `mapped` has mapped the stack, and nothing runs on it now.
+            let _ = unsafe { memory::unmap(self.extent) };
         }
         thread::set_signal_mask(self.mask);
     }

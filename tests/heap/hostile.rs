@@ -142,7 +142,7 @@ fn a_file_or_a_hole_in_a_very_large_buffer_ends_with_its_free() {
     for has_file in [true, false] {
         isolated().run(|| {
             let mut buffer = black_box(vec![1u8; LEN]);
-            let start: *mut libc::c_void = buffer.as_mut_ptr().cast();
+            let start: *mut libc::c_void = buffer[LEN * 5 / 8..].as_mut_ptr().cast();
             // SAFETY: the buffer's owner does not touch these pages again, and the descriptor is new.
             let file = unsafe {
                 let descriptor = libc::memfd_create(c"precious".as_ptr(), 0);

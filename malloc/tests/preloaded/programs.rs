@@ -71,8 +71,7 @@ static SELF_CONTAINED: Program =
 static SECRETIVE: Program =
     program("libsecretive.so", "catches.cpp", "-shared -static-libstdc++ -Wl,--exclude-libs,ALL SHARED", &[]);
 pub static OTHERS: Program = program("others", "others.c", "-rdynamic", &PLUG_INS);
-pub static LINKED_OTHERS: Program =
-    program("linked_others", "others.c", "-rdynamic -u mallocx ARCHIVE", &PLUG_INS);
+pub static LINKED_OTHERS: Program = program("linked_others", "others.c", "-rdynamic ARCHIVE", &PLUG_INS);
 pub static OWN_MALLOC: Program = program("own_malloc", "others.c", "-rdynamic -DOWN_MALLOC", &PLUG_INS);
 /// With a static libstdc++, each with its case.
 pub static WITH_STATIC_CXX: [(Program, &str); 6] = [
