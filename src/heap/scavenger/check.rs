@@ -23,7 +23,9 @@ impl Scavenger {
 
     pub(super) fn check(&self, check: Check, now_ms: u64) {
         let (shared, footprint) = (self.shared, self.shared.footprint());
-        self.peak(footprint.resident() + shared.untouched());
+        // The footprint is a sum of gauges, which counts twice what another thread frees between two of them.
+        let open = shared.mblocks.total(|hints| hints.open.get());
+        self.peak((footprint.resident() + shared.untouched()).min(open));
         self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());
         let has_grown = check != Check::Changed;
         match self.limit.excess(footprint, has_grown, now_ms) {
