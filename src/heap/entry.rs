@@ -32,6 +32,8 @@ pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
 /// `bins` and `bins_inline` give that cache's bins, or bins that are never opened. After the first `context`,
 /// `uses_system` does not change.
 pub(crate) unsafe trait Caller: Copy {
+    /// This may keep a thread-local's address, so only functions that are never inlined into the program may call it.
+    /// A fiber cannot move to another thread inside one of those.
     fn bins(self) -> &'static Bins;
 
     /// The bins, unless finding them takes a call. The slow paths then ask `bins`.

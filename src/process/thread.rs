@@ -48,7 +48,8 @@ unsafe impl Caller for ThisThread<'_> {
     #[inline(always)]
     fn bins(self) -> &'static Bins {
         // SAFETY: only the addresses of bins that last are stored.
-        unsafe { &*ptr::with_exposed_provenance(OWN_BINS.get(0)) }
+        let by_loader = || unsafe { &*BINS_KEY.with(|words| words[0].get()).cast() };
+        self.bins_inline().unwrap_or_else(by_loader)
     }
 
     #[inline(always)]

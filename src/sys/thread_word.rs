@@ -25,7 +25,7 @@ pub(crate) struct ThreadWords<const N: usize> {
 }
 
 impl<const N: usize> ThreadWords<N> {
-    /// The key has a `const` initialiser, and nothing else uses it.
+    /// The key has a `const` initialiser, and nothing else writes to it.
     pub const fn new(key: &'static LocalKey<[Cell<*const ()>; N]>) -> Self {
         Self { offset: AtomicUsize::new(0), key }
     }
