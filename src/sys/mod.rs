@@ -24,6 +24,7 @@ pub(crate) mod redirect;
 mod remap;
 pub(crate) mod report;
 pub(crate) mod residency;
+pub(crate) mod sandbox;
 #[cfg(feature = "malloc")]
 pub(crate) mod saved_stderr;
 pub(crate) mod scheduling;
