@@ -185,7 +185,8 @@ impl<T> HeapBuilder<T> {
         }
         // Faulting in more than one of these has would get the process killed.
         let node = self.bound_node().and_then(numa::memory_of);
-        let cgroup = kernel.memory_limit().map(|limit| limit.saturating_add(self.beyond_cgroup(kernel)));
+        kernel.read_memory_limit();
+        let cgroup = Some(kernel.memory_limit().saturating_add(self.beyond_cgroup(kernel)));
         let owners =
             [("the machine", Some(kernel.total_memory())), ("its node", node), ("the cgroup", cgroup)];
         match owners

@@ -9,7 +9,8 @@ use super::binding::{Client, NodeArenas};
 use super::blocks::{BLOCK, Blocks};
 use super::chunk::Chunk;
 use super::class::Class;
-use super::pacer::Check;
+use super::predictor::{Group, Method, Verdict};
+use super::sampler::Sampler;
 use super::shared::Shared;
 use crate::mblock::{Placement, Reach, Run};
 use crate::meta::Slot;
@@ -96,14 +97,33 @@ impl Arenas {
     /// Takes one object, and grows the heap if need be. The caller holds no lock.
     pub fn take_object(&self, client: Client<'_>, class: Class) -> Option<usize> {
         let slot = [AtomicUsize::new(0)];
-        client
-            .serve(client.lock(), class.size(), |arena| arena.take_objects(class, &slot))
-            .map(|_| slot[0].load(Relaxed))
-            .or_else(|| {
-                let run = self.grow(client.arena(), Request::for_span(class))?;
-                // SAFETY: the run was just taken, on this node, for this.
-                unsafe { client.lock().take_object_with(class, run) }
-            })
+        if client.serve(client.lock(), class.size(), |arena| arena.take_objects(class, &slot)).is_some() {
+            return Some(slot[0].load(Relaxed));
+        }
+        let (sampler, predicts) = (Sampler(self.shared), client.arena().predicts_for(class));
+        let verdict = if predicts { sampler.decide(Group::SPANS, class.size()) } else { Verdict::Dense };
+        let placement = if verdict == Verdict::Dense { Placement::Spans } else { Placement::SparseSpans };
+        let (object, taken) = self.start_span(client, class, Request::for_span(class, placement))?;
+        if matches!(verdict, Verdict::Sample(_)) && taken.is_fresh(self.shared) {
+            sampler.begin(Group::SPANS, taken.blocks, Method::Whole);
+        }
+        Some(object)
+    }
+
+    /// Makes a new span, and takes its first object.
+    fn start_span(&self, client: Client<'_>, class: Class, request: Request) -> Option<(usize, Taken)> {
+        let mut arena = client.lock();
+        let taken = if let Some(taken) = arena.take_blocks(request) {
+            taken
+        } else {
+            drop(arena);
+            let run = self.grow(client.arena(), request)?;
+            arena = client.lock();
+            // SAFETY: the run was just taken, on this node, for this.
+            unsafe { arena.take_blocks_with(request, run) }?
+        };
+        // SAFETY: the blocks were just taken from this arena, for this class.
+        Some((unsafe { arena.start_span(class, taken.blocks) }, taken))
     }
 
     /// With `Reach::Kernel`, the caller holds no lock.
@@ -116,9 +136,9 @@ impl Arenas {
     /// Takes MBlocks, and makes the records that they will need under the arena's lock.
     fn grow(&self, arena: &Arena, request: Request) -> Option<Run> {
         let (run, page_map) = (arena.take_mblocks(request, Reach::Kernel)?, &self.shared.page_map);
-        self.shared.note_growth(Check::Grew);
+        self.shared.note_growth();
         // If there is no memory for them, the arena fails, and frees the run.
-        if page_map.prepare(run).is_some() && request.placement == Placement::Spans {
+        if page_map.prepare(run).is_some() && request.placement.holds_spans() {
             page_map.record(run.start).and_then(|chunk| page_map.span_table(chunk, Reach::Kernel));
         }
         Some(run)
@@ -147,11 +167,23 @@ impl Arenas {
 
     pub fn take_object_anywhere(&self, class: Class) -> Option<usize> {
         let slot = [AtomicUsize::new(0)];
-        self.take_anywhere(Request::for_span(class), |arena, run| match run {
-            // SAFETY: the run was just taken, for this.
-            Some(run) => unsafe { arena.take_object_with(class, run) },
-            None => arena.take_objects(class, &slot).map(|_| slot[0].load(Relaxed)),
-        })
+        let take = |placement| {
+            let request = Request::for_span(class, placement);
+            self.take_anywhere(request, |arena, run| {
+                if run.is_none() && arena.take_objects(class, &slot).is_some() {
+                    return Some(slot[0].load(Relaxed));
+                }
+                // SAFETY: any run was just taken for this request, and the blocks come from this arena.
+                unsafe {
+                    let taken = match run {
+                        Some(run) => arena.take_blocks_with(request, run),
+                        None => arena.take_blocks(request),
+                    };
+                    Some(arena.start_span(class, taken?.blocks))
+                }
+            })
+        };
+        take(Placement::Spans).or_else(|| self.shared.predicts.then(|| take(Placement::SparseSpans))?)
     }
 
     pub fn take_blocks_anywhere(&self, request: Request) -> Option<Taken> {
@@ -195,7 +227,7 @@ impl Arenas {
                     None => self.defer_own_objects(arena, objects),
                 }
             };
-            self.shared.pacer.notice_if(self.shared.has_slack());
+            self.shared.pacer.notice_if(self.shared.has_new_holes());
         }
     }
 
@@ -230,7 +262,7 @@ impl Arenas {
             // SAFETY: the caller's promise.
             unsafe { self.give_to_chunk(end) };
         }
-        self.shared.pacer.notice_if(self.shared.has_slack());
+        self.shared.pacer.notice_if(self.shared.has_new_holes());
         // SAFETY: the caller's promise.
         unsafe { self.shared.free_mblocks(blocks.whole()) };
     }
@@ -251,50 +283,43 @@ impl Arenas {
         }
     }
 
-    /// Passes large objects to the depots of their arenas, and frees those that find no room.
+    /// Pushes large objects on the stacks of their arenas, and frees those that find no room.
     ///
     /// # Safety
     ///
-    /// The caller holds the objects, which are no samples and whose lengths are in `depot::LENGTHS`.
-    /// Nothing uses them again.
-    pub unsafe fn recycle<const N: usize>(&self, objects: &mut [Option<Blocks>; N]) {
-        let arena_of = |object: Blocks| self.of(self.shared.page_map.chunk_at(object.addr()));
-        let mut arenas = objects.map(|object| object.map(arena_of));
-        while let Some(arena) = arenas.iter().find_map(|&arena| arena) {
-            let is_own = arenas.each_mut().map(|one| one.take_if(|one| one.id == arena.id).is_some());
-            let own = objects.iter_mut().zip(is_own).filter_map(|(object, is_own)| is_own.then_some(object));
-            if let Some(depot) = self.on_node(arena.node.id).depot_of(arena) {
-                self.shared.page_map.has_rounded.set_if_changed(true);
-                depot.put(own, self.shared);
+    /// The caller holds the objects, each of which has the rounded length of its class. Nothing uses them again.
+    pub unsafe fn recycle(&self, objects: impl Iterator<Item = Blocks>) {
+        // Most objects of a batch have one arena, so its lock is kept from one to the next.
+        let (mut locked, mut locked_id) = (None, 0);
+        for object in objects {
+            let arena = self.of(self.shared.page_map.chunk_at(object.addr()));
+            if locked.is_none() || locked_id != arena.id {
+                drop(locked.take());
+                let stacks = self.on_node(arena.node.id).large_stacks_of(arena);
+                locked = stacks.and_then(|stacks| stacks.try_lock(Wait::Short));
+                locked_id = arena.id;
+            }
+            if !locked.as_mut().is_some_and(|stacks| stacks.push(object, self.shared)) {
+                locked = None;
+                // SAFETY: the caller gives up the object, and no stack has taken it.
+                unsafe { self.give_blocks(object) };
             }
         }
-        // SAFETY: the caller's promise, and no depot has taken these.
-        objects.iter().flatten().for_each(|&object| unsafe { self.give_recycled(object) });
     }
 
-    /// # Safety
-    ///
-    /// As for `recycle`.
-    pub unsafe fn give_recycled(&self, object: Blocks) {
-        self.shared.page_map.set_large(Blocks::new(object.start, 0));
-        // SAFETY: the caller's promise.
-        unsafe { self.give_blocks(object) };
+    /// Empties every arena's stacks of large objects, and says whether it could.
+    pub fn empty_large_stacks(&self, wait: Wait) -> bool {
+        // SAFETY: the stacks hold only what `recycle` was given.
+        let free = |object| unsafe { self.give_blocks(object) };
+        let all = self.iter().filter_map(|arena| arena.large_stacks.get());
+        all.filter(|stacks| !stacks.empty(wait, self.shared, free)).count() == 0
     }
 
-    /// Empties every depot, and says whether it could.
-    pub fn empty_depots(&self, wait: Wait) -> bool {
-        // SAFETY: a depot holds only what `recycle` was given.
-        let free = |object| unsafe { self.give_recycled(object) };
-        self.iter()
-            .filter_map(|arena| arena.depot.get())
-            .filter(|depot| !depot.empty(wait, self.shared, free))
-            .count()
-            == 0
-    }
-
-    /// Empties the depots and settles every arena. Says whether that left nothing behind.
+    /// Empties those stacks and settles every arena. Says whether that left nothing behind.
     pub fn settle(&self, wait: Wait) -> bool {
-        self.empty_depots(wait) & (self.iter().filter(|arena| !arena.settle(wait)).count() == 0)
+        let are_empty = self.empty_large_stacks(wait);
+        let unsettled = self.iter().filter(|arena| !arena.settle(wait)).count();
+        are_empty && unsettled == 0
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {

@@ -7,9 +7,9 @@
 use core::ptr;
 
 use super::arena::{Arena, LockedArena};
-use super::backoff::Backoff;
 use super::bitmap::Bitmap;
-use super::depot::Depot;
+use super::large_stacks::LargeStacks;
+use super::pacer::Check;
 use super::shared::Shared;
 use crate::mblock::{Home, Node};
 use crate::meta::{Link, Slot, U32, Word};
@@ -29,7 +29,7 @@ pub(super) struct NodeArenas {
     /// Filled from the front, and never emptied.
     slots: &'static [Slot<Arena>],
     count: Word,
-    /// Held to make an arena or a depot, so that `fork` knows of every lock.
+    /// Held to make an arena or its stacks of large objects, so that `fork` knows of every lock.
     creating: SlowMutex<()>,
     /// The CPUs on which threads have met. Unlike any thread's mask, it includes isolated CPUs.
     cpus: Bitmap<{ CPUS / 64 }>,
@@ -64,7 +64,10 @@ impl NodeArenas {
 
     /// Gives `None` if there are `most` already, or if another thread is making one.
     fn create(&self, most: usize) -> Option<&'static Arena> {
-        let _creating = (self.count.get() < most).then(|| self.creating.try_lock(Wait::Long))??;
+        if self.count.get() >= most {
+            return None;
+        }
+        let _creating = self.creating.try_lock(Wait::Long)?;
         let position = Some(self.count.get()).filter(|&count| count < most)?;
         let (slot, id) = (self.slots.get(position)?, self.first.id + position as u16);
         let arena = Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD))?;
@@ -73,14 +76,15 @@ impl NodeArenas {
         Some(arena)
     }
 
-    /// The depot of one of the node's arenas, made if need be.
-    pub fn depot_of(&self, arena: &Arena) -> Option<&'static Depot> {
-        arena.depot.get().or_else(|| {
+    /// The stacks of one of the node's arenas, made if need be.
+    pub fn large_stacks_of(&self, arena: &Arena) -> Option<&'static LargeStacks> {
+        if arena.large_stacks.get().is_none() {
             let _creating = self.creating.try_lock(Wait::Never)?;
-            let metadata = self.shared.mblocks.metadata();
-            let create = || Depot::new(metadata).inspect(|depot| arena.depot.publish(depot));
-            arena.depot.get().or_else(create)
-        })
+            if arena.large_stacks.get().is_none() {
+                arena.large_stacks.publish(LargeStacks::new(self.shared.mblocks.metadata())?);
+            }
+        }
+        arena.large_stacks.get()
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
@@ -99,16 +103,12 @@ pub(super) struct Binding {
     intruded: Word,
     /// Where the next search starts.
     cursor: Word,
-    /// The thread's objects that outgrow their class, and those that reuse sparse memory.
-    pub regrowths: Backoff,
-    pub reuses: Backoff,
 }
 
 impl Binding {
     pub fn new() -> Self {
-        let ([collisions, requests], [bytes_taken, intruded, cursor], [regrowths, reuses]) =
-            Default::default();
-        Self { arena: Link::new(), collisions, bytes_taken, requests, intruded, cursor, regrowths, reuses }
+        let ([collisions, requests], [bytes_taken, intruded, cursor]) = Default::default();
+        Self { arena: Link::new(), collisions, bytes_taken, requests, intruded, cursor }
     }
 
     /// For a thread that exits.
@@ -134,12 +134,6 @@ impl Binding {
 
     fn id(&self) -> usize {
         ptr::from_ref(self).addr()
-    }
-
-    /// Whether the arena is the thread's own, and no other thread has had it since.
-    #[inline]
-    pub fn has_to_itself(&self, arena: &Arena) -> bool {
-        self.arena.is(arena) && arena.last_user.get() == self.id()
     }
 }
 
@@ -258,7 +252,10 @@ impl Client<'_> {
         self.others().find_map(|arena| {
             let is_quiet = is_quiet(&arena);
             let may_try = is_quiet || (intruded.get() < MAX_INTRUSION && arena.has_room.get());
-            let served = attempt(&mut may_try.then(|| arena.try_lock(Wait::Never))??)?;
+            if !may_try {
+                return None;
+            }
+            let served = attempt(&mut arena.try_lock(Wait::Never)?)?;
             if is_quiet {
                 self.note_served(self.binding.move_to(arena));
             } else {
@@ -276,7 +273,9 @@ impl Client<'_> {
         if requests.is_multiple_of(REQUESTS_PER_CLOCK) {
             let now_ms = self.arenas.shared.kernel.now_ms();
             arena.last_used_ms.set(now_ms);
-            self.arenas.shared.note_time(now_ms);
+            if self.arenas.shared.guidance.is_limit_due(now_ms) {
+                self.arenas.shared.pacer.ask_for(Check::Changed);
+            }
         }
     }
 }

@@ -12,13 +12,13 @@ use super::blocks::{BLOCK, Blocks};
 use super::cache::Bins;
 use super::class::{C_ALIGN, Class, MAX_SMALL};
 use super::class_map::Entry;
-use super::entry::{Caller, Contents, Context, alloc_large, dealloc_large, dealloc_slowly, resize_large};
-use super::large::blocks_of;
+use super::entry::{Caller, Context, alloc_large, dealloc_large, dealloc_slowly, poll, resize_large};
+use super::large::{Contents, blocks_of};
 use super::{Heap, free_tag, wrong_free};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
-use crate::sys::{Access, Backing};
-use crate::tuning::{MAX_ORGANIC_GROWTH, REALLOC_SLACK_DIVISOR, REMAPPABLE};
+use crate::sys::{Access, Backing, Extent};
+use crate::tuning::{REALLOC_SLACK_DIVISOR, REMAPPABLE};
 
 /// Every object's address is a multiple of this, even if Rust has asked for it.
 const MIN_ALIGN: usize = 8;
@@ -304,9 +304,9 @@ pub(crate) trait ByAddress: Caller {
                 Object::Large(blocks) => {
                     let class = Class::of_size(found.size());
                     if !class.is_some_and(|class| heap.profiled.free_small(blocks.addr(), class)) {
-                        dealloc_large(heap, cache, blocks.addr(), blocks.len(), true);
+                        dealloc_large((heap, cache), blocks.addr(), blocks.len());
                     }
-                    heap.scavenger.poll();
+                    poll((heap, cache));
                 }
             }
         }
@@ -359,8 +359,8 @@ pub(crate) trait ByAddress: Caller {
                     let old = Layout::from_size_align_unchecked(had, C_ALIGN);
                     resize_large(self, object as usize, old, size) as *mut u8
                 }
-                (false, true) if size <= MAX_ORGANIC_GROWTH * had => {
-                    alloc_large(self, new, Contents::Grown) as *mut u8
+                (false, true) => {
+                    alloc_large(self, new, Contents::grown_from(Extent::new(object as usize, had), size)) as *mut u8
                 }
                 _ => self.alloc_findable(size, C_ALIGN, false),
             };

@@ -13,7 +13,7 @@ use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::span::{Span, SpanTable};
 use super::wrong_free;
 use crate::mblock::{Placement, round_up};
-use crate::meta::{Flag, Link, Linked, Links, U8, U16, U32, U64, Zeroable};
+use crate::meta::{Flag, Link, Linked, Links, TickField, U8, U16, U32, U64, Zeroable};
 use crate::sys::{OrAbort, invariant};
 
 /// A set of one MBlock's blocks, or of the entries of its span table.
@@ -41,7 +41,7 @@ pub(super) struct Chunk {
     /// Blocks from this one up were never handed out since the kernel zeroed them.
     pub fresh_from: U16,
     /// The scavenger's tick at which `idle` was last worked out.
-    pub marked_at: U32,
+    pub marked_at: TickField,
     links: Links<Self>,
     /// Two objects of `LONG` blocks or more can start in one MBlock only at its two ends.
     long_lens: [U64; 2],
@@ -74,7 +74,7 @@ impl Chunk {
     /// Whether the MBlock is a chunk of spans.
     #[inline]
     pub fn holds_spans(&self) -> bool {
-        self.arena.get() != 0 && self.placement() == Placement::Spans
+        self.arena.get() != 0 && self.placement().holds_spans()
     }
 
     pub fn blocks(&self, within: Range<usize>) -> Blocks {

@@ -4,7 +4,7 @@ use super::arenas::Arenas;
 use super::cache::{CacheRegistry, ThreadCache};
 use crate::meta::MBLOCK;
 use crate::sys::Backing;
-use crate::tuning::COUNTED_ARENAS;
+use crate::tuning::COUNTED_CACHES;
 
 /// Numbers of bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,7 +12,7 @@ pub(crate) struct Counts {
     pub in_use: usize,
     pub cached: usize,
     pub resident: usize,
-    /// The resident bytes by the pages that they should lie on, so split THPs count as small pages.
+    /// The resident bytes by the pages that they should lie on, so split THPs, and those that a fork may have split, count as small pages.
     pub on: [usize; Backing::COUNT],
     pub returned: usize,
     /// The part of `resident` that had no pages when the scavenger last looked.
@@ -20,11 +20,11 @@ pub(crate) struct Counts {
 }
 
 pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&ThreadCache>) -> Counts {
-    let (gauges, mut counts) = (&arenas.shared.gauges, Counts::default());
-    let (mut held, mut released) = (0, gauges.released.signed());
-    let mut free = gauges.dirty.signed() + released;
+    let (mut counts, mut held) = (Counts::default(), 0);
+    let [holes, mut released] = arenas.shared.arena_totals.signed();
+    let mut free = holes + released;
     for node in arenas.all {
-        let [more_free, more_released] = node.unreported((COUNTED_ARENAS / arenas.all.len()).max(4));
+        let [more_free, more_released] = node.unreported((4 * COUNTED_CACHES / arenas.all.len()).max(4));
         (free, released) = (free + more_free, released + more_released);
         for page_heap in Backing::ALL.into_iter().flat_map(|backing| node.node.page_heaps(backing)) {
             let (hints, backing) = (&page_heap.hints, page_heap.context.backing);
@@ -34,7 +34,7 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
             counts.cached += (listed + leaving) * MBLOCK;
             counts.returned = counts.returned.wrapping_add(page_heap.returned());
             // Only split hugepages have free MBlocks with no pages.
-            let on_small_pages = if hints.is_starting.get() { usize::MAX } else { hints.split.get() };
+            let on_small_pages = if hints.is_starting.get() { usize::MAX } else { hints.split.get() + hints.forked.get() };
             let whole = hints.open.get().saturating_sub(on_small_pages).min(unlisted + listed);
             counts.on[backing as usize] += whole * MBLOCK;
             counts.on[Backing::Small as usize] += (unlisted + listed - whole) * MBLOCK;
@@ -45,7 +45,7 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
     let released = (released.max(0) as usize).min(free);
     let small = &mut counts.on[Backing::Small as usize];
     *small = small.saturating_sub(released);
-    counts.untouched = gauges.untouched.get().min(*small);
+    counts.untouched = arenas.shared.guidance.untouched().min(*small);
     counts.cached += free - released;
     Counts { in_use: held - free, resident: counts.on.iter().sum(), ..counts }
 }

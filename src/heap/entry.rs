@@ -14,12 +14,12 @@ use super::cache::{Bins, ThreadCache};
 #[cfg(debug_assertions)]
 use super::checks;
 use super::class::Class;
-use super::large::blocks_of;
-use super::profiled::Tag;
+use super::large::{Contents, blocks_of};
+use super::large_class;
 use super::wrong_free;
 use crate::sync::AtomicUsize;
-use crate::sys::OrAbort;
-use crate::tuning::{MAX_ORGANIC_GROWTH, PROFILES};
+use crate::sys::{Extent, OrAbort};
+use crate::tuning::PROFILES;
 
 /// A heap, and the calling thread's cache in it if it has one.
 pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
@@ -135,9 +135,10 @@ pub(crate) unsafe trait Caller: Copy {
             (None, None) => unsafe { resize_large(self, object as usize, old, size) as *mut u8 },
             (old_class, new_class) if old_class == new_class && !self.uses_system() => object,
             (_, new_class) => {
-                let is_organic = new_class.is_none() && size <= MAX_ORGANIC_GROWTH * old.size();
-                let moved = if is_organic {
-                    alloc_large(self, new, Contents::Grown) as *mut u8
+                let moved = if new_class.is_none() {
+                    // SAFETY: the caller holds the object, and is resizing it.
+                    let contents = unsafe { Contents::grown_from(Extent::new(object as usize, old.size()), size) };
+                    alloc_large(self, new, contents) as *mut u8
                 } else {
                     self.alloc(new)
                 };
@@ -152,6 +153,19 @@ pub(crate) unsafe trait Caller: Copy {
             }
         }
     }
+}
+
+/// Ends a slow path by letting the scavenger act on what that has asked for. The caller holds no lock.
+#[inline]
+pub(super) fn poll((heap, cache): Context) {
+    if !heap.shared.pacer.wants_poll() {
+        return;
+    }
+    if let Some(cache) = cache {
+        // SAFETY: the cache is this thread's.
+        unsafe { cache.prepare_to_tick() };
+    }
+    heap.scavenger.answer_poll();
 }
 
 /// Runs a slow path that takes memory. A thread with no cache gets a binding for the occasion.
@@ -172,8 +186,10 @@ fn take_memory<R>(
         None => Client { arenas: heap.arenas.current_node(), binding: binding.insert(Binding::new()) },
     };
     let taken = attempt(client).or_else(|| after_making_room(heap, bytes, || last_resort(client)));
-    binding.inspect(Binding::end);
-    heap.scavenger.poll();
+    if let Some(binding) = binding {
+        binding.end();
+    }
+    poll((heap, cache));
     taken
 }
 
@@ -267,7 +283,7 @@ extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize
             .or_else(|| cache.refill(class))
     };
     if let Some(object) = cache.and_then(take) {
-        heap.scavenger.poll();
+        poll(context);
         return object;
     }
     let arenas = heap.arenas;
@@ -280,15 +296,6 @@ extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize
     .unwrap_or(0)
 }
 
-/// What a new large object starts with.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Contents {
-    Any,
-    Zeroes,
-    /// The bytes of a small object, which fill a good part of it.
-    Grown,
-}
-
 #[inline(never)]
 pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
     let is_zeroed = contents == Contents::Zeroes;
@@ -298,19 +305,14 @@ pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, conten
     if heap.shared.is_beyond_the_machine(layout.size()) {
         return 0;
     }
+    let large = &heap.large;
+    let Some(request) = large.request(layout, contents) else { return 0 };
+    let may_be_cached = !is_zeroed && large_class::CACHED.contains(&request.len);
     // SAFETY: the cache is this thread's.
-    let cached = cache.filter(|_| !is_zeroed).and_then(|cache| unsafe { cache.take_large(layout) });
+    let cached = cache.filter(|_| may_be_cached).and_then(|cache| unsafe { cache.take_large(request.len, request.align) });
     let object = cached.or_else(|| {
-        let large = heap.large;
-        take_memory(
-            context,
-            layout.size(),
-            |client| match contents {
-                Contents::Grown => large.allocate_for_growth(client, layout),
-                Contents::Any | Contents::Zeroes => large.allocate(client, layout, is_zeroed),
-            },
-            |_| large.allocate_anywhere(layout, is_zeroed),
-        )
+        let attempt = |client: Client<'_>| large.allocate(client, request, contents);
+        take_memory(context, layout.size(), attempt, |_| large.allocate_anywhere(layout, is_zeroed))
     });
     let Some(object) = object else { return 0 };
     heap.shared.page_map.set_large(object);
@@ -371,43 +373,32 @@ unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layou
             (Some(class), Some(cache)) if !cache.stash(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => {
-                dealloc_large(heap, cache, object, blocks_of(object, layout).len(), cfg!(debug_assertions))
-            }
+            (None, _) => dealloc_large((heap, cache), object, blocks_of(object, layout).len()),
         }
     }
-    heap.scavenger.poll();
+    poll((heap, cache));
 }
 
 /// # Safety
 ///
 /// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `len` is the blocks that the layout needs.
 #[inline(never)]
-pub(super) unsafe fn dealloc_large(
-    heap: &Heap,
-    cache: Option<&'static ThreadCache>,
-    addr: usize,
-    len: usize,
-    catches_double_frees: bool,
-) {
+pub(super) unsafe fn dealloc_large((heap, cache): Context, addr: usize, len: usize) {
     let page_map = &heap.shared.page_map;
     if page_map.has_no_object_at(addr) {
         wrong_free::not_lent(addr);
     }
     let object = page_map.large_object(Blocks::new(addr / BLOCK, len));
-    heap.profiled.untag(object.addr()).into_iter().for_each(Tag::forget);
-    // SAFETY: the caller's promises.
+    if let Some(tag) = heap.profiled.untag(object.addr()) {
+        tag.forget();
+    }
+    page_map.set_large(Blocks::new(object.start, 0));
+    // SAFETY: the caller gives up the object, and the cache is this thread's.
     unsafe {
-        let recycler = cache.filter(|cache| cache.should_recycle(object));
-        // A recycled object may keep its entry, whose cache line then need not travel between threads.
-        if recycler.is_none() || catches_double_frees {
-            page_map.set_large(Blocks::new(object.start, 0));
-        }
-        if let Some(cache) = recycler {
-            heap.large.sampler.retire(object);
-            cache.outbox.push(object);
-        } else if !cache.is_some_and(|cache| cache.keep_large(object)) {
-            heap.large.free(object);
+        heap.large.retire(object);
+        let cache = cache.filter(|_| large_class::CACHED.contains(&object.len()));
+        if !cache.is_some_and(|cache| cache.keep_large(object, heap.large.is_recyclable(object))) {
+            heap.arenas.give_blocks(object);
         }
     }
 }
@@ -430,7 +421,7 @@ pub(super) unsafe extern "C" fn resize_large(
     if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
         return 0;
     }
-    let (large, page_map) = (heap.large, &heap.shared.page_map);
+    let (large, page_map) = (&heap.large, &heap.shared.page_map);
     let blocks = page_map.large_object(blocks_of(object, old));
     // The page map lets go first, since the old addresses may be another thread's before this returns.
     page_map.set_large(Blocks::new(blocks.start, 0));
@@ -444,7 +435,13 @@ pub(super) unsafe extern "C" fn resize_large(
     };
     page_map.set_large(resized.unwrap_or(blocks));
     // To a profile, this is a free and an allocation.
-    tag.into_iter().for_each(if resized.is_some() { Tag::forget } else { Tag::put_back });
+    match tag {
+        Some(tag) if resized.is_some() => tag.forget(),
+        Some(tag) => tag.put_back(),
+        None => {}
+    }
+    let Some(resized) = resized else { return 0 };
     // SAFETY: the cache is this thread's.
-    resized.map(Blocks::addr).inspect(|&object| unsafe { count_large(context, object, size) }).unwrap_or(0)
+    unsafe { count_large(context, resized.addr(), size) };
+    resized.addr()
 }

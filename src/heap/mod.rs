@@ -17,11 +17,12 @@
 //! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
 //! | `class_map`, `page_map` | from an address to its chunk, its object's size and its node |
 //! | `exclusion` | keeps frees of a profile's small objects off the fast path |
-//! | `pacer`, `shared` | calls for the scavenger; the gauges; what every part is handed |
-//! | `depot` | passes large objects from the threads that free them to those that want them |
-//! | `arena`, `backoff`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
-//! | `collapse` | moves a dense hugepage back onto a THP |
-//! | `large` | large objects, and the forecast of how much of each will be touched |
+//! | `predictor` | policy: whether new memory will be dense |
+//! | `pacer`, `totals`, `guidance`, `shared` | calls for the scavenger; what it is told, and what it tells; what every part is handed |
+//! | `sampler` | measures the predictor's samples |
+//! | `large_class`, `large_stacks` | an arena's side of the cache of large objects |
+//! | `arena`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
+//! | `large` | places, zeroes and resizes large objects |
 //! | `cache` | thread caches, and their registry |
 //! | `scavenger` | what to release, split and collapse, and when; the limit |
 //! | `profiled` | chooses a profile's samples, and recognises their frees |
@@ -35,7 +36,6 @@
 
 mod arena;
 mod arenas;
-mod backoff;
 mod binding;
 mod bitmap;
 mod blocks;
@@ -47,14 +47,15 @@ mod checks;
 mod chunk;
 mod class;
 mod class_map;
-mod collapse;
 mod counts;
-mod depot;
 mod entry;
 mod exclusion;
 #[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls it"))]
 mod free_tag;
+mod guidance;
 mod large;
+mod large_class;
+mod large_stacks;
 #[cfg(debug_assertions)]
 mod marks;
 mod meter;
@@ -63,14 +64,17 @@ mod models;
 mod occupancy;
 mod pacer;
 mod page_map;
+mod predictor;
 #[cfg_attr(not(feature = "profile"), allow(dead_code, reason = "only the profiler starts it"))]
 mod profiled;
 mod raw;
+mod sampler;
 mod scavenger;
 mod shared;
 mod span;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod totals;
 mod usage;
 #[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls some of it"))]
 mod wrong_free;
@@ -106,7 +110,7 @@ pub(crate) struct Heap {
     pub mblocks: &'static MBlocks,
     shared: &'static Shared,
     arenas: &'static Arenas,
-    large: &'static LargeObjects,
+    large: LargeObjects,
     pub caches: &'static CacheRegistry,
     pub profiled: Profiled,
     pub scavenger: Scavenger,
@@ -115,13 +119,12 @@ pub(crate) struct Heap {
 impl Heap {
     /// `backing` is the one to try first.
     pub fn new(mblocks: &'static MBlocks, backing: Backing, policy: Policy) -> Option<&'static Self> {
-        let may_measure = policy.may_split && !policy.is_confined;
-        let shared = Shared::new(mblocks, backing, may_measure)?;
+        let shared = Shared::new(mblocks, backing, policy.may_split)?;
         let arenas = Arenas::new(shared)?;
-        let large = LargeObjects::new(arenas)?;
-        mblocks.stalls().is_watching.set(may_measure);
-        let caches = CacheRegistry::new(arenas, large)?;
-        let scavenger = Scavenger::new(arenas, large, caches, policy);
+        let large = LargeObjects::new(arenas);
+        mblocks.stalls().is_watching.set(policy.may_split);
+        let caches = CacheRegistry::new(arenas)?;
+        let scavenger = Scavenger::new(arenas, caches, policy)?;
         let profiled = Profiled::new(arenas, caches);
         mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, profiled, scavenger })
     }
@@ -160,12 +163,13 @@ impl Heap {
         occupancy.measure(self.arenas, self.caches);
     }
 
-    /// Takes every lock of the heap and of the layers below it.
+    /// Takes every lock of the heap and of the layers below it, for `fork`.
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
         self.scavenger.hold_locks(held);
         self.caches.hold_locks(held);
         self.arenas.hold_locks(held);
         self.mblocks.hold_locks(held);
+        self.scavenger.note_fork();
     }
 
     /// In a forked child. After an [urgent fork](crate::sync::urgent_fork) the interrupted call may hold any lock.
@@ -195,9 +199,9 @@ impl Heap {
             dirty = dirty.wrapping_add(reported.all.wrapping_sub(reported.released));
             released = released.wrapping_add(reported.released);
         }
-        let gauges = &self.shared.gauges;
+        let totals = &self.shared.arena_totals;
         assert_eq!(
-            [gauges.dirty.get(), gauges.released.get()],
+            [totals.holes(), totals.released()],
             [dirty, released].map(|sum| sum.cast_signed().max(0) as usize)
         );
         for cache in self.caches.iter() {

@@ -6,7 +6,7 @@ use super::arenas::Arenas;
 use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
 use super::cache::CacheRegistry;
 use super::class::{Class, MAX_SMALL};
-use crate::mblock::{PageHeap, Placement, Run, State};
+use crate::mblock::{PageHeap, Run, State};
 use crate::meta::{ADDRESS_BITS, MBLOCK, MBLOCK_SHIFT};
 use crate::sync::Wait;
 use crate::sys::Backing;
@@ -49,15 +49,6 @@ impl Occupancy {
                 let class = arenas.shared.page_map.class_hint(object);
                 class.inspect(|class| self.sizes[class.index()].cached += 1);
             });
-            // An object on its way to a depot may still have its entry in the page map.
-            let record = |mblock| arenas.shared.page_map.record(mblock);
-            for kept in cache.outbox.kept() {
-                if record(kept.mblock()).is_some_and(|record| record.large_len(kept.start) > 0) {
-                    let tally = self.tally_of(kept.len() * BLOCK);
-                    tally.objects = tally.objects.saturating_sub(1);
-                    tally.bytes = tally.bytes.saturating_sub(kept.len() * BLOCK);
-                }
-            }
         }
     }
 
@@ -90,7 +81,7 @@ impl Occupancy {
         let Some(record) = arenas.shared.page_map.record(mblock) else { return MBLOCK };
         let arena = arenas.lock_chunk(record, Wait::Forever);
         let mut free = arena.as_ref().map_or(0, |_| record.free_blocks.count() * BLOCK);
-        if arena.is_some() && record.placement() == Placement::Spans {
+        if arena.is_some() && record.holds_spans() {
             for (_, span) in record.each_span() {
                 let (class, unused) = (span.class(), span.free_count());
                 let (tally, lent) =

@@ -1,7 +1,7 @@
 //! How the other parts call for the scavenger, without depending on it.
 //!
-//! A slow path *notices* that there may be something to release, or asks for a *check* against the
-//! limit. Once it holds no lock it polls the scavenger, which acts on these requests.
+//! A slow path *notices* that there may be something to release, or asks for a *check* of what the
+//! heap keeps. Once it holds no lock it polls the scavenger, which acts on these requests.
 
 use crate::meta::written;
 use crate::sync::{AtomicU32, Ordering::Relaxed};
@@ -12,8 +12,7 @@ const CALLERS_TICK: u32 = 4;
 const TICKERS: u32 = HELPER_TICKS | CALLERS_TICK;
 const CHECK: u32 = 8;
 const GREW: u32 = 16;
-const RESIZED: u32 = 32;
-const NEEDS_METADATA: u32 = 64;
+const NEEDS_METADATA: u32 = 32;
 
 /// Who runs the scavenger's ticks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,8 +27,6 @@ pub(super) enum Ticker {
 pub(super) enum Check {
     Changed = CHECK as isize,
     Grew = (CHECK | GREW) as isize,
-    /// The heap grew for an object that did.
-    Resized = (CHECK | GREW | RESIZED) as isize,
 }
 
 /// Every slow path reads this, and few write it.
@@ -83,11 +80,10 @@ impl Pacer {
     }
 
     pub fn take_check(&self) -> Option<Check> {
-        match self.take(Check::Resized as u32) {
+        match self.take(Check::Grew as u32) {
             0 => None,
             CHECK => Some(Check::Changed),
-            bits if bits & RESIZED == 0 => Some(Check::Grew),
-            _ => Some(Check::Resized),
+            _ => Some(Check::Grew),
         }
     }
 

@@ -5,9 +5,9 @@ use super::blocks::{BLOCK, Blocks};
 use super::chunk::Chunk;
 use super::class::Class;
 use super::class_map::ClassMap;
-use super::depot;
+use super::large_class;
 use super::span::{Span, SpanTable};
-use crate::mblock::{MBlocks, Placement, Reach, Run};
+use crate::mblock::{MBlocks, Reach, Run};
 use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
 use crate::sys::{Extent, OrAbort};
 use crate::tuning::CLASS_MAP;
@@ -90,7 +90,7 @@ impl PageMap {
 
     /// The class of a small object that another thread may have freed by now, with its span.
     pub fn class_hint(&self, object: usize) -> Option<Class> {
-        let has_spans = |chunk: &&Chunk| chunk.placement() == Placement::Spans && chunk.spans.get().is_some();
+        let has_spans = |chunk: &&Chunk| chunk.placement().holds_spans() && chunk.spans.get().is_some();
         self.chunk(object >> MBLOCK_SHIFT).filter(has_spans).map(|chunk| chunk.span_at(object).class())
     }
 
@@ -108,7 +108,7 @@ impl PageMap {
     /// The blocks that a large object really has. `asked` are those that its layout needs.
     #[inline]
     pub fn large_object(&self, asked: Blocks) -> Blocks {
-        if self.has_rounded.get() && depot::LENGTHS.contains(&asked.len()) {
+        if self.has_rounded.get() && large_class::ROUNDED.contains(&asked.len()) {
             Blocks::new(asked.start, self.chunk_at(asked.addr()).short_len(asked.start))
         } else {
             asked
@@ -139,8 +139,8 @@ impl PageMap {
     /// Whether an object that needs `asked` bytes may take `taken`.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn may_take(&self, asked: usize, taken: usize) -> bool {
-        taken == asked
-            || (self.has_rounded.get() && (asked..=depot::most_for(asked / BLOCK) * BLOCK).contains(&taken))
+        let may_be_rounded = self.has_rounded.get() && large_class::ROUNDED.contains(&(asked / BLOCK));
+        taken == asked || (may_be_rounded && taken == large_class::LargeClass::of(asked / BLOCK).rounded() * BLOCK)
     }
 
     /// The object that starts at an address. One that lies in a thread's bin counts as held.

@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 use super::Heap;
-use super::pacer::Check;
 use crate::mblock::{Home, Node, Order, Placement, Reach, Run};
 use crate::meta::MBLOCK;
 
@@ -14,7 +13,7 @@ impl Heap {
         let order = Order { backing: self.shared.backing, placement: Placement::Dense, shape, home };
         let first = node.unwrap_or_else(|| self.arenas.current_node().node);
         let grow = |node: &Node| {
-            node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth(Check::Grew))
+            node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth())
         };
         let last_resort = || {
             let others = self.mblocks.nodes().iter().filter(|other| node.is_none() && other.id != first.id);

@@ -1,58 +1,32 @@
-//! What every part of one heap is handed: the MBlock layer, the page map, the pacer and the gauges.
+//! What every part of one heap is handed: the MBlock layer, the page map, the predictor, and the ways to reach the
+//! scavenger and to hear from it.
 #![allow(unsafe_code, reason = "gives MBlocks back")]
 
 use super::exclusion::Exclusion;
+use super::guidance::Guidance;
 use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
-use crate::mblock::{MBlocks, PageHeap, Run};
-use crate::meta::{Flag, Gauge, MBLOCK, U64, Word};
-use crate::sys::{Backing, Kernel};
-use crate::tuning::{EXPLICIT_SHIFT, WORTH_RELEASING, WORTH_SWEEPING};
-
-/// Numbers of bytes. Threads change them in large steps, and not at all in a steady state.
-#[derive(Default)]
-#[repr(align(128))]
-pub(super) struct Gauges {
-    /// Free in chunks and spans, and perhaps resident.
-    pub dirty: Gauge,
-    /// Free in chunks and spans, and given back to the kernel.
-    pub released: Gauge,
-    /// What all thread caches together may hold, and what arenas may leave out of `dirty`.
-    pub cache_capacity: Gauge,
-    /// The parts of that which are the threads' bins, and their large objects.
-    pub bin_capacity: Gauge,
-    pub large_capacity: Gauge,
-    /// So much of `dirty` is no news to the scavenger.
-    pub settled: Word,
-    /// Released blocks that were used again, since the start.
-    pub refaulted: Gauge,
-    /// Frees that have bypassed the thread caches, since the start.
-    pub bypassed: Gauge,
-    /// Parts of objects that had no pages when the scavenger last looked.
-    pub untouched: Word,
-    /// How far the heap may grow before it is near its limit.
-    pub headroom: Word,
-    /// How much more each arena and page heap may have free before the limit needs a check.
-    pub tolerance: Word,
-    pub has_limit: Flag,
-    /// With a limit: when a check is due even if nothing has changed, since the limit may have.
-    pub check_due_ms: U64,
-    /// Whether frees should bypass the thread caches for a while.
-    pub is_compacting: Flag,
-}
+use super::predictor::Predictor;
+use super::totals::{ArenaTotals, Cache, CacheTotals};
+use crate::mblock::{MBlocks, PageHeap, Reach, Run};
+use crate::meta::{MBLOCK, Tick, Word};
+use crate::sys::{Backing, Extent, Kernel};
+use crate::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, SMALL_HEAP, SPARSE_PERCENT, WORTH_RELEASING};
 
 /// The heap's resident bytes, by its own records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Footprint {
-    /// Objects, the thread caches and the reserve.
+    /// Objects, the caches and the reserve.
     pub used: usize,
-    /// Free memory that may be resident.
-    pub slack: usize,
+    /// Free hugepages.
+    pub surplus: usize,
+    /// Free memory in hugepages that are partly used.
+    pub holes: usize,
 }
 
 impl Footprint {
     pub fn resident(self) -> usize {
-        self.used + self.slack
+        self.used + self.surplus + self.holes
     }
 }
 
@@ -63,37 +37,50 @@ pub(super) struct Shared {
     pub backing: Backing,
     /// The machine's memory and swap.
     machine_bytes: usize,
+    /// The most bytes that all caches of one kind may hold.
+    cache_limit: usize,
     /// What `scaled` shifts by.
     shift: u8,
     pub page_map: PageMap,
-    /// Whether large objects get small pages where they are expected to stay mostly untouched.
+    /// Whether objects get small pages where they are expected to stay mostly untouched.
     pub predicts: bool,
+    pub predictor: &'static Predictor,
     /// The mean bytes between a profile's samples, or zero while none are taken.
     pub profile_interval: Word,
     pub exclusion: Exclusion,
     pub pacer: Pacer,
-    pub gauges: Gauges,
+    pub arena_totals: ArenaTotals,
+    pub cache_totals: CacheTotals,
+    pub guidance: Guidance,
 }
 
 impl Shared {
     pub fn new(mblocks: &'static MBlocks, backing: Backing, may_predict: bool) -> Option<&'static Self> {
-        let (kernel, page_map, gauges) = (mblocks.kernel(), PageMap::new(mblocks)?, Gauges::default());
-        gauges.headroom.set(usize::MAX);
-        gauges.tolerance.set(usize::MAX);
+        let kernel = mblocks.kernel();
+        let page_map = PageMap::new(mblocks)?;
+        let predictor = mblocks.metadata().zeroed_pages(Reach::Kernel)?;
         mblocks.metadata().place(|| Self {
             kernel,
             mblocks,
             backing,
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
+            cache_limit: SMALL_HEAP.max(kernel.cpus() * CACHE_PER_CPU),
             shift: if mblocks.terms().is_explicit { EXPLICIT_SHIFT } else { 0 },
             page_map,
             // A program makes an explicit heap for tables that it will fill, often only after making several.
             predicts: may_predict && backing == Backing::Thp && !mblocks.terms().is_explicit,
+            predictor,
             profile_interval: Word::default(),
             exclusion: Exclusion::new(),
             pacer: Pacer::default(),
-            gauges,
+            arena_totals: ArenaTotals::default(),
+            cache_totals: CacheTotals::default(),
+            guidance: Guidance::new(),
         })
+    }
+
+    pub fn now(&self) -> Tick {
+        Tick::at_ms(self.kernel.now_ms())
     }
 
     /// An amount that is too small for the global heap's scavenger, as it applies to this heap.
@@ -104,20 +91,37 @@ impl Shared {
 
     /// This takes no lock, and its time does not depend on the heap's size.
     pub fn footprint(&self) -> Footprint {
-        let (gauges, in_arenas) = (&self.gauges, self.gauges.dirty.get());
-        let held = self.mblocks.total(|hints| hints.in_use() + hints.free_in_reserve.get());
+        let (mut held, mut dirty, mut surplus) = (0, 0, 0);
+        for hints in self.mblocks.page_heaps().map(|page_heap| &page_heap.hints) {
+            held += (hints.in_use() + hints.free_in_reserve.get()) * MBLOCK;
+            dirty += hints.dirty.get() * MBLOCK;
+            surplus += hints.surplus.get().min(hints.dirty.get()) * MBLOCK;
+        }
+        let in_arenas = self.arena_totals.holes();
         Footprint {
-            used: held.saturating_sub(in_arenas + gauges.released.get() + self.untouched()),
-            slack: self.mblocks.total(|hints| hints.dirty.get()) + in_arenas,
+            used: held.saturating_sub(in_arenas + self.arena_totals.released() + self.untouched()),
+            surplus,
+            holes: dirty.saturating_sub(surplus) + in_arenas,
         }
     }
 
     pub fn untouched(&self) -> usize {
         // The objects that were measured may have gone since.
-        match self.gauges.untouched.get() {
+        match self.guidance.untouched() {
             0 => 0,
             measured => measured.min(self.mblocks.total(|hints| hints.split.get())),
         }
+    }
+
+    /// About how many bytes are in use on hugepages that are whole.
+    pub fn in_use_on_hugepages(&self) -> usize {
+        self.mblocks.total(|hints| hints.in_use().saturating_sub(hints.split.get()))
+    }
+
+    /// How many bytes of a range have a page. A small program may be in a sandbox that kills it for asking.
+    pub fn resident(&self, extent: Extent) -> Option<usize> {
+        let may_ask = self.kernel.allows_queries() || self.mblocks.total(|hints| hints.in_use()) >= SMALL_HEAP;
+        if may_ask { self.kernel.resident(extent) } else { None }
     }
 
     /// Whether a request is larger than the machine, and the kernel does not overcommit that far.
@@ -128,21 +132,13 @@ impl Shared {
 
     /// The most that the heap could unmap.
     pub fn unused_address_space(&self) -> usize {
-        self.mblocks.mapped().saturating_sub(self.footprint().used) + self.gauges.cache_capacity.get()
+        self.mblocks.mapped().saturating_sub(self.footprint().used) + self.cache_totals.total_capacity()
     }
 
-    /// Whether so much is free in the arenas that a few more frees may empty pages.
+    /// Whether so much has been freed in the arenas that pages may have become empty.
     #[inline]
-    pub fn has_slack(&self) -> bool {
-        self.gauges.dirty.get() >= self.gauges.settled.get() + self.scaled(WORTH_RELEASING)
-    }
-
-    /// Tells the scavenger that the footprint has changed, if there is a limit to check it against.
-    #[inline]
-    pub fn note_change(&self) {
-        if self.gauges.has_limit.get() {
-            self.pacer.ask_for(Check::Changed);
-        }
+    pub fn has_new_holes(&self) -> bool {
+        self.arena_totals.new_holes() >= self.scaled(WORTH_RELEASING)
     }
 
     /// Whether a measurement is unlikely to wait in the kernel, or to make another thread wait there.
@@ -150,41 +146,44 @@ impl Shared {
         !self.kernel.is_background_thread() && !self.mblocks.page_heaps().any(PageHeap::is_remapping)
     }
 
-    /// A busy thread has read the clock.
-    #[inline]
-    pub fn note_time(&self, now_ms: u64) {
-        if now_ms >= self.gauges.check_due_ms.get() {
-            self.note_change();
+    /// Asks for a check. It also calls for the scavenger if there are hugepages to collapse, or if THPs are so large
+    /// that the unused rest of one is worth releasing.
+    pub fn note_growth(&self) {
+        self.pacer.ask_for(Check::Grew);
+        self.pacer.notice_if(self.mblocks.page_heaps().any(|page_heap| {
+            let has_much_unused = page_heap.context.is_coarse() && page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING;
+            page_heap.hints.split.get() > 0 || (page_heap.context.backing == Backing::Thp && has_much_unused)
+        }));
+    }
+
+    /// Whether all caches of a kind may hold `more` bytes than they may now. Little of a sparse object is resident, so
+    /// the limit is higher for those.
+    pub fn has_cache_room(&self, cache: Cache, more: usize, is_sparse: bool) -> bool {
+        let limit = if is_sparse { self.cache_limit / SPARSE_PERCENT * 100 } else { self.cache_limit };
+        self.cache_totals.capacity(cache) + more <= limit
+    }
+
+    /// Lets a cache hold `more` bytes, if `has_cache_room`. Threads that race may each exceed the limit once.
+    pub fn try_grow_cache(&self, cache: Cache, more: usize, is_sparse: bool) -> bool {
+        let has_room = self.has_cache_room(cache, more, is_sparse);
+        if has_room {
+            self.resize_cache(cache, more as isize);
         }
+        has_room
     }
 
-    /// After growth: asks for a check. It calls for the scavenger if threads may have left collapses to it,
-    /// or if THPs are so large that the unused rest of one is worth releasing.
-    pub fn note_growth(&self, check: Check) {
-        self.pacer.ask_for(check);
-        let stalls = self.mblocks.stalls();
-        let is_left = stalls.has_busy_threads(self.kernel) || stalls.is_avoiding(self.kernel);
-        self.pacer.notice_if(is_left && self.mblocks.total(|hints| hints.split.get()) > 0);
-        let has_much_unused = |heap: &PageHeap| {
-            heap.context.backing == Backing::Thp && heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING
-        };
-        let has_large_thps = self.kernel.thp_size() > WORTH_RELEASING;
-        self.pacer.notice_if(has_large_thps && self.mblocks.page_heaps().any(has_much_unused));
+    pub fn shrink_cache(&self, cache: Cache, less: usize) {
+        self.resize_cache(cache, -(less as isize));
     }
 
-    pub fn change_cache_capacity(&self, bytes: isize) {
-        self.gauges.cache_capacity.add(bytes);
-        self.pacer.notice_if(bytes > 0 && self.gauges.cache_capacity.get() > self.scaled(WORTH_SWEEPING));
+    pub fn resize_cache(&self, cache: Cache, change: isize) {
+        self.cache_totals.report(cache, change);
+        self.pacer.notice_if(change > 0 && self.are_caches_large());
     }
 
-    pub fn change_bin_capacity(&self, bytes: isize) {
-        self.gauges.bin_capacity.add(bytes);
-        self.change_cache_capacity(bytes);
-    }
-
-    pub fn change_large_capacity(&self, bytes: isize) {
-        self.gauges.large_capacity.add(bytes);
-        self.change_cache_capacity(bytes);
+    /// Whether the caches may hold enough for a sweep to be worth its while.
+    pub fn are_caches_large(&self) -> bool {
+        self.cache_totals.total_capacity() > self.scaled(2 * WORTH_RELEASING)
     }
 
     /// # Safety
@@ -192,13 +191,15 @@ impl Shared {
     /// The heap holds the run, none of it is a chunk, and nothing uses it again.
     #[inline]
     pub unsafe fn free_mblocks(&self, run: Run) {
-        // SAFETY: the caller's promise.
-        if let Some(page_heap) = (run.len > 0).then(|| unsafe { self.mblocks.free(run) }).flatten() {
-            let free = page_heap.hints.dirty.get() + page_heap.hints.deferred.get();
-            self.pacer.notice_if(free * MBLOCK >= self.scaled(WORTH_RELEASING));
-            if free > page_heap.hints.check_above.get() {
-                self.pacer.ask_for(Check::Changed);
-            }
+        if run.len == 0 {
+            return;
+        }
+        // SAFETY: the caller gives up the run, which came from the MBlock layer.
+        let Some(page_heap) = (unsafe { self.mblocks.free(run) }) else { return };
+        let (hints, deferred) = (&page_heap.hints, page_heap.hints.deferred.get());
+        self.pacer.notice_if((hints.dirty.get() + deferred) * MBLOCK >= self.scaled(WORTH_RELEASING));
+        if hints.unoffered.get() + deferred > hints.check_above.get() {
+            self.pacer.ask_for(Check::Changed);
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::sys::Backing;
 
 /// A node's figures for one backing, with free blocks and objects counted as cached rather than in use.
 pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing: Backing) -> Usage {
-    arenas.empty_depots(Wait::Long);
+    arenas.empty_large_stacks(Wait::Long);
     // The profile node counts as part of the node whose id it has.
     let parts = || arenas.all.iter().filter(|part| part.node.id == node.id);
     let own_arenas = || parts().flat_map(NodeArenas::iter);
@@ -45,7 +45,7 @@ fn bytes_in_caches(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backing
     };
     let mut bytes = 0;
     for cache in caches.iter() {
-        let blocks = cache.large.kept().chain(cache.outbox.kept()).flat_map(|kept| kept.start..kept.end);
+        let blocks = cache.large.kept().flat_map(|kept| kept.start..kept.end);
         bytes += BLOCK * blocks.filter(|block| is_counted(block / BLOCKS_PER_MBLOCK)).count();
         cache.for_each_object(|object| {
             let class = shared.page_map.class_hint(object).filter(|_| is_counted(object >> MBLOCK_SHIFT));

@@ -13,8 +13,7 @@ use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sync::SlowMutex;
 use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
-    MAX_STARTER, MAX_STEP, MIN_STEP, NEARLY_EMPTY_DIVISOR, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR,
-    STARTER, STEP_DIVISOR, WORTH_UNMAPPING,
+    MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STARTER, STEP_DIVISOR, WORTH_UNMAPPING,
 };
 
 /// Where there are no windows, as under valgrind, the heap lies low. The profile node must not lie inside it.
@@ -113,7 +112,6 @@ impl AddressSpace {
         &mut self,
         len: usize,
         place: Place,
-        placement: Placement,
     ) -> Result<Option<Run>, FallbackCause> {
         let (granule, kernel) = (self.context.granule, self.context.kernel());
         let least = round_up(len, granule);
@@ -137,12 +135,9 @@ impl AddressSpace {
         let before =
             if let Starter::InUse(starter) = self.starter { starter } else { Run::new(run.start, 0) };
         if starting && before.end() == run.start {
-            if before.len > 0 && before.len < STARTER / MBLOCK {
-                self.context.shared.stalls.look_at_threads(kernel);
-            }
             self.starter = Starter::InUse(Run::between(before.start, run.end()));
         } else if self.context.backing == Backing::Thp {
-            self.end_starter(placement);
+            self.end_starter();
             // If this fails, the memory counts as split once it is opened.
             let _ = self.advice.set(run, false);
             // SAFETY: the run was just mapped.
@@ -156,59 +151,77 @@ impl AddressSpace {
         Ok(None)
     }
 
-    /// Whether the starter may grow for `len` more MBlocks. Each arena takes chunks of its own, so a
-    /// few busy threads use it up with next to nothing in it.
+    /// Whether the starter may grow for `len` more MBlocks.
     fn may_start(&self, len: usize) -> bool {
         let more = round_up(len, self.context.granule);
         match self.starter {
             Starter::Due => more <= STARTER / MBLOCK,
-            Starter::InUse(starter) => {
-                starter.len + more <= STARTER / MBLOCK
-                    || (len == 1 && starter.len < MAX_STARTER / MBLOCK && self.is_nearly_empty(starter))
-            }
+            Starter::InUse(starter) => starter.len + more <= STARTER / MBLOCK,
             Starter::Over => false,
         }
     }
 
-    fn is_nearly_empty(&self, run: Run) -> bool {
-        let resident = self.context.kernel().resident(run.extent());
-        resident.is_some_and(|bytes| bytes < run.extent().len / NEARLY_EMPTY_DIVISOR)
-    }
-
-    /// Moves the starter onto hugepages as the heap outgrows it with memory for `placement`. A
-    /// program that only reserves capacity is still tiny, so its nearly empty hugepages stay small.
-    pub fn end_starter(&mut self, placement: Placement) {
+    /// From now on the starter's hugepages count as split, so the scavenger collapses those that are dense.
+    pub fn end_starter(&mut self) {
         let Starter::InUse(starter) = core::mem::replace(&mut self.starter, Starter::Over) else { return };
-        let (context, kernel) = (self.context, self.context.kernel());
-        for (run, hugepage) in context.hugepages(starter).filter(|(_, hugepage)| !hugepage.is_split()) {
+        let context = self.context;
+        for (run, hugepage) in context.hugepages(starter) {
             if context.state(run.start) == State::Retained {
                 hugepage.has_page_table.set(true);
-                continue;
+            } else {
+                self.advice.set_split(hugepage, true);
             }
-            let is_huge = !(placement == Placement::Sparse && self.is_nearly_empty(run))
-                && context.shared.stalls.may_collapse(kernel)
-                && self.advice.set(run, false).is_ok()
-                && context.collapse(run);
-            self.advice.set_split(hugepage, !is_huge);
         }
     }
 
-    /// Readies whole hugepages, which the caller has taken off a list, for a placement.
+    /// Readies whole hugepages, which the caller has taken off a list, for a placement. Their contents may be lost.
     pub fn open(&mut self, run: Run, placement: Placement) {
         let context = self.context;
-        context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::InUse));
+        for descriptor in context.descriptors(run) {
+            descriptor.set_state(State::InUse);
+        }
         let is_avoiding = || !self.is_starting() && context.shared.stalls.is_avoiding(context.kernel());
         if placement == Placement::Sparse || (context.backing == Backing::Thp && is_avoiding()) {
             // If that fails, the memory merely gets hugepages.
             let _ = self.advice.make_small(run);
         } else if !self.is_starting() {
+            self.drop_page_tables(run);
             self.advice.make_huge(run);
             for (_, one) in context.hugepages(run) {
-                self.advice
-                    .set_split(one, one.is_split() || one.has_page_table.get() || one.is_advised_small.get());
+                let is_small = one.is_split() || one.has_page_table.get() || one.is_advised_small.get();
+                self.advice.set_split(one, is_small);
             }
         }
-        context.hugepages(run).for_each(|(_, hugepage)| hugepage.has_page_table.set(false));
+        for (_, hugepage) in context.hugepages(run) {
+            hugepage.has_page_table.set(false);
+        }
+    }
+
+    /// A fault gives a THP only where there is no page table, and before Linux 6.14 only a new mapping has none. So this
+    /// maps free hugepages that have had small pages afresh. If that fails, they stay split.
+    fn drop_page_tables(&mut self, run: Run) {
+        let (context, kernel) = (self.context, self.context.kernel());
+        let with_tables = || context.hugepages(run).filter(|(_, one)| one.is_split() || one.has_page_table.get());
+        let Some(((first, _), (last, _))) = with_tables().next().zip(with_tables().last()) else { return };
+        let part = Run::between(first.start, last.end());
+        // Libraries that register memory with a device see the discard, and would miss the new mapping.
+        // SAFETY: the hugepages are free, and the caller has taken them off their list.
+        if unsafe { kernel.discard(part.extent()).and_then(|()| kernel.map_afresh(part.extent())) }.is_err() {
+            return;
+        }
+        let _ = kernel.set_policy(part.extent(), context.node);
+        for descriptor in context.descriptors(part) {
+            descriptor.zeroed.set(true);
+        }
+        // A new mapping has no advice, so it must be given again.
+        let is_advised = kernel.advise_thp(part.extent(), true).is_ok();
+        for (_, hugepage) in context.hugepages(part) {
+            hugepage.has_page_table.set(false);
+            hugepage.is_advised_small.set(false);
+            self.advice.set_split(hugepage, !is_advised);
+        }
+        self.advice.rejoin(first);
+        self.advice.rejoin(last);
     }
 
     /// Takes whole hugepages whose pages were just freed, and which the caller holds.
@@ -342,7 +355,7 @@ impl AddressSpace {
     /// Runs a call that, if it succeeds, takes `run` out of the address space.
     fn give_up<R>(&mut self, run: Run, call: impl FnOnce() -> Result<R, Errno>) -> Option<R> {
         // Otherwise advice for the starter could later reach memory that is someone else's.
-        self.end_starter(Placement::Dense);
+        self.end_starter();
         // Let go of the descriptors first: after the call, another page heap may map these addresses.
         let (context, split) = (self.context, self.advice.split);
         context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, false));
@@ -380,7 +393,7 @@ impl AddressSpace {
     pub unsafe fn remap(&mut self, old: Run, (len, align): (usize, usize), is_sparse: bool) -> Option<Run> {
         let (context, kernel) = (self.context, self.context.kernel());
         self.make_sure_of(len - old.len).ok()?;
-        self.end_starter(Placement::Dense);
+        self.end_starter();
         // Only a single mapping can move, so all of it needs the same advice.
         self.advice.set(old, is_sparse).ok()?;
         if is_sparse {

@@ -20,12 +20,14 @@ pub(super) struct Advice {
     pub stride: usize,
     /// The number of hugepages that are split.
     pub split: usize,
+    /// The number of the others that were THPs at a fork, and have not been collapsed since.
+    pub forked: usize,
 }
 
 impl Advice {
     pub fn new(context: Context) -> Self {
         let budget = (context.kernel().max_mappings() / MAPPINGS_DIVISOR / context.shared.nodes).max(1);
-        Self { context, budget, stride: context.granule, split: 0 }
+        Self { context, budget, stride: context.granule, split: 0, forked: 0 }
     }
 
     pub fn follow_size(&mut self) {
@@ -33,9 +35,18 @@ impl Advice {
         self.stride = mapped.div_ceil(self.budget).next_power_of_two().max(self.context.granule);
     }
 
+    /// The hugepage has just been split, collapsed, or given back.
     pub fn set_split(&mut self, hugepage: &Hugepage, is_split: bool) {
+        self.forked -= usize::from(hugepage.is_forked() && !hugepage.is_split());
+        // Splitting a hugepage does not end its sharing.
+        hugepage.is_forked.set(hugepage.is_forked() && is_split);
         self.split = self.split + usize::from(is_split) - usize::from(hugepage.is_split());
         hugepage.is_split.set(is_split);
+    }
+
+    pub fn set_forked(&mut self, hugepage: &Hugepage) {
+        self.forked += usize::from(!hugepage.is_forked() && !hugepage.is_split());
+        hugepage.is_forked.set_if_changed(true);
     }
 
     /// Gives exactly these whole hugepages the advice.

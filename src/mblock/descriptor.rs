@@ -1,7 +1,7 @@
 //! What the layer knows about each MBlock and each hugepage. It is kept outside the MBlocks.
 #![allow(unsafe_code, reason = "declares the records zeroable")]
 
-use crate::meta::{Flag, Link, Linked, Links, Stacked, U8, U16, U32, Zeroable};
+use crate::meta::{Flag, Link, Linked, Links, Stacked, TickField, U8, U16, U32, Zeroable};
 
 /// What memory is for. Each hugepage serves one placement, so that a small object that stays does
 /// not pin the hugepage of a buffer that has gone, and untouched capacity faults in no hugepage.
@@ -14,11 +14,19 @@ pub(crate) enum Placement {
     Spans,
     /// Large objects that are expected to stay mostly untouched. They lie on small pages.
     Sparse,
+    /// Spans of objects that cover several pages and are expected to stay mostly untouched. They share the hugepages of
+    /// sparse large objects, so only a chunk has this placement.
+    SparseSpans,
 }
 
 impl Placement {
-    pub const COUNT: usize = 3;
-    pub const ALL: [Self; Self::COUNT] = [Self::Dense, Self::Spans, Self::Sparse];
+    pub const COUNT: usize = 4;
+    pub const ALL: [Self; Self::COUNT] = [Self::Dense, Self::Spans, Self::Sparse, Self::SparseSpans];
+
+    #[inline]
+    pub fn holds_spans(self) -> bool {
+        matches!(self, Self::Spans | Self::SparseSpans)
+    }
 
     #[inline]
     pub fn from_index(index: u8) -> Self {
@@ -37,6 +45,15 @@ pub(crate) enum State {
     Dirty,
     /// On a free list, with no page behind it, while the rest of its hugepage is in use.
     Released,
+    /// On a free list, in a hugepage that is all free and that the kernel may take. Any page may turn to zeroes.
+    Offered,
+}
+
+impl State {
+    #[inline]
+    pub(super) fn from_index(index: u8) -> Self {
+        [Self::Retained, Self::InUse, Self::Dirty, Self::Released, Self::Offered][usize::from(index).min(4)]
+    }
 }
 
 /// The record of a hugepage. Anyone may read it as a hint.
@@ -47,12 +64,14 @@ pub(crate) struct Hugepage {
     pub(super) is_reserved: Flag,
     /// It may lie on small pages, and the scavenger collapses it once it is dense.
     pub(super) is_split: Flag,
+    /// It was a THP at a fork. A write since then has put it on small pages, and a collapse would copy it.
+    pub(super) is_forked: Flag,
     /// It has `MADV_NOHUGEPAGE`, which keeps both faults and khugepaged from filling it.
     pub(super) is_advised_small: Flag,
     /// It is retained and was split. Before Linux 6.14 its page table stays, and prevents a THP fault.
     pub(super) has_page_table: Flag,
-    /// The scavenger's tick before which it is not collapsed. Only the scavenger uses this.
-    pub collapse_after: U32,
+    /// The tick before which it is not collapsed. Only the scavenger uses this.
+    pub collapse_after: TickField,
 }
 
 impl Hugepage {
@@ -67,6 +86,11 @@ impl Hugepage {
     }
 
     #[inline]
+    pub fn is_forked(&self) -> bool {
+        self.is_forked.get()
+    }
+
+    #[inline]
     pub fn is_reserved(&self) -> bool {
         self.is_reserved.get()
     }
@@ -78,10 +102,10 @@ pub(super) struct Descriptor {
     state: U8,
     /// Whether the MBlock held only zeroes when it was last handed out, or does now if it is free.
     pub zeroed: Flag,
-    /// In the first MBlock of a deferred run, which also has `start` and `len`: whether it has no pages.
-    pub is_deferred_released: Flag,
-    /// The tick at which the scavenger first saw the MBlock dirty, or zero.
-    pub idle_since: U32,
+    /// In the first MBlock of a deferred run, which also has `start` and `len`: the state that it will get.
+    pub deferred_state: U8,
+    /// The tick at which the scavenger first saw the MBlock dirty, or `Tick::LONG_AGO` if it has yet to.
+    pub idle_since: TickField,
     /// At both ends of a free run, the id of the `FreeRuns` that holds it; elsewhere zero. Whoever
     /// holds that set's lock and reads its id here may trust `start`, `len` and `links`.
     pub edge_of: U32,
@@ -98,7 +122,7 @@ unsafe impl Zeroable for Descriptor {}
 impl Descriptor {
     #[inline]
     pub fn state(&self) -> State {
-        [State::Retained, State::InUse, State::Dirty, State::Released][usize::from(self.state.get() % 4)]
+        State::from_index(self.state.get())
     }
 
     #[inline]

@@ -2,16 +2,15 @@
 //!
 //! Nothing here calls the kernel, so the lock around it is only ever held briefly.
 
-use core::array;
-
 use super::context::Context;
-use super::demand::Demand;
 use super::descriptor::{Hugepage, Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
-use crate::sys::{OrAbort, invariant};
+use crate::meta::Tick;
+use crate::sys::invariant;
 
-const RESERVE: usize = Placement::COUNT;
+/// No hugepage has the last placement, so its index is free.
+const RESERVE: usize = Placement::SparseSpans as usize;
 const LISTS: usize = RESERVE + 1;
 const DENSE: usize = Placement::Dense as usize;
 const SPARSE: usize = Placement::Sparse as usize;
@@ -26,11 +25,11 @@ pub(super) const RELEASABLE: [Placement; 2] = [Placement::Sparse, Placement::Den
 pub(super) struct FreeLists {
     context: Context,
     lists: &'static mut [FreeRuns; LISTS],
-    /// In the order of `RELEASABLE`.
-    demand: &'static mut [Demand; 2],
-    pub most_in_use: usize,
-    /// The listed MBlocks whose state is `Released`.
+    /// The lowest surplus of each list since `start_period`, in the order of `RELEASABLE`.
+    least_surplus: [usize; 2],
+    /// The listed MBlocks whose state is `Released`, and those whose state is `Offered`.
     pub released: usize,
+    pub offered: usize,
 }
 
 fn list_of(hugepage: &Hugepage) -> usize {
@@ -41,7 +40,7 @@ impl FreeLists {
     pub fn new(context: Context, first_id: u32) -> Option<Self> {
         let metadata = context.shared.metadata;
         let lists = metadata.try_table(|index| FreeRuns::new(first_id + index as u32, context))?;
-        Some(Self { context, lists, demand: metadata.table(|| Demand::NEW)?, most_in_use: 0, released: 0 })
+        Some(Self { context, lists, least_surplus: [0; 2], released: 0, offered: 0 })
     }
 
     pub fn len(&self) -> usize {
@@ -58,10 +57,9 @@ impl FreeLists {
     }
 
     /// Call this after each change.
-    pub fn note_levels(&mut self, in_use: usize) {
-        self.most_in_use = self.most_in_use.max(in_use);
-        for (demand, placement) in self.demand.iter_mut().zip(RELEASABLE) {
-            demand.observe(self.lists[placement as usize].in_whole_granules());
+    pub fn note_levels(&mut self) {
+        for (least, placement) in self.least_surplus.iter_mut().zip(RELEASABLE) {
+            *least = self.lists[placement as usize].in_whole_granules().min(*least);
         }
     }
 
@@ -141,13 +139,14 @@ impl FreeLists {
         }
     }
 
-    /// A hugepage that has become all free serves anyone: as warm memory, unless it is split.
+    /// A hugepage that has become all free serves anyone: as warm memory, unless it is split. One that served dense
+    /// objects stays with its neighbours even then, or no object as large as the last would fit there again.
     fn reassign_empty_hugepages(&mut self, list: usize, mut merged: Run, freed: Run) {
         let (context, whole) = (self.context, merged.whole_granules(self.context.granule));
         for (hugepage, record) in
             context.hugepages(freed).filter(|(run, _)| whole.indices().contains(&run.start))
         {
-            let target = if record.is_split() { SPARSE } else { DENSE };
+            let target = if record.is_split() && record.placement() != Placement::Dense { SPARSE } else { DENSE };
             if target != list {
                 self.lists[list].cut(merged, hugepage);
                 merged = Run::between(hugepage.end(), merged.end());
@@ -157,12 +156,35 @@ impl FreeLists {
         }
     }
 
-    /// Ends a period of `ticks` ticks, and says how much of each of `RELEASABLE` has stayed unused.
-    pub fn advance(&mut self, ticks: usize, window: usize) -> [usize; 2] {
-        array::from_fn(|index| {
-            let level = self.lists[RELEASABLE[index] as usize].in_whole_granules();
-            self.demand[index].advance(ticks, window, level)
-        })
+    pub fn start_period(&mut self) {
+        self.least_surplus = RELEASABLE.map(|placement| self.lists[placement as usize].in_whole_granules());
+    }
+
+    /// Takes up to `most` MBlocks in whole hugepages that have not been offered to the kernel.
+    pub fn take_for_offer(&mut self, most: usize) -> Option<Run> {
+        let (context, granule) = (self.context, self.context.granule);
+        let is_offered = |&hugepage: &usize| context.state(hugepage) == State::Offered;
+        let unoffered_in = |run: Run| {
+            let whole = run.whole_granules(granule);
+            let start = whole.indices().step_by(granule).find(|hugepage| !is_offered(hugepage))?;
+            let limit = whole.end().min(start + most);
+            let end = (start..limit).step_by(granule).find(is_offered).unwrap_or(limit);
+            Some((run, Run::between(start, end)))
+        };
+        let in_list = |list: usize| Some((list, self.lists[list].with_whole_granules().find_map(unoffered_in)?));
+        let (list, (run, piece)) = in_list(DENSE).or_else(|| in_list(SPARSE))?;
+        self.lists[list].cut(run, piece);
+        Some(self.mark_used(piece))
+    }
+
+    /// Lists what `take_for_offer` gave. `least_surplus` is what it was before that, since an offer is no sign of demand.
+    pub fn give_offered(&mut self, run: Run, least_surplus: [usize; 2]) {
+        self.give(run, State::Offered);
+        self.least_surplus = least_surplus;
+    }
+
+    pub fn least_surplus(&self) -> [usize; 2] {
+        self.least_surplus
     }
 
     /// Takes up to `most` MBlocks in whole hugepages, and says how many of them were still dirty.
@@ -174,14 +196,24 @@ impl FreeLists {
         let len = Some(whole.len.min(most & !(granule - 1))).filter(|&len| len > 0)?;
         let piece = Run::new(whole.end() - len, len);
         list.cut(run, piece);
-        let index = RELEASABLE.iter().position(|&list| list == from).or_abort("the list is releasable");
-        self.demand[index].forget(len);
+        // A release is no sign of demand.
+        for (least, _) in self.least_surplus.iter_mut().zip(RELEASABLE).filter(|&(_, list)| list == from) {
+            *least = least.saturating_sub(len);
+        }
         let released = self.released;
         self.mark_used(piece);
         Some((piece, len - (released - self.released)))
     }
 
     fn mark_used(&mut self, run: Run) -> Run {
+        if self.offered > 0 {
+            // A write to any part of a THP takes the offer back for all of it.
+            let hugepages = self.context.descriptors(run.widened(self.context.granule));
+            for descriptor in hugepages.filter(|descriptor| descriptor.state() == State::Offered) {
+                descriptor.set_state(State::Dirty);
+                self.offered -= 1;
+            }
+        }
         for descriptor in self.context.descriptors(run) {
             invariant!(matches!(descriptor.state(), State::Dirty | State::Released));
             self.released -= usize::from(descriptor.state() == State::Released);
@@ -194,25 +226,28 @@ impl FreeLists {
         for descriptor in self.context.descriptors(run) {
             invariant!(descriptor.state() == State::InUse && descriptor.owner.get() == self.context.owner);
             descriptor.set_state(state);
-            descriptor.idle_since.set(0);
+            descriptor.idle_since.set(Tick::LONG_AGO);
         }
         self.released += if state == State::Released { run.len } else { 0 };
+        self.offered += if state == State::Offered { run.len } else { 0 };
     }
 
     #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
-        let mut released = 0;
+        let (mut released, mut offered) = (0, 0);
         for (index, list) in self.lists.iter().enumerate() {
             list.audit();
             assert!(index != Placement::Spans as usize || list.in_whole_granules() == 0);
             for run in list.iter() {
                 assert!(self.context.hugepages(run).all(|(_, hugepage)| list_of(hugepage) == index));
                 for state in run.indices().map(|mblock| self.context.state(mblock)) {
-                    assert!(matches!(state, State::Dirty | State::Released));
+                    assert!(matches!(state, State::Dirty | State::Released | State::Offered));
+                    offered += usize::from(state == State::Offered);
                     released += usize::from(state == State::Released);
                 }
             }
         }
-        assert_eq!(released, self.released);
+        assert_eq!((released, offered), (self.released, self.offered));
+        assert!(offered <= self.surplus());
     }
 }

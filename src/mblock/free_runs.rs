@@ -124,6 +124,11 @@ impl FreeRuns {
         self.by_shape.iter().filter_map(Buckets::longest).map(run_of).max_by_key(|run| run.len)
     }
 
+    /// The runs that have a whole hugepage.
+    pub fn with_whole_granules(&self) -> impl Iterator<Item = Run> {
+        [Shape::Ragged, Shape::Whole].into_iter().flat_map(|shape| self.by_shape[shape as usize].iter()).map(run_of)
+    }
+
     /// One of the shortest runs that have a whole hugepage.
     pub fn shortest_releasable(&self) -> Option<Run> {
         self.shortest_with_granules(1, Some).map(|(run, _)| run)

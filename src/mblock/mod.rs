@@ -11,18 +11,19 @@
 // | page heap, shard | some of one node's MBlocks of one backing, with locks of its own |
 // | granule | the MBlocks that come from the kernel as one: a hugepage, or one MBlock on small pages |
 // | dirty run | free MBlocks that may be resident |
+// | offered | said of free hugepages that the kernel may take when it needs memory |
+// | surplus | the free MBlocks that make up whole hugepages |
 // | retained run | free hugepages that are mapped and not resident |
 // | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
 // | split | said of a transparent hugepage that may lie on small pages |
 //
 // Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `terms`, `context`,
-// `free_runs`, `demand`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
+// `free_runs`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 mod address_space;
 mod advice;
 mod context;
-mod demand;
 mod descriptor;
 mod fallbacks;
 mod free_lists;
@@ -56,7 +57,7 @@ pub(crate) use crate::meta::Reach;
 use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Slot, Stack};
 use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent, Kernel, memory};
-use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS, PROFILES, WORTH_REPLACING, WORTH_STREAMING};
+use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS, PROFILES, WORTH_STREAMING};
 
 pub(crate) struct MBlocks {
     shared: &'static SharedContext,
@@ -253,16 +254,9 @@ impl MBlocks {
     ///
     /// The caller has just been given the run.
     pub unsafe fn zero(&self, run: Run) {
-        let replaced = self
-            .page_heap_of(run.start)
-            .filter(|heap| run.len >= WORTH_REPLACING / MBLOCK && heap.may_discard(run))
-            .map(|heap| run.whole_granules(heap.context.granule))
-            // SAFETY: the caller holds the run, and wants zeroes in it.
-            .filter(|whole| whole.len > 0 && unsafe { self.kernel().discard(whole.extent()) }.is_ok())
-            .map_or(0..0, Run::indices);
-        for mblock in run.indices().filter(|mblock| !replaced.contains(mblock) && !self.was_zeroed(*mblock)) {
+        for mblock in run.indices().filter(|&mblock| !self.was_zeroed(mblock)) {
             let extent = Run::new(mblock, 1).extent();
-            // SAFETY: as above.
+            // SAFETY: the caller holds the run, and wants zeroes in it.
             unsafe {
                 if run.len >= WORTH_STREAMING / MBLOCK {
                     memory::stream_zeroes(extent);

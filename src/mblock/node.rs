@@ -148,7 +148,7 @@ impl Node {
     /// Where one THP is larger than the starter, as on some Arm kernels, a heap stays on small pages
     /// until it would fill half of one.
     #[inline]
-    fn is_too_small_for_thp(&self, len: usize) -> bool {
+    pub fn is_too_small_for_thp(&self, len: usize) -> bool {
         let sum =
             |backing, figure: fn(&Hints) -> usize| self.shard(backing, 0).map_or(0, |one| figure(&one.hints));
         is_coarse(self.thp_granule)
@@ -219,7 +219,7 @@ impl Node {
         // The kernel has nothing, so the shards that were passed over are worth waiting for, and a hugepage that
         // serves another placement is better than none.
         let others =
-            Placement::ALL.into_iter().filter(|&other| other != Placement::Spans || order.shape.0 == 1);
+            [Placement::Dense, Placement::Spans, Placement::Sparse].into_iter().filter(|&other| other != Placement::Spans || order.shape.0 == 1);
         core::iter::once(order.placement).chain(others).find_map(|placement| {
             let mut all = backings().flat_map(|backing| self.page_heaps(backing));
             all.find_map(|page_heap| page_heap.take_listed(placement, order.shape, Wait::Forever))

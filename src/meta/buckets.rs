@@ -58,7 +58,6 @@ impl<T: Linked> Buckets<T> {
         self.lists.get(self.occupied.checked_ilog2()? as usize)?.front()
     }
 
-    #[cfg(any(test, fuzzing))]
     pub fn iter(&self) -> impl Iterator<Item = &'static T> {
         self.lists_from(0).flat_map(List::iter)
     }

@@ -10,6 +10,7 @@ mod buckets;
 mod field;
 mod list;
 mod shared;
+mod tick;
 
 pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root};
 pub(crate) use allocator::{MetadataAllocator, Reach};
@@ -17,3 +18,4 @@ pub(crate) use buckets::Buckets;
 pub(crate) use field::{Flag, Gauge, Link, U8, U16, U32, U64, Word, Zeroable, written};
 pub(crate) use list::{Linked, Links, List};
 pub(crate) use shared::{Slot, Stack, Stacked};
+pub(crate) use tick::{TICK_MS, Tick, TickField, Ticks};

@@ -73,10 +73,7 @@ fn start(settings: &Settings) -> Option<&'static Heap> {
     let start_helper = if settings.background { helper::start } else { || false };
     let policy = Policy {
         may_split: settings.split,
-        is_confined: !settings.background,
         start_helper,
-        #[cfg(feature = "malloc")]
-        may_start_helper: c_caller::may_start_helper,
         ..Policy::DEFAULT
     };
     let heap = Heap::new(mblocks, settings.pages, policy)?;

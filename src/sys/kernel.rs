@@ -42,7 +42,8 @@ pub(crate) enum Access {
 ///
 /// A successful `map`, `map_metadata` or `remap` returns memory that nothing else uses, readable and
 /// writable as its `Access` says, and zeroed except for what `remap` carried over. A successful `discard`
-/// zeroes its range. No other call changes memory. `fence_all_threads` returns true only if it did as it says.
+/// or `map_afresh` zeroes its range. After `offer`, a page may turn to zeroes until it is written. No other call changes
+/// memory. `fence_all_threads` returns true only if it did as it says.
 pub(crate) unsafe trait Kernel: Sync {
     /// Maps `len` bytes at a multiple of `align`: at `hint` if that is not zero and is free.
     fn map(
@@ -86,6 +87,20 @@ pub(crate) unsafe trait Kernel: Sync {
     ///
     /// The caller owns the range and has no use for its contents.
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno>;
+
+    /// Lets the kernel take the pages of a range whenever it needs memory, as `MADV_FREE` does.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the range and has no use for its contents.
+    unsafe fn offer(&self, extent: Extent);
+
+    /// Replaces a range by a new mapping of ordinary pages, with no page tables, advice or memory policy.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the range, and has discarded it.
+    unsafe fn map_afresh(&self, extent: Extent) -> Result<(), Errno>;
 
     /// Unmaps a range. At `vm.max_map_count` that may fail, and then at least its pages go.
     ///
@@ -138,8 +153,21 @@ pub(crate) unsafe trait Kernel: Sync {
     /// one that is swapped out does not, and a THP counts whole.
     fn resident(&self, extent: Extent) -> Option<usize>;
 
-    /// Like `resident`, but slower, and without pages that were only read or that `fork` has shared.
-    fn written(&self, extent: Extent) -> Option<usize>;
+    /// Like `resident`, but slower, and without pages that were only read or that `fork` has shared. It may be an
+    /// estimate, after which `resident` counts a few more pages.
+    fn written(&self, extent: Extent) -> usize;
+
+    /// Notes that the calling thread is about to fork.
+    fn note_fork(&self);
+
+    /// Whether a child or the parent still shares pages with this process.
+    fn shares_pages(&self) -> bool;
+
+    /// Whether the heap may make queries that a sandbox could forbid. If not, it gets the answers of its start.
+    fn allows_queries(&self) -> bool;
+
+    /// How many CPUs the process could use at its start.
+    fn cpus(&self) -> usize;
 
     /// Gives a range the heap's memory policy, for a node. It fails only if that is more than a preference.
     fn set_policy(&self, extent: Extent, node: u32) -> Result<(), Errno>;
@@ -157,8 +185,11 @@ pub(crate) unsafe trait Kernel: Sync {
     /// The size of the machine's memory in bytes.
     fn total_memory(&self) -> usize;
 
-    /// The lowest memory limit of the process's cgroups, or `usize::MAX`. `None` if it is unknown now.
-    fn memory_limit(&self) -> Option<usize>;
+    /// The lowest memory limit of the process's cgroups, or `usize::MAX`, as it was last read.
+    fn memory_limit(&self) -> usize;
+
+    /// Reads that limit again, if the heap may.
+    fn read_memory_limit(&self);
 
     /// The size of the machine's swap space in bytes.
     fn total_swap(&self) -> usize;
@@ -184,9 +215,6 @@ pub(crate) unsafe trait Kernel: Sync {
 
     /// The node that the calling thread should get memory from.
     fn current_node(&self) -> u32;
-
-    /// How long the threads of the process other than the calling one have run.
-    fn others_cpu_us(&self) -> u64;
 
     /// A cheap, coarse and monotonic clock.
     fn now_ms(&self) -> u64;

@@ -8,10 +8,11 @@ use super::file::Files;
 use super::numa::{NodePolicy, PolicyError, Topology};
 use super::ration::Ration;
 use super::scheduling::Rank;
+use super::syscall::syscall;
 use super::windows::Windows;
 use super::{
-    Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, memory, names, process,
-    remap, residency, thp, thread,
+    Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, fork_canary, memory, names, process,
+    remap, residency, sandbox, thp, thread,
 };
 
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
@@ -21,12 +22,14 @@ const ANSWER_LIFE_MS: u64 = 20;
 const THP_MODE_LIFE_MS: u64 = 1000;
 const STRICT_OVERCOMMIT: usize = 2;
 
-/// What a sandbox would not let the heap ask again after its start.
-#[derive(Clone, Copy)]
-struct Fixed {
-    memory_limit: usize,
-    address_limit: Option<usize>,
-    thp: Result<(), FallbackCause>,
+/// Which queries the heap may make after its start. `docs/heap.md` lists the system calls of each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Queries {
+    Never,
+    /// Only `mincore`, unless the process has a helper thread.
+    WithHelper,
+    #[cfg(feature = "dma")]
+    Always,
 }
 
 pub(crate) struct Linux {
@@ -38,6 +41,8 @@ pub(crate) struct Linux {
     main_rank: Rank,
     windows: Windows,
     mapping_name: &'static CStr,
+    /// Whether no mapping has been made yet for objects, and for records.
+    is_first_mapping: [AtomicBool; 2],
     max_mappings: usize,
     is_overcommit_strict: bool,
     /// Filters that services start with, such as systemd's `@system-service`, may kill on `mincore`.
@@ -46,15 +51,25 @@ pub(crate) struct Linux {
     /// Whether the machine's THP mode was `never` when it was last read, and until when to trust that.
     is_thp_off: AtomicBool,
     thp_mode_until_ms: AtomicU64,
-    /// The cgroup's limit at the start, or zero once that has been used. Later reads need a thread, and may all fail.
-    first_memory_limit: AtomicUsize,
-    /// Set when the heap makes only the memory calls that `docs/heap.md` lists.
-    fixed: Option<Fixed>,
+    is_thp_off_for_process: AtomicBool,
+    /// The last known limits of the cgroup and on addresses, or `usize::MAX`.
+    memory_limit: AtomicUsize,
+    address_limit: AtomicUsize,
+    cpus: usize,
+    queries: Queries,
 }
 
 /// Without `/sys` the answer is a hopeful no.
 fn is_thp_off(files: &Files, size: usize) -> bool {
     thp::mode(files, size) == Some(thp::Mode::Never)
+}
+
+#[inline(never)]
+fn count_cpus() -> usize {
+    let mut cpus = [0u64; 128];
+    // SAFETY: the set is writable for the stated size.
+    let _ = unsafe { syscall!(SYS_sched_getaffinity, process::id(), size_of_val(&cpus), cpus.as_mut_ptr()) };
+    cpus.iter().map(|word| word.count_ones() as usize).sum::<usize>().max(1)
 }
 
 impl Linux {
@@ -76,14 +91,18 @@ impl Linux {
             main_rank: Rank::of_thread(process::id()),
             windows: Windows::Heap,
             mapping_name: names::HEAP,
+            is_first_mapping: [true, true].map(AtomicBool::new),
             max_mappings: setting("max_map_count").unwrap_or(DEFAULT_MAX_MAPPINGS),
             is_overcommit_strict: setting("overcommit_memory") == Some(STRICT_OVERCOMMIT),
             avoids_mincore: process::is_filtered(),
             pagemap_ration: Ration::default(),
             is_thp_off: is_thp_off(files, thp_size).into(),
             thp_mode_until_ms: (thread::now_ms() + THP_MODE_LIFE_MS).into(),
-            first_memory_limit: cgroup::memory_limit(files).unwrap_or(usize::MAX).into(),
-            fixed: None,
+            is_thp_off_for_process: thp::is_disabled_for_process().into(),
+            memory_limit: cgroup::memory_limit(files).unwrap_or(usize::MAX).into(),
+            address_limit: process::address_limit().unwrap_or(usize::MAX).into(),
+            cpus: count_cpus(),
+            queries: Queries::WithHelper,
         }
     }
 
@@ -91,23 +110,7 @@ impl Linux {
     pub fn with_memory_calls_only(self) -> Self {
         // The sandbox would judge the pools' `prctl` as it does the heap's, so they stop too.
         names::stop();
-        let fixed = Fixed {
-            memory_limit: self.first_memory_limit.load(Relaxed),
-            address_limit: process::address_limit(),
-            thp: self.last_known_thp(),
-        };
-        Self { fixed: Some(fixed), ..self }
-    }
-
-    /// Whether advised mappings can get hugepages.
-    fn last_known_thp(&self) -> Result<(), FallbackCause> {
-        if thp::is_disabled_for_process() {
-            Err(FallbackCause::ThpDisabledForProcess)
-        } else if self.is_thp_off.load(Relaxed) {
-            Err(FallbackCause::ThpDisabled)
-        } else {
-            Ok(())
-        }
+        Self { queries: Queries::Never, ..self }
     }
 
     /// For a program that has turned splitting off, as one does whose own filter kills on `mincore`.
@@ -115,27 +118,53 @@ impl Linux {
         Self { avoids_mincore: true, ..self }
     }
 
-    /// Runs a query that a sandbox may forbid.
-    fn unless_confined<T>(&self, ask: impl FnOnce() -> Option<T>) -> Option<T> {
-        self.fixed.is_none().then(ask)?
-    }
-
     /// Runs a query that reads files.
     fn read<T>(&self, ask: impl FnOnce(&Files) -> Option<T>) -> Option<T> {
-        self.unless_confined(|| file::privately(ask))
+        if self.allows_queries() { file::privately(ask) } else { None }
+    }
+
+    fn read_thp_mode(&self) {
+        self.is_thp_off_for_process.store(thp::is_disabled_for_process(), Relaxed);
+        let now_ms = thread::now_ms();
+        if now_ms >= self.thp_mode_until_ms.load(Relaxed) {
+            if let Some(is_off) = file::privately(|files| Some(is_thp_off(files, self.thp_size))) {
+                self.is_thp_off.store(is_off, Relaxed);
+            }
+            self.thp_mode_until_ms.store(now_ms + THP_MODE_LIFE_MS, Relaxed);
+        }
+    }
+
+    fn read_address_limit(&self) {
+        self.address_limit.store(process::address_limit().unwrap_or(usize::MAX), Relaxed);
+    }
+
+    /// The first mappings are made as the heap starts, before the program can have confined itself.
+    fn name(&self, extent: Extent, name: &CStr, is_first: &AtomicBool) {
+        if is_first.swap(false, Relaxed) || self.allows_queries() {
+            names::set(extent, name);
+        }
     }
 
     /// For an explicit heap, which keeps what the process has found out, and has nodes and addresses of its own.
     pub fn for_explicit_heap(&self, policy: NodePolicy) -> Result<Self, PolicyError> {
-        Ok(Self {
+        let kernel = Self {
             topology: self.topology.with_policy(policy)?,
             windows: Windows::Scattered,
             is_thp_off: self.is_thp_off.load(Relaxed).into(),
             thp_mode_until_ms: AtomicU64::new(0),
-            first_memory_limit: AtomicUsize::new(0),
+            is_thp_off_for_process: self.is_thp_off_for_process.load(Relaxed).into(),
+            memory_limit: self.memory_limit.load(Relaxed).into(),
+            address_limit: self.address_limit.load(Relaxed).into(),
+            is_first_mapping: [true, true].map(AtomicBool::new),
             pagemap_ration: Ration::default(),
             ..*self
-        })
+        };
+        // Building a heap is a call of the program's own, and no allocation.
+        if kernel.queries != Queries::Never {
+            kernel.read_thp_mode();
+            kernel.read_address_limit();
+        }
+        Ok(kernel)
     }
 
     pub fn topology(&self) -> &Topology {
@@ -146,7 +175,7 @@ impl Linux {
     /// kernel places nothing of its own accord, not even in the gap that a pool leaves in a forked child.
     #[cfg(feature = "dma")]
     pub fn for_pools(self) -> Self {
-        Self { windows: Windows::Pools, mapping_name: names::POOL, ..self }
+        Self { windows: Windows::Pools, mapping_name: names::POOL, queries: Queries::Always, ..self }
     }
 }
 
@@ -161,10 +190,15 @@ unsafe impl Kernel for Linux {
         backing: Backing,
         access: Access,
     ) -> Result<usize, Errno> {
-        let addr = memory::map(hint, len, align, backing, access)?;
+        let mapped = memory::map(hint, len, align, backing, access);
+        if mapped.is_err() && backing.hugetlb_size().is_none() && self.queries != Queries::Never {
+            // The program may have set a limit since the start.
+            self.read_address_limit();
+        }
+        let addr = mapped?;
         if backing.hugetlb_size().is_none() {
             // Name it before any advice or fault: it can merge with its neighbours only once it has their name.
-            names::set(Extent::new(addr, len), self.mapping_name);
+            self.name(Extent::new(addr, len), self.mapping_name, &self.is_first_mapping[0]);
         }
         Ok(addr)
     }
@@ -193,7 +227,7 @@ unsafe impl Kernel for Linux {
 
     fn map_metadata(&self, len: usize) -> Result<usize, Errno> {
         let addr = memory::map(0, len, 1, Backing::Small, Access::Now)?;
-        names::set(Extent::new(addr, len), names::METADATA);
+        self.name(Extent::new(addr, len), names::METADATA, &self.is_first_mapping[1]);
         // The tables are sparse: with THP set to `always`, each touch would cost a hugepage.
         let _ = memory::advise_thp(Extent::new(addr, len), false);
         Ok(addr)
@@ -207,6 +241,23 @@ unsafe impl Kernel for Linux {
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
         // SAFETY: the caller's promise.
         unsafe { memory::discard_verified(extent) }
+    }
+
+    unsafe fn offer(&self, extent: Extent) {
+        // This fails on locked memory, which the kernel could not take anyway.
+        // SAFETY: the caller has no use for the contents.
+        let _ = unsafe { memory::free_lazily(extent) };
+    }
+
+    unsafe fn map_afresh(&self, extent: Extent) -> Result<(), Errno> {
+        // Under strict overcommit the call may fail after it has unmapped the range.
+        if self.is_overcommit_strict || memory::locks_future_mappings() {
+            return Err(Errno(libc::EPERM));
+        }
+        // SAFETY: the caller owns the range, which holds nothing.
+        unsafe { memory::map_afresh(extent) }?;
+        self.name(extent, self.mapping_name, &self.is_first_mapping[0]);
+        Ok(())
     }
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
@@ -253,20 +304,41 @@ unsafe impl Kernel for Linux {
     }
 
     fn resident(&self, extent: Extent) -> Option<usize> {
-        let by_mincore = self.unless_confined(|| (!self.avoids_mincore).then(|| residency::resident(extent)));
-        match by_mincore {
-            Some(Ok(bytes)) => Some(bytes),
-            // A part of the range is no longer mapped.
-            Some(Err(Errno(libc::ENOMEM))) => None,
-            Some(Err(_)) | None => self.unless_confined(|| {
-                self.pagemap_ration
-                    .spend(thread::now_us, || self.read(|files| residency::present(files, extent)))
-            }),
+        if self.queries != Queries::Never && !self.avoids_mincore {
+            match residency::resident(extent) {
+                Ok(bytes) => return Some(bytes),
+                // A part of the range is no longer mapped.
+                Err(Errno(libc::ENOMEM)) => return None,
+                Err(_) => {}
+            }
+        }
+        self.pagemap_ration.spend(thread::now_us, || self.read(|files| residency::present(files, extent)))
+    }
+
+    fn written(&self, extent: Extent) -> usize {
+        let exactly = || self.read(|files| residency::written(files, extent));
+        self.pagemap_ration.spend(thread::now_us, exactly).unwrap_or_else(|| residency::written_by_reading(extent))
+    }
+
+    fn note_fork(&self) {
+        fork_canary::arm();
+    }
+
+    fn shares_pages(&self) -> bool {
+        fork_canary::is_shared()
+    }
+
+    fn allows_queries(&self) -> bool {
+        match self.queries {
+            Queries::Never => false,
+            Queries::WithHelper => sandbox::allows_queries(),
+            #[cfg(feature = "dma")]
+            Queries::Always => true,
         }
     }
 
-    fn written(&self, extent: Extent) -> Option<usize> {
-        self.read(|files| residency::written(files, extent))
+    fn cpus(&self) -> usize {
+        self.cpus
     }
 
     fn set_policy(&self, extent: Extent, node: u32) -> Result<(), Errno> {
@@ -274,21 +346,24 @@ unsafe impl Kernel for Linux {
     }
 
     fn thp_available(&self) -> Result<(), FallbackCause> {
-        if let Some(fixed) = &self.fixed {
-            return fixed.thp;
+        if self.allows_queries() {
+            self.read_thp_mode();
         }
-        let now_ms = thread::now_ms();
-        if now_ms >= self.thp_mode_until_ms.load(Relaxed) {
-            if let Some(is_off) = self.read(|files| Some(is_thp_off(files, self.thp_size))) {
-                self.is_thp_off.store(is_off, Relaxed);
-            }
-            self.thp_mode_until_ms.store(now_ms + THP_MODE_LIFE_MS, Relaxed);
+        if self.is_thp_off_for_process.load(Relaxed) {
+            Err(FallbackCause::ThpDisabledForProcess)
+        } else if self.is_thp_off.load(Relaxed) {
+            Err(FallbackCause::ThpDisabled)
+        } else {
+            Ok(())
         }
-        self.last_known_thp()
     }
 
     fn hugetlb_available(&self, page: usize) -> Option<usize> {
-        self.read(|files| {
+        if self.queries == Queries::Never {
+            return None;
+        }
+        // Only a program that has asked for hugetlb pages gets here, and its error should name the cause.
+        file::privately(|files| {
             let kib = page >> 10;
             let count = |name| {
                 files.read_number(format_args!("/sys/kernel/mm/hugepages/hugepages-{kib}kB/{name}_hugepages"))
@@ -318,14 +393,19 @@ unsafe impl Kernel for Linux {
     }
 
     fn address_limit(&self) -> Option<usize> {
-        self.fixed.map_or_else(process::address_limit, |fixed| fixed.address_limit)
+        if self.allows_queries() {
+            self.read_address_limit();
+        }
+        Some(self.address_limit.load(Relaxed)).filter(|&limit| limit != usize::MAX)
     }
 
-    fn memory_limit(&self) -> Option<usize> {
-        match (self.fixed, self.first_memory_limit.swap(0, Relaxed)) {
-            (Some(fixed), _) => Some(fixed.memory_limit),
-            (None, 0) => self.read(cgroup::memory_limit),
-            (None, first) => Some(first),
+    fn memory_limit(&self) -> usize {
+        self.memory_limit.load(Relaxed)
+    }
+
+    fn read_memory_limit(&self) {
+        if let Some(limit) = self.read(cgroup::memory_limit) {
+            self.memory_limit.store(limit, Relaxed);
         }
     }
 
@@ -341,7 +421,7 @@ unsafe impl Kernel for Linux {
         // The word has the answer in its lowest bit, and above that until when to trust it.
         let (answer, now_ms) = (ThreadWord::IsBackground.get(), thread::now_ms());
         let (valid_until_ms, mut is_background) = (answer as u64 / 2, answer % 2 == 1);
-        if now_ms >= valid_until_ms && self.fixed.is_none() {
+        if now_ms >= valid_until_ms && self.allows_queries() {
             is_background = Rank::of_thread(0).is_far_below(self.main_rank);
             ThreadWord::IsBackground.set((now_ms + ANSWER_LIFE_MS) as usize * 2 + usize::from(is_background));
         }
@@ -354,10 +434,6 @@ unsafe impl Kernel for Linux {
 
     fn current_node(&self) -> u32 {
         self.topology.current_node()
-    }
-
-    fn others_cpu_us(&self) -> u64 {
-        thread::others_cpu_us()
     }
 
     fn now_ms(&self) -> u64 {

@@ -10,6 +10,7 @@ use super::{Access, Backing, Errno, Extent, libc_own, process};
 
 pub(super) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const MADV_COLD: c_int = 20;
+const MADV_PAGEOUT: c_int = 21;
 const MADV_POPULATE_WRITE: c_int = 23;
 const MADV_COLLAPSE: c_int = 25;
 const MADV_GUARD_REMOVE: c_int = 103;
@@ -110,8 +111,7 @@ pub(super) unsafe fn reset_attributes(extent: Extent, hugepages: Option<Extent>)
         let has_file = wipe == Some(Err(Errno(libc::EINVAL))) && keep.is_ok();
         let has_hole = keep == Err(Errno(libc::ENOMEM));
         if has_file || has_hole {
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
-            let _ = syscall!(SYS_mmap, extent.addr, extent.len, READ_WRITE, flags, -1i32, 0);
+            let _ = map_afresh(extent);
             return;
         }
     }
@@ -163,6 +163,32 @@ pub(crate) unsafe fn discard(extent: Extent) -> Result<(), Errno> {
     unsafe { madvise(extent, libc::MADV_DONTNEED) }
 }
 
+/// Lets the kernel take the pages when it needs memory. A page that is written first stays.
+///
+/// # Safety
+///
+/// The caller owns the range and has no use for its contents.
+pub(super) unsafe fn free_lazily(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: the caller has no use for the contents.
+    unsafe { madvise(extent, libc::MADV_FREE) }
+}
+
+pub(super) fn page_out(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: this advice keeps contents, except those that `free_lazily` has given up.
+    unsafe { madvise(extent, MADV_PAGEOUT) }
+}
+
+/// Replaces a range by a new mapping, which has no page tables and no advice.
+///
+/// # Safety
+///
+/// The caller owns the range and has no use for its contents.
+pub(super) unsafe fn map_afresh(extent: Extent) -> Result<(), Errno> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    // SAFETY: the caller owns all that the mapping replaces.
+    unsafe { syscall!(SYS_mmap, extent.addr, extent.len, READ_WRITE, flags, -1i32, 0) }.map(drop)
+}
+
 /// Writes zeroes without reading the memory into the CPU's caches, where the CPU has a way to.
 ///
 /// # Safety
@@ -183,6 +209,19 @@ pub(crate) unsafe fn stream_zeroes(extent: Extent) {
     unsafe {
         core::ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
     }
+}
+
+/// Whether up to 4 KiB hold only zeroes.
+///
+/// # Safety
+///
+/// The caller may read the range.
+pub(crate) unsafe fn is_zero(extent: Extent) -> bool {
+    static ZEROES: [u8; 4096] = [0; _];
+    // The bytes may be uninitialised, which only code that the optimiser cannot see may compare.
+    let source = core::hint::black_box(extent.addr as *const u8);
+    // SAFETY: the caller may read the one range, and the length is within the other.
+    unsafe { libc::memcmp(source.cast(), ZEROES.as_ptr().cast(), extent.len.min(ZEROES.len())) == 0 }
 }
 
 /// Copies bytes unless the target has them already, so that zeroes take no page.

@@ -6,6 +6,7 @@ pub(crate) mod cgroup;
 pub(crate) mod elf;
 pub(crate) mod errno;
 pub(crate) mod file;
+mod fork_canary;
 mod invariant;
 mod kernel;
 pub(crate) mod libc_own;

@@ -14,7 +14,6 @@ pub(crate) fn set_has_helper(has_helper: bool) {
 }
 
 /// Whether the heap may read files, and ask for limits and priorities.
-#[allow(dead_code, reason = "the kernel interface will call it")]
 pub(super) fn allows_queries() -> bool {
     HAS_HELPER.load(Relaxed)
 }

@@ -64,9 +64,10 @@ impl LockedArena<'_> {
             covered.insert(within);
             bytes += span.free_count() * span.class().size();
         }
-        match chunk.placement() {
-            Placement::Spans => assert_eq!(covered.count(), BLOCKS_PER_MBLOCK, "blocks were lost"),
-            _ => assert_eq!(chunk.each_span().count(), 0),
+        if chunk.placement().holds_spans() {
+            assert_eq!(covered.count(), BLOCKS_PER_MBLOCK, "blocks were lost");
+        } else {
+            assert_eq!(chunk.each_span().count(), 0);
         }
         assert!(
             chunk.idle.runs().all(|run| chunk.has_idle.get() && unused.contains(run)),

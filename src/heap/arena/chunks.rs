@@ -8,10 +8,11 @@ use core::ops::Range;
 use super::{Arena, LockedArena};
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::heap::chunk::Chunk;
+use crate::heap::shared::Shared;
 use crate::mblock::{Order, Placement, Reach, Run};
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, Tick};
 use crate::sys::invariant;
-use crate::tuning::WORTH_WATCHING;
+use crate::tuning::WORTH_RELEASING;
 
 /// `len` blocks at a multiple of `align` blocks.
 #[derive(Clone, Copy)]
@@ -30,7 +31,7 @@ impl Request {
     /// Whether it may start in the free end of the chunk before its MBlocks. That packs sizes such
     /// as 0.6 or 1.1 MiB with no gaps.
     fn may_straddle(self) -> bool {
-        self.placement != Placement::Spans && self.align == 1 && !self.len.is_multiple_of(BLOCKS_PER_MBLOCK)
+        !self.placement.holds_spans() && self.align == 1 && !self.len.is_multiple_of(BLOCKS_PER_MBLOCK)
     }
 }
 
@@ -40,6 +41,15 @@ pub(in crate::heap) struct Taken {
     pub blocks: Blocks,
     /// Whether `Blocks::head` and `Blocks::tail` are known to hold only zeroes.
     pub fresh: [bool; 2],
+}
+
+impl Taken {
+    /// Whether all of the blocks are known to hold only zeroes.
+    pub fn is_fresh(self, shared: &Shared) -> bool {
+        let mut ends = [self.blocks.head(), self.blocks.tail()].into_iter().zip(self.fresh);
+        ends.all(|(end, is_fresh)| end.is_none() || is_fresh)
+            && self.blocks.whole().indices().all(|mblock| shared.mblocks.was_zeroed(mblock))
+    }
 }
 
 impl Arena {
@@ -122,7 +132,7 @@ impl LockedArena<'_> {
         if let Some(heap) = shared
             .mblocks
             .page_heap_of(run.start)
-            .filter(|heap| heap.hints.split.get() * MBLOCK >= WORTH_WATCHING)
+            .filter(|heap| heap.hints.split.get() * MBLOCK >= 2 * WORTH_RELEASING)
         {
             // A split hugepage that is put to use may become dense.
             shared.pacer.notice_if(
@@ -144,7 +154,7 @@ impl LockedArena<'_> {
         let (mblock, free) = (used.mblock(), used.len()..BLOCKS_PER_MBLOCK);
         let context = self.shared.mblocks.page_heap_of(mblock)?.context;
         let chunk = self.shared.page_map.record(mblock)?;
-        if placement == Placement::Spans {
+        if placement.holds_spans() {
             self.shared.page_map.span_table(chunk, Reach::Lists)?;
             self.shared.page_map.classes().is_none_or(|classes| classes.covers(mblock)).then_some(())?;
         }
@@ -157,7 +167,7 @@ impl LockedArena<'_> {
         chunk.longest.set(free.len() as u16);
         chunk.free_blocks.reset_to(free.clone());
         chunk.has_changed.set(true);
-        chunk.marked_at.set(0);
+        chunk.marked_at.set(Tick::LONG_AGO);
         chunk.arena.set(self.arena.id);
         self.count_free(chunk, (free.len() * BLOCK) as isize);
         self.state.chunks[placement as usize].insert(chunk, free.len());
@@ -172,7 +182,7 @@ impl LockedArena<'_> {
         self.count_free(chunk, -((free * BLOCK) as isize));
         self.note_use(chunk, 0..BLOCKS_PER_MBLOCK);
         chunk.has_idle.set(false);
-        if chunk.placement() == Placement::Spans {
+        if chunk.placement().holds_spans() {
             chunk.clear_entries();
         }
         chunk.arena.set(0);

@@ -10,6 +10,7 @@ use super::LockedArena;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::chunk::{BlockSet, Chunk};
 use crate::heap::span::{Objects, Span};
+use crate::meta::Tick;
 use crate::sys::invariant;
 
 /// Pages of a chunk that nothing can allocate until they are restored. They still count as free.
@@ -34,7 +35,7 @@ impl Withdrawn {
 
 impl LockedArena<'_> {
     /// Marks the kernel pages of the chunk that hold no object, at the scavenger's tick `now`.
-    pub fn mark_idle(&mut self, chunk: &'static Chunk, now: u32) {
+    pub fn mark_idle(&mut self, chunk: &'static Chunk, now: Tick) {
         invariant!(self.owns(chunk));
         let free = BlockSet::from_fn(|word| chunk.free_blocks.0[word].get());
         for (_, span) in chunk.each_span() {

@@ -22,14 +22,16 @@ use deferred::Deferred;
 
 use super::chunk::Chunk;
 use super::class::Class;
-use super::depot::Depot;
+use super::large_stacks::LargeStacks;
+use super::pacer::Check;
+use super::totals::Cache;
 use super::shared::Shared;
 use super::span::Span;
 use crate::mblock::{Home, Node, Placement};
-use crate::meta::{Buckets, Flag, Gauge, List, Slot, U64, Word};
+use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Slot, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
-use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, MAX_GAUGE_STEP, SPAN_LISTS, WORTH_INTRUDING};
+use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, SPAN_LISTS, UNOFFERED};
 
 /// Fields that any thread reads come first, on cache lines that stay unwritten.
 #[repr(C, align(128))]
@@ -42,8 +44,8 @@ pub(super) struct Arena {
     backing: Backing,
     /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
     has_raised_step: Flag,
-    /// Made when another thread first recycles one of its large objects.
-    pub depot: Slot<Depot>,
+    /// Made when a thread first recycles one of its large objects.
+    pub large_stacks: Slot<LargeStacks>,
     pub deferred: Deferred,
     /// Hints for choosing an arena: how many threads are bound to it, whether much of it is free, who
     /// last had it, and about when.
@@ -81,7 +83,7 @@ struct ArenaState {
     /// Each class's spans that have both free and lent objects, in lists from fullest to emptiest.
     partial: &'static mut [[List<Span>; SPAN_LISTS]; Class::COUNT],
     /// For each placement, listed by their longest run of free blocks.
-    chunks: [Buckets<Chunk>; Placement::COUNT],
+    chunks: &'static mut [Buckets<Chunk>; Placement::COUNT],
 }
 
 impl Arena {
@@ -97,7 +99,7 @@ impl Arena {
             free: Default::default(),
             last_tail: [0; Placement::COUNT],
             partial: metadata.table(|| [List::EMPTY; _])?,
-            chunks: [Buckets::new(metadata)?, Buckets::new(metadata)?, Buckets::new(metadata)?],
+            chunks: metadata.try_table(|_| Buckets::new(metadata))?,
         };
         // A few samples are not worth a hugetlb page.
         let is_for_samples = shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(profile, node));
@@ -112,7 +114,7 @@ impl Arena {
             node,
             home,
             has_raised_step: Flag::default(),
-            depot: Slot::empty(),
+            large_stacks: Slot::empty(),
             deferred: Deferred::default(),
             users: Gauge::default(),
             has_room: Flag::default(),
@@ -123,7 +125,7 @@ impl Arena {
 
     /// The free bytes that the heap's gauges lack, and the released ones among them. It takes no lock.
     pub fn unreported(&self) -> [isize; 2] {
-        let aside = self.deferred.bytes.get() + self.depot.get().map_or(0, |depot| depot.bytes.get());
+        let aside = self.deferred.bytes.get() + self.large_stacks.get().map_or(0, |stacks| stacks.bytes.get());
         [self.unreported.get().wrapping_add(aside), self.unreported_released.get()].map(usize::cast_signed)
     }
 
@@ -167,7 +169,9 @@ impl Arena {
     }
 
     pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        self.depot.get().inspect(|depot| depot.hold_locks(held));
+        if let Some(stacks) = self.large_stacks.get() {
+            stacks.hold_locks(held);
+        }
         held.hold(&self.state);
     }
 }
@@ -208,7 +212,7 @@ impl<'a> LockedArena<'a> {
     }
 
     fn set_step(&mut self, step: usize) {
-        self.shared.change_cache_capacity(step as isize - self.state.step as isize);
+        self.shared.resize_cache(Cache::Unreported, step as isize - self.state.step as isize);
         self.state.step = step;
         self.arena.has_raised_step.set_if_changed(step > GAUGE_STEP);
     }
@@ -217,30 +221,24 @@ impl<'a> LockedArena<'a> {
     fn report_and_adapt(&mut self) {
         let is_gain = self.state.unreported > 0;
         let is_undoing = core::mem::replace(&mut self.state.has_reported_gain, is_gain) != is_gain;
-        let most = self.shared.gauges.tolerance.get().clamp(GAUGE_STEP, MAX_GAUGE_STEP);
+        let most = self.shared.guidance.tolerance().clamp(GAUGE_STEP, UNOFFERED);
         self.set_step((self.state.step << u32::from(is_undoing)).min(most));
         self.report();
     }
 
     fn report(&mut self) {
-        let (gauges, state) = (&self.shared.gauges, &mut *self.state);
-        let (free, released) =
-            (core::mem::take(&mut state.unreported), core::mem::take(&mut state.unreported_released));
-        self.arena
-            .has_room
-            .set(state.free.iter().map(|free| free.all - free.released).sum::<usize>() >= WORTH_INTRUDING);
+        let (shared, state) = (self.shared, &mut *self.state);
+        let free = core::mem::take(&mut state.unreported);
+        let released = core::mem::take(&mut state.unreported_released);
+        let holes: usize = state.free.iter().map(|free| free.all - free.released).sum();
+        self.arena.has_room.set(holes >= MBLOCK);
         self.arena.unreported_released.set(0);
-        gauges.dirty.add(free - released);
-        gauges.released.add(released);
-        if gauges.dirty.get() < gauges.settled.get() {
-            gauges.settled.set(gauges.dirty.get());
-        }
-        if free < 0 && released < 0 {
-            gauges.refaulted.add(-free.max(released));
-        }
+        shared.arena_totals.report(free, released);
         // Split hugepages may have become dense again.
-        self.shared.pacer.notice_if(released < 0);
-        self.shared.note_change();
+        shared.pacer.notice_if(released < 0);
+        if shared.guidance.has_limit() {
+            shared.pacer.ask_for(Check::Changed);
+        }
     }
 }
 

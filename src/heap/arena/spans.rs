@@ -3,17 +3,18 @@
 //! Objects come from the fullest spans, so that the others can empty.
 #![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
 
-use super::{LockedArena, Request};
+use super::{Arena, LockedArena, Request};
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
+use crate::heap::predictor::Group;
 use crate::heap::span::Span;
 use crate::heap::wrong_free;
-use crate::mblock::{Placement, Run};
+use crate::mblock::Placement;
 use crate::meta::List;
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::{OrAbort, invariant, memory};
-use crate::tuning::{PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
+use crate::sys::{Backing, OrAbort, invariant, memory};
+use crate::tuning::{DENSE_PERCENT, PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
 
 /// Copies the addresses from `from` onwards to the front.
 pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
@@ -49,8 +50,26 @@ fn is_scattered(slots: &[AtomicUsize]) -> bool {
 }
 
 impl Request {
-    pub fn for_span(class: Class) -> Self {
-        Self { len: class.shape().blocks.into(), align: 1, placement: Placement::Spans }
+    pub fn for_span(class: Class, placement: Placement) -> Self {
+        Self { len: class.shape().blocks.into(), align: 1, placement }
+    }
+}
+
+impl Arena {
+    /// Whether the predictor places the spans of a class. Smaller objects touch most pages with their first bytes.
+    #[inline]
+    pub fn predicts_for(&self, class: Class) -> bool {
+        class.size() * DENSE_PERCENT > BLOCK * 100 && self.predicts_for_mblocks(1)
+    }
+
+    /// Whether it matters how dense `len` more MBlocks will be. A heap's first memory lies on small pages anyway, and
+    /// the reserve is resident anyway.
+    pub fn predicts_for_mblocks(&self, len: usize) -> bool {
+        if !self.shared.predicts {
+            return false;
+        }
+        let thp = self.node.page_heap(Backing::Thp);
+        !thp.fits_starter(len) && thp.hints.free_in_reserve.get() < len && !self.node.is_too_small_for_thp(len)
     }
 }
 
@@ -70,20 +89,17 @@ impl LockedArena<'_> {
         Some(slots.len() - wanted.len()).filter(|&count| count > 0)
     }
 
-    /// Takes one object, with a run that the caller got while the lock was dropped.
+    /// Makes a span of blocks, and takes its first object.
     ///
     /// # Safety
     ///
-    /// The caller has just been given the run, for a span, and gives it up.
-    pub unsafe fn take_object_with(&mut self, class: Class, run: Run) -> Option<usize> {
-        // SAFETY: the caller's promise, and the blocks are taken here.
-        let span = unsafe {
-            let blocks = self.take_blocks_with(Request::for_span(class), run)?.blocks;
-            self.add_span(class, blocks)
-        };
+    /// The caller has just taken the blocks from this arena, by `Request::for_span` of this class.
+    pub unsafe fn start_span(&mut self, class: Class, blocks: Blocks) -> usize {
+        // SAFETY: the blocks are for this, as the caller says.
+        let span = unsafe { self.add_span(class, blocks) };
         let slot = [AtomicUsize::new(0)];
         self.take_from_span(span, class, &slot);
-        Some(slot[0].load(Relaxed))
+        slot[0].load(Relaxed)
     }
 
     #[inline]
@@ -143,7 +159,9 @@ impl LockedArena<'_> {
 
     #[inline(never)]
     fn new_span(&mut self, class: Class) -> Option<&'static Span> {
-        let blocks = self.take_blocks(Request::for_span(class))?.blocks;
+        let is_sparse = self.arena.predicts_for(class) && !self.shared.predictor.is_dense(Group::SPANS);
+        let placement = if is_sparse { Placement::SparseSpans } else { Placement::Spans };
+        let blocks = self.take_blocks(Request::for_span(class, placement))?.blocks;
         // SAFETY: the blocks were just taken, for this.
         Some(unsafe { self.add_span(class, blocks) })
     }
@@ -265,7 +283,7 @@ impl LockedArena<'_> {
         }
     }
 
-    /// Moves a span that had `was_free` free objects to the back of the list that now suits it, or
+    /// Moves a span that had `was_free` free objects to the list that now suits it, or
     /// frees its blocks if it is empty.
     ///
     /// # Safety
@@ -288,6 +306,9 @@ impl LockedArena<'_> {
             0 => {}
             // SAFETY: the caller's promise, and all of the span's objects are free.
             free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
+            // A page that this process has just written is its own, while a write to any other would copy that.
+            free if self.shared.guidance.is_sharing_pages() => self.span_list(class, shape.list_for(free)).push_front(span),
+            // At the back, the span gathers more free objects before its next turn.
             free => self.span_list(class, shape.list_for(free)).push_back(span),
         }
     }

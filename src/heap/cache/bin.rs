@@ -12,10 +12,14 @@
 //! read, and the owner finds that object later. Steps 1 and 3 and the slow path hold the lock of
 //! the thread's cache.
 //!
+//! Each push also counts down to the thread's next *poll*. Without that, a program whose few calls all hit the cache would
+//! never let the scavenger run.
+//!
 //! While a profile is taken, the floor has `COUNTS` added to it. Each pop then fails its comparison, looks
 //! again, and counts its bytes. So at other times profiles cost it nothing.
 #![allow(unsafe_code, reason = "reads and writes slots through their addresses")]
 
+use core::cell::Cell;
 use core::ops::Range;
 
 use super::countdown::Countdown;
@@ -58,7 +62,9 @@ pub(crate) struct Bins {
     /// empties the range to get the thread's attention.
     start: Word,
     len: AtomicUsize,
-    /// The same for a free that has no size. It shows only addresses that were accepted.
+    /// How many more pushes may succeed before a free takes the slow path.
+    until_poll: Cell<isize>,
+    /// The accepted range for a free that has no size. It shows only addresses that were accepted.
     window: Window,
     countdown: Countdown,
     /// What the heap's gauge was last told that the bins may hold.
@@ -67,7 +73,7 @@ pub(crate) struct Bins {
     pub(super) all: [Bin; Class::COUNT + 1],
 }
 
-// SAFETY: only the owner reaches the countdown, and the parts of the window that are no atomics. On bins that are
+// SAFETY: only the owner reaches the countdowns, and the parts of the window that are no atomics. On bins that are
 // never opened, nothing writes those.
 unsafe impl Sync for Bins {}
 
@@ -85,7 +91,7 @@ macro_rules! constructors {
             pub $($constness)? fn closed() -> Self {
                 let window = Window::unused();
                 let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
-                Self { start, len, window, countdown, reported_capacity: Word::new(0), all: $all }
+                Self { start, len, until_poll: Cell::new(0), window, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
     };
@@ -104,6 +110,7 @@ impl Bins {
         unsafe {
             (&raw mut (*place).start).write(Word::new(0));
             (&raw mut (*place).len).write(AtomicUsize::new(0));
+            (&raw mut (*place).until_poll).write(Cell::new(0));
             (&raw mut (*place).window).write(window);
             (&raw mut (*place).countdown).write(Countdown::new());
             (&raw mut (*place).reported_capacity).write(Word::new(0));
@@ -111,7 +118,7 @@ impl Bins {
                 (&raw mut (*place).all[index]).write(Bin::closed());
             }
             // A new field must be written above too.
-            let Self { start: _, len: _, window: _, countdown: _, reported_capacity: _, all: _ } = &*place;
+            let Self { start: _, len: _, until_poll: _, window: _, countdown: _, reported_capacity: _, all: _ } = &*place;
             Some(&*place)
         }
     }
@@ -206,7 +213,37 @@ impl Bins {
     #[inline(always)]
     pub(in crate::heap) unsafe fn push(&self, class: Class, object: usize) -> bool {
         // SAFETY: the caller's promise.
-        self.accepts(object) && unsafe { self.all[class.index()].push(object) }
+        self.accepts(object) && unsafe { self.all[class.index()].push_if(object, || self.count_push()) }
+    }
+
+    /// Says whether a push may go ahead. Only a push to an open bin calls this, so the thread owns the bins.
+    #[inline(always)]
+    fn count_push(&self) -> bool {
+        self.until_poll.set(self.until_poll.get().wrapping_sub(1));
+        self.until_poll.get() >= 0
+    }
+
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    #[inline]
+    pub(super) unsafe fn is_poll_due(&self) -> bool {
+        self.until_poll.get() < 0
+    }
+
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    pub(super) unsafe fn poll_after(&self, pushes: u32) {
+        self.until_poll.set(pushes as isize);
+    }
+
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    #[inline]
+    pub(super) unsafe fn poll_within(&self, pushes: u32) {
+        self.until_poll.set(self.until_poll.get().min(pushes as isize));
     }
 }
 
@@ -235,8 +272,15 @@ impl Bins {
         object: usize,
         prepare: impl FnOnce(),
     ) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.all[class.index()].push_after(object, prepare) }
+        let is_ready = || {
+            let may_push = self.count_push();
+            if may_push {
+                prepare();
+            }
+            may_push
+        };
+        // SAFETY: the caller owns the bins, and gives up the object.
+        unsafe { self.all[class.index()].push_if(object, is_ready) }
     }
 
     /// Whether an object seems to lie in an open bin. A sweep may be taking it out.
@@ -285,19 +329,20 @@ impl Bin {
     #[inline(always)]
     pub(super) unsafe fn push(&self, object: usize) -> bool {
         // SAFETY: the caller owns the bin, and gives up the object.
-        unsafe { self.push_after(object, || ()) }
+        unsafe { self.push_if(object, || true) }
     }
 
+    /// `is_ready` is asked only if there is room.
+    ///
     /// # Safety
     ///
     /// As for `push`.
     #[inline(always)]
-    unsafe fn push_after(&self, object: usize, prepare: impl FnOnce()) -> bool {
+    unsafe fn push_if(&self, object: usize, is_ready: impl FnOnce() -> bool) -> bool {
         let top = self.top.load(Relaxed);
-        if top >= self.ceiling.load(Relaxed) {
+        if top >= self.ceiling.load(Relaxed) || !is_ready() {
             return false;
         }
-        prepare();
         // SAFETY: `top` was below the ceiling of an open bin, so this is one of its slots, which last.
         unsafe { &*(top as *const AtomicUsize) }.store(object, Relaxed);
         // Release: whoever takes the object must see the slot, and the program's writes to it.

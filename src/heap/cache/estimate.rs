@@ -1,12 +1,13 @@
 //! How much the thread caches hold, in bounded time and with no lock.
 //!
-//! The heap's gauges know what all caches may hold. A few are read, and the rest is taken to be as full.
+//! The heap's totals say what all caches may hold. A few are read, and the rest is taken to be as full.
 
 use core::ptr;
 
 use super::{CacheRegistry, ThreadCache};
 use crate::heap::blocks::BLOCK;
-use crate::tuning::{COUNTED_CACHES, SEARCHED_CACHES};
+use crate::heap::totals::Cache;
+use crate::tuning::COUNTED_CACHES;
 
 /// What some caches hold, and their part of the gauge.
 #[derive(Clone, Copy, Default)]
@@ -31,10 +32,10 @@ impl Fill {
 
 /// Of the bins, and of the large objects.
 fn fills(cache: &ThreadCache) -> [Fill; 2] {
-    let kept = cache.large.kept().chain(cache.outbox.kept()).map(|object| object.len() * BLOCK);
+    let kept = cache.large.kept().map(|object| object.len() * BLOCK);
     [
         Fill { held: cache.bins.bytes_held(), capacity: cache.bins.reported_capacity.get() },
-        Fill { held: kept.sum(), capacity: cache.large.capacity() + cache.outbox.capacity() },
+        Fill { held: kept.sum(), capacity: cache.large.capacity() },
     ]
 }
 
@@ -43,13 +44,13 @@ impl CacheRegistry {
         let is_other = |cache: &&ThreadCache| own.is_none_or(|own| !ptr::eq(own, *cache));
         let is_used = |cache: &&ThreadCache| cache.bins.reported_capacity.get() + cache.large.capacity() > 0;
         // A sweep may relink the stack meanwhile. That only changes which caches are read.
-        let listed = self.in_use.iter().take(SEARCHED_CACHES);
+        let listed = self.in_use.iter().take(4 * COUNTED_CACHES);
         let mut others = [Fill::default(); 2];
         for cache in listed.filter(is_other).filter(is_used).take(COUNTED_CACHES) {
             others.iter_mut().zip(fills(cache)).for_each(|(sum, fill)| sum.add(fill));
         }
-        let (own, gauges) = (own.map(fills).unwrap_or_default(), &self.arenas.shared.gauges);
-        others[0].scaled(own[0], gauges.bin_capacity.get())
-            + others[1].scaled(own[1], gauges.large_capacity.get())
+        let (own, totals) = (own.map(fills).unwrap_or_default(), &self.arenas.shared.cache_totals);
+        others[0].scaled(own[0], totals.capacity(Cache::Bins))
+            + others[1].scaled(own[1], totals.capacity(Cache::LargeBins))
     }
 }

@@ -1,130 +1,153 @@
-//! A thread's cache of large objects, for lengths that it asks for again and again.
+//! A thread's side of the cache of large objects: one slot for each class.
 //!
-//! A slot first only remembers a length that was freed, and is *armed* once that has been asked for
-//! a few times. So sizes that do not repeat are never kept, and go on merging with their neighbours.
-//! A slot is one word, and a sweep empties it with a swap.
+//! A slot keeps an object whose length the thread has asked for twice in a row. So lengths that do not repeat are never
+//! kept, and go on merging with their neighbours. It also keeps any *recyclable* object: a sparse one that was rounded
+//! up to its class. When such an object finds its slot taken, all of them go on to their arenas' `LargeStacks`.
+//!
+//! A slot is one word. Only the owner fills it, and a sweep empties it with a swap.
 #![allow(unsafe_code, reason = "keeps and frees objects that callers give up")]
 
-use core::alloc::Layout;
-use core::sync::atomic;
+use core::sync::atomic::AtomicU64;
 
+use crate::heap::arenas::Arenas;
 use crate::heap::blocks::{BLOCK, Blocks};
-use crate::heap::large::LargeObjects;
-use crate::heap::shared::Shared;
-use crate::meta::U8;
+use crate::heap::large_class::{self, LargeClass};
+use crate::heap::totals::Cache;
 use crate::sync::AtomicUsize;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::tuning::{LARGE_CACHE_SLOTS, MAX_CACHED_LARGE, REQUESTS_TO_KEEP};
 
-/// A slot's fields, from the lowest: a length in blocks, a count of requests, and a first block or zero.
-const REQUEST: usize = 1 << 16;
-const START: usize = 1 << 20;
-const ARMED: usize = REQUESTS_TO_KEEP * REQUEST;
+/// loom's time grows with the number of atomics, so there classes share slots.
+const SLOTS: usize = if cfg!(loom) { 2 } else { LargeClass::COUNT };
+
+/// A slot's fields, from the lowest: a length in blocks, two flags, and the object's first block or zero.
+const IS_REPEATED: usize = 1 << 12;
+const IS_RECYCLABLE: usize = 1 << 13;
+const START: usize = 1 << 14;
+
+const _: () = assert!(large_class::CACHED.end <= IS_REPEATED && LargeClass::COUNT <= u64::BITS as usize);
 
 fn len_in(word: usize) -> usize {
-    word % REQUEST
+    word % IS_REPEATED
 }
 
-fn kept_in(word: usize) -> Option<Blocks> {
+fn object_in(word: usize) -> Option<Blocks> {
     (word >= START).then(|| Blocks::new(word / START, len_in(word)))
 }
 
-pub(in crate::heap) struct LargeCache {
-    slots: [AtomicUsize; LARGE_CACHE_SLOTS],
-    /// The most bytes that were armed since the last sweep. They count as the cache's capacity.
-    counted: atomic::AtomicUsize,
-    next_victim: U8,
-    shared: &'static Shared,
-    large: &'static LargeObjects,
+fn indices_in(mut bits: u64) -> impl Iterator<Item = usize> {
+    core::iter::from_fn(move || {
+        let index = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+        bits &= bits - 1;
+        Some(index)
+    })
 }
 
-impl LargeCache {
-    pub fn new(shared: &'static Shared, large: &'static LargeObjects) -> Self {
-        let slots = core::array::from_fn(|_| AtomicUsize::new(0));
-        Self { slots, counted: 0.into(), next_victim: U8::default(), shared, large }
+fn capacity_of(classes: u64) -> usize {
+    indices_in(classes).map(|index| LargeClass::from_index(index).longest() * BLOCK).sum()
+}
+
+pub(in crate::heap) struct LargeBins {
+    arenas: &'static Arenas,
+    /// A bit for each class for which the cache has taken a part of the caches' limit.
+    granted: AtomicU64,
+    slots: &'static [AtomicUsize; SLOTS],
+}
+
+impl LargeBins {
+    pub fn new(arenas: &'static Arenas) -> Option<Self> {
+        let slots = arenas.shared.mblocks.metadata().table(|| AtomicUsize::new(0))?;
+        Some(Self { arenas, granted: AtomicU64::new(0), slots })
     }
 
-    fn words(&self) -> impl Iterator<Item = usize> {
-        self.slots.iter().map(|slot| slot.load(Relaxed))
-    }
-
-    #[inline]
-    fn find(&self, len: usize) -> Option<(&AtomicUsize, usize)> {
-        self.slots.iter().zip(self.words()).find(|&(_, word)| len_in(word) == len)
-    }
-
-    /// Whether it would keep an object of this length.
-    #[inline]
-    pub fn awaits(&self, len: usize) -> bool {
-        self.words().any(|word| word == ARMED + len)
-    }
-
-    /// What the heap's gauge was told that it may hold.
+    /// What the heap's totals were told that it may hold, in bytes.
     pub(super) fn capacity(&self) -> usize {
-        self.counted.load(Relaxed)
+        capacity_of(self.granted.load(Relaxed))
     }
 
     /// Unless the caller owns the cache, they may be changing.
     pub fn kept(&self) -> impl Iterator<Item = Blocks> {
-        self.words().filter_map(kept_in)
+        self.slots.iter().filter_map(|slot| object_in(slot.load(Relaxed)))
     }
 
-    /// # Safety
-    ///
-    /// The calling thread owns the cache.
+    /// Takes an object of `len` blocks at a multiple of `align` blocks. `len` has a class. Only the owner calls this.
     #[inline]
-    pub unsafe fn take(&self, layout: Layout) -> Option<Blocks> {
-        let (slot, word) = self.find(layout.size().max(1).div_ceil(BLOCK))?;
-        if word < ARMED {
+    pub(super) fn take(&self, len: usize, align: usize) -> Option<Blocks> {
+        let slot = &self.slots[LargeClass::of(len).index() % SLOTS];
+        let word = slot.load(Relaxed);
+        let request = len + if len_in(word) == len { IS_REPEATED } else { 0 };
+        if word < START {
             // A sweep may have come between, but this slot has no object to lose.
-            slot.store(word + REQUEST, Relaxed);
-            if word + REQUEST >= ARMED {
-                self.count_capacity();
-            }
+            slot.store(request, Relaxed);
+            return None;
         }
-        let object = kept_in(word).filter(|object| object.addr() & (layout.align() - 1) == 0)?;
-        slot.compare_exchange(word, word % START, Relaxed, Relaxed).ok().map(|_| object)
-    }
-
-    #[cold]
-    fn count_capacity(&self) {
-        let armed = BLOCK * self.words().filter(|&word| word >= ARMED).map(len_in).sum::<usize>();
-        self.shared
-            .change_large_capacity(armed.saturating_sub(self.counted.fetch_max(armed, Relaxed)) as isize);
+        let object = object_in(slot.swap(request, Relaxed))?;
+        if object.len() == len && object.start & (align - 1) == 0 {
+            return Some(object);
+        }
+        // SAFETY: the object was given up, and the swap has taken it out of the cache.
+        unsafe { self.arenas.give_blocks(object) };
+        None
     }
 
     /// Says whether it has kept the object.
     ///
     /// # Safety
     ///
-    /// The calling thread owns the cache and holds the large object. If it is kept, nothing uses it again.
+    /// The calling thread owns the cache and holds the object, whose length has a class. If it is kept, nothing uses it
+    /// again.
     #[inline]
-    pub unsafe fn keep(&self, object: Blocks) -> bool {
-        let len = object.len();
-        if len > MAX_CACHED_LARGE / BLOCK {
+    pub(super) unsafe fn keep(&self, object: Blocks, is_recyclable: bool) -> bool {
+        let class = LargeClass::of(object.len());
+        let slot = &self.slots[class.index() % SLOTS];
+        let is_wanted = is_recyclable || slot.load(Relaxed) == object.len() + IS_REPEATED;
+        if !(is_wanted && self.has_room_for(class, is_recyclable)) {
             return false;
         }
-        let Some((slot, word)) = self.find(len) else {
-            let victim = usize::from(self.next_victim.get()) % LARGE_CACHE_SLOTS;
-            self.next_victim.set(victim as u8 + 1);
-            self.reset_slot(&self.slots[victim], len);
-            return false;
-        };
-        let holding = object.start * START + word % START;
+        if slot.load(Relaxed) >= START {
+            self.pass_on_recyclable();
+            self.empty_slot(slot);
+        }
+        let flag = if is_recyclable { IS_RECYCLABLE } else { 0 };
         // Release: a sweep that takes the object must see the program's writes to it.
-        word == ARMED + len && slot.compare_exchange(word, holding, Release, Relaxed).is_ok()
+        slot.store(object.start * START + flag + object.len(), Release);
+        true
+    }
+
+    #[inline]
+    fn has_room_for(&self, class: LargeClass, is_sparse: bool) -> bool {
+        let bit = 1 << class.index();
+        if self.granted.load(Relaxed) & bit != 0 {
+            return true;
+        }
+        let is_granted = self.arenas.shared.try_grow_cache(Cache::LargeBins, capacity_of(bit), is_sparse);
+        if is_granted {
+            self.granted.fetch_or(bit, Relaxed);
+        }
+        is_granted
+    }
+
+    #[inline(never)]
+    fn pass_on_recyclable(&self) {
+        let slots = indices_in(self.granted.load(Relaxed)).map(|index| &self.slots[index % SLOTS]);
+        let recyclable = slots.filter(|slot| slot.load(Relaxed) & IS_RECYCLABLE != 0);
+        // SAFETY: each object was given up as recyclable, and the swap has taken it out of the cache.
+        unsafe { self.arenas.recycle(recyclable.filter_map(|slot| object_in(slot.swap(0, Relaxed)))) };
     }
 
     /// Any thread may call this.
-    pub fn empty(&self) {
-        self.shared.change_large_capacity(-(self.counted.swap(0, Relaxed) as isize));
-        self.slots.iter().filter(|slot| slot.load(Relaxed) != 0).for_each(|slot| self.reset_slot(slot, 0));
+    pub(super) fn empty(&self) {
+        self.arenas.shared.shrink_cache(Cache::LargeBins, capacity_of(self.granted.swap(0, Relaxed)));
+        for slot in self.slots {
+            self.empty_slot(slot);
+        }
     }
 
-    fn reset_slot(&self, slot: &AtomicUsize, len: usize) {
-        if let Some(kept) = kept_in(slot.swap(len, Acquire)) {
+    fn empty_slot(&self, slot: &AtomicUsize) {
+        if slot.load(Relaxed) >= START
+            && let Some(object) = object_in(slot.swap(0, Acquire))
+        {
             // SAFETY: the object was given up, and the swap has made it this thread's.
-            unsafe { self.large.free(kept) };
+            unsafe { self.arenas.give_blocks(object) };
         }
     }
 }

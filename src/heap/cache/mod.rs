@@ -9,25 +9,23 @@ mod bin;
 mod countdown;
 mod estimate;
 mod large;
-mod outbox;
 mod state;
 mod thread;
 
 pub(crate) use bin::Bins;
 pub(super) use countdown::Countdown;
 pub(crate) use countdown::Gaps;
-pub(super) use thread::Request;
+pub(super) use thread::Flush;
 pub(crate) use thread::ThreadCache;
 use thread::{All, InUse, Step, Unowned};
 
 use super::arenas::Arenas;
-use super::large::LargeObjects;
+use super::totals::Cache;
 use crate::meta::{Gauge, Stack, Stacked};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 
 pub(crate) struct CacheRegistry {
     arenas: &'static Arenas,
-    large: &'static LargeObjects,
     /// Held to close or empty other threads' bins, so that a second sweep cannot close a bin between
     /// the first one's fence and its reading of that bin. Only its holder takes from `in_use`.
     sweeping: SlowMutex<()>,
@@ -42,12 +40,11 @@ pub(crate) struct CacheRegistry {
 }
 
 impl CacheRegistry {
-    pub(super) fn new(arenas: &'static Arenas, large: &'static LargeObjects) -> Option<&'static Self> {
+    pub(super) fn new(arenas: &'static Arenas) -> Option<&'static Self> {
         let metadata = arenas.shared.mblocks.metadata();
         let in_use = metadata.place(Stack::empty)?;
         metadata.place(|| Self {
             arenas,
-            large,
             sweeping: SlowMutex::new(()),
             in_use,
             unowned: Stack::empty(),
@@ -63,7 +60,7 @@ impl CacheRegistry {
         let reused = spare.or_else(|| self.unowned.take_all().next());
         *spare = reused.and_then(|cache| Stacked::<Unowned>::below(cache).get());
         let create =
-            || ThreadCache::new(self.arenas, self.large, self.in_use).inspect(|cache| self.all.push(cache));
+            || ThreadCache::new(self.arenas, self.in_use).inspect(|cache| self.all.push(cache));
         reused.or_else(create).inspect(|_| self.owners.add(1))
     }
 
@@ -86,8 +83,10 @@ impl CacheRegistry {
 
     /// Empties the caches that have not answered the last sweep, and with a `request`, asks the others.
     /// Says whether another sweep must follow.
-    pub(super) fn sweep(&self, request: Option<Request>) -> bool {
-        let (_sweeping, closed, mut is_asking) = (self.sweeping.lock(), Stack::<_, InUse>::empty(), false);
+    pub(super) fn sweep(&self, request: Option<Flush>) -> bool {
+        let _sweeping = self.sweeping.lock();
+        let closed = Stack::<_, InUse>::empty();
+        let mut is_asking = false;
         for cache in self.in_use.take_all() {
             let step = cache.begin_sweep(request);
             is_asking |= step == Step::Asked;
@@ -108,7 +107,8 @@ impl CacheRegistry {
 
     /// Empties every cache now. A thread that is busy loses only what it holds at this moment.
     pub(super) fn empty_all(&self) {
-        let (_sweeping, all) = (self.sweeping.lock(), self.all.iter());
+        let _sweeping = self.sweeping.lock();
+        let all = self.all.iter();
         let is_any_used = all.clone().filter(|cache| cache.close_now()).count() > 0;
         let is_fenced = is_any_used && self.arenas.shared.kernel.fence_all_threads();
         // SAFETY: as in `sweep`.
@@ -118,8 +118,8 @@ impl CacheRegistry {
     /// For a forked child, whose parent's threads may have been between a cache's figure and the heap's gauge.
     pub(super) fn recount_large_capacity(&self) {
         let shared = self.arenas.shared;
-        let capacity: usize = self.iter().map(|cache| cache.large.capacity() + cache.outbox.capacity()).sum();
-        shared.change_large_capacity(capacity as isize - shared.gauges.large_capacity.signed());
+        let capacity: usize = self.iter().map(|cache| cache.large.capacity()).sum();
+        shared.cache_totals.correct(Cache::LargeBins, capacity);
     }
 
     /// Sends every thread's next free to the slow path.

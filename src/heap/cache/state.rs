@@ -8,13 +8,11 @@ use crate::heap::arena::shift_down;
 use crate::heap::arenas::Arenas;
 use crate::heap::binding::Client;
 use crate::heap::class::Class;
+use crate::heap::totals::Cache;
 use crate::mblock::Reach;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
-use crate::tuning::{
-    ALLOWED_BATCH, CAPACITY_STEP, FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MAX_BATCH_BYTES,
-    OVERFLOWS_TO_EMPTY,
-};
+use crate::tuning::{FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, OVERFLOWS_TO_EMPTY, SPAN_BYTES};
 
 /// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
 /// those that bypass the cache.
@@ -52,11 +50,11 @@ fn object_size(bin: usize) -> usize {
     Class::from_index(bin).map_or(OUTGOING_SIZE, Class::size)
 }
 
-/// The first and the longest batch of objects of this size.
+/// The first and the longest batch of objects of this size. The longest is about a span.
 fn batch_limits(size: usize) -> (usize, usize) {
     (
         (FIRST_BATCH_BYTES / size).clamp(1, FIRST_BATCH),
-        (MAX_BATCH_BYTES / size).clamp(ALLOWED_BATCH.min(MAX_BATCH), MAX_BATCH),
+        (SPAN_BYTES / size).clamp(MIN_SPAN_OBJECTS.min(MAX_BATCH), MAX_BATCH),
     )
 }
 
@@ -211,8 +209,10 @@ impl BinStates {
             unsafe { self.empty_closed_bin(bins, index) };
         }
         let (state, (first, longest)) = (&mut self.all[index], batch_limits(object_size(index)));
-        let (batch, objects) =
-            ((2 * usize::from(state.batch)).clamp(first, longest.max(first)), state.objects(bin));
+        // Once all threads' bins together may hold enough, batches stay as they are.
+        let factor = if shared.has_cache_room(Cache::Bins, 0, false) { 2 } else { 1 };
+        let batch = (factor * usize::from(state.batch)).clamp(first, longest.max(first));
+        let objects = state.objects(bin);
         if state.slots.len() < 2 * batch {
             // Most bins stay small, so they start with few slots.
             let len = 2 * if batch == first { first } else { longest };
@@ -241,8 +241,8 @@ impl BinStates {
     fn report_capacity(&self, bins: &Bins) {
         let reported = bins.reported_capacity.get();
         let change = self.capacity as isize - reported as isize;
-        if self.capacity == 0 || change.unsigned_abs() > CAPACITY_STEP.max(reported / 4) {
-            self.arenas.shared.change_bin_capacity(change);
+        if self.capacity == 0 || change.unsigned_abs() > (4 * FIRST_BATCH_BYTES).max(reported / 4) {
+            self.arenas.shared.resize_cache(Cache::Bins, change);
             bins.reported_capacity.set(self.capacity);
         }
     }

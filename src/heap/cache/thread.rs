@@ -4,25 +4,19 @@
 //! cache for that call.
 #![allow(unsafe_code, reason = "moves objects in and out of bins")]
 
-use core::alloc::Layout;
 use core::ops::Range;
 
 use super::bin::Bins;
-use super::large::LargeCache;
-use super::outbox::Outbox;
+use super::large::LargeBins;
 use super::state::{BinStates, OUTGOING};
 use crate::heap::arenas::Arenas;
 use crate::heap::binding::{Binding, Client};
 use crate::heap::blocks::Blocks;
-use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
 use crate::heap::class_map::Window;
-use crate::heap::depot;
-use crate::heap::large::LargeObjects;
-use crate::mblock::Placement;
 use crate::meta::{Flag, Link, MBLOCK, Stack, Stacked, U32, Word};
 use crate::sync::{AtomicUsize, HeldLocks, Mutex, Wait};
-use crate::tuning::{FREES_TO_BYPASS, PROFILES};
+use crate::tuning::{FREES_PER_POLL, FREES_TO_BYPASS, PROFILES};
 
 /// The stacks that a cache can lie on.
 pub(super) enum All {}
@@ -31,18 +25,18 @@ pub(super) enum Unowned {}
 
 /// What a sweep asks of a thread that turns out to be busy.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::heap) enum Request {
+pub(in crate::heap) enum Flush {
     /// To empty the bins that it does not use.
-    Review,
+    Unused,
     /// To empty all of them, and to let its next frees bypass them, so that sparse spans can drain.
-    Compact,
+    All,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
     Active,
     /// The owner's next free takes the slow path, and any slow path answers.
-    Asked(Request),
+    Asked(Flush),
     /// All bins are closed.
     Closed,
 }
@@ -74,10 +68,12 @@ pub(crate) struct ThreadCache {
     /// How many more frees bypass the cache, and the bytes that have done so since the last answer.
     bypass: U32,
     bypassed: Word,
+    /// The frees between the last two polls that they caused, and the time of the last.
+    poll_gap: U32,
+    polled_ms: U32,
     arenas: &'static Arenas,
     pub(super) binding: Binding,
-    pub(in crate::heap) large: LargeCache,
-    pub(in crate::heap) outbox: Outbox,
+    pub(in crate::heap) large: LargeBins,
     in_use: &'static Stack<Self, InUse>,
     links: [Link<Self>; 3],
     state: Mutex<State>,
@@ -101,12 +97,13 @@ impl ThreadCache {
     #[inline(never)]
     pub(super) fn new(
         arenas: &'static Arenas,
-        large: &'static LargeObjects,
         in_use: &'static Stack<Self, InUse>,
     ) -> Option<&'static Self> {
         let window = arenas.shared.page_map.classes().map_or(Window::unused(), Window::on);
         let metadata = arenas.shared.mblocks.metadata();
-        let (bins, states) = (Bins::place(metadata, window)?, BinStates::new(arenas)?);
+        let bins = Bins::place(metadata, window)?;
+        let states = BinStates::new(arenas)?;
+        let large = LargeBins::new(arenas)?;
         metadata.place(|| Self {
             bins,
             is_active: Flag::new(false),
@@ -114,10 +111,11 @@ impl ThreadCache {
             layout_version: Word::new(0),
             bypass: U32::new(0),
             bypassed: Word::new(0),
+            poll_gap: U32::new(0),
+            polled_ms: U32::new(0),
             arenas,
             binding: Binding::new(),
-            large: LargeCache::new(arenas.shared, large),
-            outbox: Outbox::new(arenas),
+            large,
             in_use,
             links: [const { Link::new() }; _],
             state: Mutex::new(State { status: Status::Closed, is_listed: false, bins: states }),
@@ -175,9 +173,9 @@ impl ThreadCache {
         let (shared, status) = (self.arenas.shared, state.status);
         match status {
             Status::Active => return,
-            Status::Asked(Request::Review) => state.bins.close_unused(self.bins),
+            Status::Asked(Flush::Unused) => state.bins.close_unused(self.bins),
             // Even a busy bin has objects at its bottom that it never uses, and they pin pages.
-            Status::Asked(Request::Compact) | Status::Closed => state.bins.close(self.bins),
+            Status::Asked(Flush::All) | Status::Closed => state.bins.close(self.bins),
         }
         // SAFETY: the owner is here, so not in the middle of a pop.
         unsafe { state.bins.empty_closed(self.bins) };
@@ -186,12 +184,12 @@ impl ThreadCache {
             // SAFETY: the caller's promise.
             unsafe { self.bins.countdown() }.follow(shared.profile_interval.get());
         }
-        let compacts = status == Status::Asked(Request::Compact)
-            || (status == Status::Closed && shared.gauges.is_compacting.get());
+        let compacts = status == Status::Asked(Flush::All)
+            || (status == Status::Closed && shared.guidance.is_compacting());
         self.bypass.set(if compacts { FREES_TO_BYPASS } else { 0 });
-        shared.gauges.bypassed.add(self.bypassed.get() as isize);
+        shared.cache_totals.report_bypassed(self.bypassed.get());
         self.bypassed.set(0);
-        shared.pacer.notice_if(shared.has_slack());
+        shared.pacer.notice_if(shared.has_new_holes());
         self.set_status(state, Status::Active);
         if !core::mem::replace(&mut state.is_listed, true) {
             self.in_use.push(self);
@@ -231,7 +229,7 @@ impl ThreadCache {
         }
     }
 
-    /// Caches a small object whose push has failed. Says whether that took a lock.
+    /// Caches a small object whose push has failed. Says whether the scavenger should be polled.
     ///
     /// # Safety
     ///
@@ -240,12 +238,16 @@ impl ThreadCache {
     pub(in crate::heap) unsafe fn stash(&'static self, class: Class, object: usize) -> bool {
         // SAFETY: the caller's promises, and `bin_for` checks the node.
         unsafe {
+            let is_poll_due = self.bins.is_poll_due();
+            if is_poll_due {
+                self.restart_poll_countdown();
+            }
             let index = self.is_active.get().then(|| self.bin_for(class, object));
             let is_full = !index.is_some_and(|index| self.bins.all[index].push(object));
             if is_full {
                 self.make_room_and_push(class, object, index);
             }
-            is_full
+            is_full || is_poll_due
         }
     }
 
@@ -307,50 +309,67 @@ impl ThreadCache {
         }
     }
 
+    /// Takes a large object of `len` blocks, which have a class, at a multiple of `align` blocks.
+    ///
     /// # Safety
     ///
     /// The calling thread owns the cache.
     #[inline]
-    pub(in crate::heap) unsafe fn take_large(&'static self, layout: Layout) -> Option<Blocks> {
+    pub(in crate::heap) unsafe fn take_large(&'static self, len: usize, align: usize) -> Option<Blocks> {
         // SAFETY: the caller's promise. A thread that has changed its node empties its cache first.
         unsafe {
             self.client();
-            self.attend().then(|| self.large.take(layout))?
+            self.attend().then(|| self.large.take(len, align))?
         }
-    }
-
-    /// Whether a large object that the thread frees should go to its arena's depot. That pays if another
-    /// thread allocates there. It also pays if the object is sparse: rounding then costs only addresses,
-    /// and the next holder touches the same pages.
-    ///
-    /// # Safety
-    ///
-    /// The calling thread owns the cache and holds the object.
-    #[inline]
-    pub(in crate::heap) unsafe fn should_recycle(&'static self, object: Blocks) -> bool {
-        let pays = |chunk: &Chunk| {
-            !self.binding.has_to_itself(self.arenas.of(chunk))
-                || (chunk.placement() == Placement::Sparse && !self.large.awaits(object.len()))
-        };
-        depot::LENGTHS.contains(&object.len())
-            && pays(self.arenas.shared.page_map.chunk_at(object.addr()))
-            && self.outbox.is_worth_using()
-            // SAFETY: the caller's promise.
-            && unsafe { self.attend() }
     }
 
     /// Says whether it has kept a large object.
     ///
     /// # Safety
     ///
-    /// As for `LargeCache::keep`.
+    /// As for `LargeBins::keep`.
     #[inline]
-    pub(in crate::heap) unsafe fn keep_large(&'static self, object: Blocks) -> bool {
+    pub(in crate::heap) unsafe fn keep_large(&'static self, object: Blocks, is_recyclable: bool) -> bool {
         let page_heap = || self.arenas.shared.mblocks.page_heap_of(object.mblock());
         let is_local =
             !self.arenas.is_numa() || page_heap().is_some_and(|heap| heap.context.node == self.node_id.get());
         // SAFETY: the caller's promise.
-        is_local && unsafe { self.attend() && self.large.keep(object) }
+        is_local && unsafe { self.attend() && self.large.keep(object, is_recyclable) }
+    }
+
+    /// The thread is about to poll a scavenger whose ticks are left to the program's calls.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the cache.
+    #[inline]
+    pub(in crate::heap) unsafe fn prepare_to_tick(&'static self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            // A tick then finds this cache in use, and needs no fence to empty it.
+            self.attend();
+            self.bins.poll_within(FREES_PER_POLL);
+        }
+    }
+
+    /// The thread's frees have counted down to a poll. Says when the next is due: at once while they come slowly, since
+    /// the scavenger may have no other chance, and ever later while they come fast.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the cache.
+    #[cold]
+    unsafe fn restart_poll_countdown(&self) {
+        let shared = self.arenas.shared;
+        let mut gap = 32 * FREES_PER_POLL;
+        if shared.pacer.is_left_to_callers() {
+            let now_ms = shared.kernel.now_ms() as u32;
+            gap = if now_ms == self.polled_ms.get() { (2 * self.poll_gap.get() + 1).min(FREES_PER_POLL) } else { 0 };
+            self.polled_ms.set(now_ms);
+        }
+        self.poll_gap.set(gap);
+        // SAFETY: the caller's promise.
+        unsafe { self.bins.poll_after(gap) };
     }
 }
 
@@ -364,7 +383,6 @@ impl ThreadCache {
 
     pub(in crate::heap) fn empty_large(&self) {
         self.large.empty();
-        self.outbox.empty();
     }
 
     fn close(&self, state: &mut State) {
@@ -373,7 +391,7 @@ impl ThreadCache {
     }
 
     /// Closes the bins of a thread that has not answered since the last sweep, and asks any other.
-    pub(super) fn begin_sweep(&self, request: Option<Request>) -> Step {
+    pub(super) fn begin_sweep(&self, request: Option<Flush>) -> Step {
         let Some(mut state) = self.state.try_lock(Wait::Short) else { return Step::Asked };
         match (state.status, request) {
             (Status::Active, None) => return Step::LeftAlone,

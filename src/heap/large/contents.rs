@@ -6,13 +6,9 @@ use core::ptr;
 use crate::heap::arena::Taken;
 use crate::heap::blocks::{BLOCK, Blocks};
 use crate::heap::shared::Shared;
-use crate::sys::Extent;
-
-/// Whether blocks that were just taken are known to hold only zeroes.
-pub(super) fn is_fresh(shared: &Shared, Taken { blocks, fresh }: Taken) -> bool {
-    [blocks.head(), blocks.tail()].into_iter().zip(fresh).all(|(end, is_fresh)| end.is_none() || is_fresh)
-        && blocks.whole().indices().all(|mblock| shared.mblocks.was_zeroed(mblock))
-}
+use crate::mblock::Run;
+use crate::meta::MBLOCK;
+use crate::sys::{Extent, memory};
 
 /// # Safety
 ///
@@ -43,6 +39,26 @@ pub(super) unsafe fn discard(shared: &Shared, blocks: Blocks) -> bool {
     }
 }
 
+/// Zeroes an object by freeing its whole hugepages, and writing to the rest. Says whether it did.
+///
+/// # Safety
+///
+/// The caller holds the blocks, and has no use for their contents.
+pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: Blocks) -> bool {
+    let Some(page_heap) = shared.mblocks.page_heap_of(blocks.mblock()) else { return false };
+    let (extent, whole) = (blocks.extent(), blocks.whole().whole_granules(page_heap.context.granule));
+    let all = Run::between(blocks.mblock(), extent.end().div_ceil(MBLOCK));
+    // SAFETY: the hugepages lie in the caller's blocks, and so does what is written.
+    unsafe {
+        let is_discarded = whole.len > 0 && page_heap.may_discard(all) && shared.kernel.discard(whole.extent()).is_ok();
+        if is_discarded {
+            write_zeroes(Extent::new(extent.addr, whole.extent().addr - extent.addr));
+            write_zeroes(Extent::new(whole.extent().end(), extent.end() - whole.extent().end()));
+        }
+        is_discarded
+    }
+}
+
 /// Writes zeroes to all that is not fresh.
 ///
 /// # Safety
@@ -64,14 +80,11 @@ pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken) {
 ///
 /// The caller holds both ranges, up to the next block boundary. They are apart, and start on a block.
 pub(super) unsafe fn copy_sparsely(from: usize, to: usize, len: usize) {
-    static ZEROES: [u8; BLOCK] = [0; BLOCK];
     for offset in (0..len).step_by(BLOCK) {
-        // The bytes may be uninitialised, which only code that the optimiser cannot see may compare.
-        let source = core::hint::black_box((from + offset) as *const u8);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds both blocks.
         unsafe {
-            if libc::memcmp(source.cast(), ZEROES.as_ptr().cast(), BLOCK) != 0 {
-                ptr::copy_nonoverlapping(source, (to + offset) as *mut u8, BLOCK);
+            if !memory::is_zero(Extent::new(from + offset, BLOCK)) {
+                ptr::copy_nonoverlapping((from + offset) as *const u8, (to + offset) as *mut u8, BLOCK);
             }
         }
     }

@@ -1,36 +1,32 @@
 //! Objects that are too large, or too strictly aligned, for a class.
 //!
 //! Such an object is a range of blocks. The MBlocks that it covers fully come straight from the
-//! MBlock layer, and its ends lie in chunks. It is *dense* and lies on hugepages, or *sparse* and lies
-//! on small pages, as the `forecast` for its size says. The `sampler` keeps that up to date.
+//! MBlock layer, and its ends lie in chunks. It is *dense* and lies on hugepages, or *sparse* and lies on small pages.
 //!
-//! A thread that may not measure, such as a background thread, only follows the forecast.
+//! A request goes down this list until it is served:
+//!
+//! 1. The cache: the thread's `LargeBins`, and then its arena's `LargeStacks`.
+//! 2. Free memory of the kind that objects of its size have been.
+//! 3. New memory, of the kind that the predictor then chooses.
 #![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
 
 mod contents;
-mod forecast;
 mod resize;
-mod sampler;
 
 use core::alloc::Layout;
-
-use forecast::{History, Outlook};
-use sampler::Sampler;
 
 use super::arena::{Request, Taken};
 use super::arenas::Arenas;
 use super::binding::Client;
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use super::class::MAX_SMALL;
-use super::depot::{self, Offer};
+use super::blocks::{BLOCK, Blocks};
+use super::large_class::{self, LargeClass};
+use super::predictor::{Group, Method, Verdict};
+use super::sampler::{self, Sampler};
 use super::shared::Shared;
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
-use crate::meta::MBLOCK;
-use crate::sys::Backing;
-use crate::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, INSPECTION_SLOWNESS, MAX_INSPECTION_GAP, REMAPPABLE, SAMPLES,
-    SPARSE_PERCENT, WORTH_DISCARDING,
-};
+use crate::sync::Wait;
+use crate::sys::Extent;
+use crate::tuning::{ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT};
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;
@@ -55,224 +51,204 @@ fn sparse(request: Request) -> Request {
     Request { placement: Placement::Sparse, ..request }
 }
 
+/// Whether an object may be expected to go on as it has been used. A vector that doubles may.
+fn is_organic(old_size: usize, new_size: usize) -> bool {
+    new_size <= 2 * old_size + old_size / 4
+}
+
+/// What a new large object starts with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Contents {
+    Any,
+    Zeroes,
+    /// The bytes of a smaller object that the program has filled.
+    Filled,
+}
+
+impl Contents {
+    /// For a small object that is about to be copied into a large one of `size` bytes.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the small object, and is resizing it.
+    #[inline(never)]
+    pub unsafe fn grown_from(small: Extent, size: usize) -> Self {
+        // SAFETY: the caller may read the object.
+        let is_filled = is_organic(small.len, size) && unsafe { sampler::is_mostly_written(small) };
+        if is_filled { Self::Filled } else { Self::Any }
+    }
+}
+
 pub(super) struct LargeObjects {
     shared: &'static Shared,
     arenas: &'static Arenas,
-    pub sampler: Sampler,
 }
 
 impl LargeObjects {
-    pub fn new(arenas: &'static Arenas) -> Option<&'static Self> {
-        let (shared, sampler) = (arenas.shared, Sampler::new(arenas)?);
-        shared.mblocks.metadata().place(|| Self { shared, arenas, sampler })
+    pub fn new(arenas: &'static Arenas) -> Self {
+        Self { shared: arenas.shared, arenas }
     }
 
-    fn history(&self, request: Request, is_zeroed: bool) -> Option<&'static History> {
-        let is_predicted = self.shared.predicts && request.len > MAX_SMALL / BLOCK;
-        is_predicted.then(|| &self.sampler.forecast.histories(request.len)[usize::from(is_zeroed)])
-    }
-
-    /// The caller holds no lock.
+    /// Whether objects of this length are rounded up to their class, so that any of them can stand in for another.
     #[inline]
-    pub fn allocate(&self, client: Client<'_>, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
-        let mut request = request_for(layout)?;
-        let may_be_recycled = !is_zeroed && request.align == 1 && depot::LENGTHS.contains(&request.len);
-        match client.arena().depot.get().filter(|_| may_be_recycled).and_then(|depot| depot.take(request.len))
-        {
-            Some(Offer::Object(object)) => return Some(object),
-            Some(Offer::Length(len)) => request.len = len,
-            None => {}
+    fn is_rounded(&self, len: usize) -> bool {
+        large_class::ROUNDED.contains(&len)
+            && self.shared.predictor.density(Group::of_large(len, false)).is_some_and(|percent| percent < SPARSE_PERCENT)
+    }
+
+    /// Whether an object that is being freed may go on its arena's stacks.
+    #[inline]
+    pub fn is_recyclable(&self, object: Blocks) -> bool {
+        let len = object.len();
+        // The longest objects of a group are rounded up into the next.
+        large_class::ROUNDED.contains(&len)
+            && len == LargeClass::of(len).rounded()
+            && (self.is_rounded(len) || self.is_rounded(len - 1))
+            && self.shared.page_map.chunk_at(object.addr()).placement() == Placement::Sparse
+    }
+
+    /// The blocks that a layout gets, unless it is beyond the address space.
+    #[inline]
+    pub fn request(&self, layout: Layout, contents: Contents) -> Option<Request> {
+        let request = request_for(layout)?;
+        if contents == Contents::Any && request.align == 1 && self.is_rounded(request.len) {
+            self.shared.page_map.has_rounded.set_if_changed(true);
+            return Some(sparse(Request { len: LargeClass::of(request.len).rounded(), ..request }));
         }
-        let dense =
-            |reach| self.arenas.take_blocks(client, request, reach).map(|taken| self.ready(taken, is_zeroed));
-        let Some(history) = self.history(request, is_zeroed) else { return dense(Reach::Kernel) };
-        match history.outlook() {
-            Outlook::Dense => dense(Reach::Lists),
-            Outlook::Sparse if !self.has_window(request) => {
-                let request = self.aligned_if_hurried(request);
-                let reused = self.arenas.take_blocks(client, sparse(request), Reach::Lists);
-                let reused = reused.map(|taken| self.ready_reused(client, taken, history, is_zeroed));
-                return reused.or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed));
+        Some(request)
+    }
+
+    /// `request` is a result of the function of that name. The caller holds no lock.
+    #[inline]
+    pub fn allocate(&self, client: Client<'_>, request: Request, contents: Contents) -> Option<Blocks> {
+        let is_zeroed = contents == Contents::Zeroes;
+        let is_rounded = request.placement == Placement::Sparse;
+        if is_rounded && let Some(object) = self.pop_recycled(client, request.len) {
+            return Some(object);
+        }
+        let take = |request, reach| self.arenas.take_blocks(client, request, reach);
+        if contents == Contents::Filled || !client.arena().predicts_for_mblocks(request.in_mblocks().0) {
+            return take(request, Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
+        }
+        if request.len * 100 < request.align * DENSE_PERCENT {
+            // The gaps that such alignment leaves would make any hugepage sparse.
+            return take(sparse(request), Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
+        }
+        let group = Group::of_large(request.len - usize::from(is_rounded && request.len.is_power_of_two()), is_zeroed);
+        // So large an object is zeroed by replacing its pages, which makes it new memory wherever it lies.
+        let is_renewed = is_zeroed && request.len * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
+        if !is_renewed && let Some(percent) = self.shared.predictor.density(group) {
+            let request = if percent < DENSE_PERCENT { sparse(request) } else { request };
+            if let Some(taken) = take(request, Reach::Lists) {
+                return Some(if is_zeroed { self.zero_reused(taken, group, percent) } else { taken.blocks });
             }
-            Outlook::Sparse | Outlook::Unknown => None,
         }
-        .or_else(|| self.allocate_by_forecast(client, request, history, is_zeroed))
+        self.allocate_by_verdict(client, Request { placement: Placement::Dense, ..request }, group)
     }
 
-    /// When sparse objects come and go too fast for their stale pages to be freed, they start at few
-    /// addresses, so that they touch the same pages again. The gaps cost only address space.
-    #[inline(always)]
-    fn aligned_if_hurried(&self, request: Request) -> Request {
-        if self.sampler.forecast.is_hurried(self.shared.kernel.now_ms()) {
-            Request { align: request.align.max((1 << request.len.ilog2()).min(BLOCKS_PER_MBLOCK)), ..request }
-        } else {
-            request
-        }
+    #[inline]
+    fn pop_recycled(&self, client: Client<'_>, len: usize) -> Option<Blocks> {
+        let stacks = client.arena().large_stacks.get().filter(|stacks| stacks.bytes.get() > 0)?;
+        stacks.try_lock(Wait::Short)?.pop(LargeClass::of(len))
     }
 
-    /// Whether an object is so large that only a window of it is sampled.
-    fn has_window(&self, request: Request) -> bool {
-        request.len * BLOCK >= 2 * self.shared.kernel.thp_size()
-    }
-
-    /// The heap may have to grow, so this is the time to look at the samples, and to take another.
+    /// The heap may have to grow, so this is the time to look at the last sample, and to take another.
     #[inline(never)]
-    fn allocate_by_forecast(
-        &self,
-        client: Client<'_>,
-        request: Request,
-        history: &History,
-        is_zeroed: bool,
-    ) -> Option<Blocks> {
-        let (shared, bytes) = (self.shared, request.len * BLOCK);
-        let (thp, mblocks) =
-            (client.arenas.node.page_heap(Backing::Thp), request.len.div_ceil(BLOCKS_PER_MBLOCK));
-        let take = |request| self.arenas.take_blocks(client, request, Reach::Kernel);
-        // The starter lies on small pages anyway, and the reserve is resident anyway.
-        if thp.fits_starter(mblocks) || thp.hints.free_in_reserve.get() >= mblocks {
-            return take(request).map(|taken| self.ready(taken, is_zeroed));
+    fn allocate_by_verdict(&self, client: Client<'_>, request: Request, group: Group) -> Option<Blocks> {
+        let (shared, sampler) = (self.shared, Sampler(self.shared));
+        let verdict = sampler.decide(group, request.len * BLOCK);
+        let is_dense = matches!(verdict, Verdict::Dense | Verdict::Sample(Method::Part));
+        let taken = self.arenas.take_blocks(client, if is_dense { request } else { sparse(request) }, Reach::Kernel)?;
+        // SAFETY: the blocks were just taken, and a discard leaves zeroes.
+        if verdict == Verdict::Sample(Method::Whole) && unsafe { self.empty_small_pages(taken) } {
+            sampler.begin(group, taken.blocks, Method::Whole);
+            return Some(taken.blocks);
         }
-        if !shared.may_measure() {
-            let is_dense = history.outlook() == Outlook::Dense && bytes <= shared.gauges.headroom.get();
-            let taken = take(if is_dense { request } else { sparse(request) })?;
-            return Some(if is_dense {
-                self.ready(taken, is_zeroed)
-            } else {
-                self.ready_reused(client, taken, history, is_zeroed)
-            });
-        }
-        self.sampler.refresh(history, is_zeroed);
-        let is_sample = history.wants_sample(bytes.max(thp.context.granule * MBLOCK), shared.kernel.now_ms());
-        let is_sparse = history.outlook() == Outlook::Sparse || bytes > shared.gauges.headroom.get();
-        if is_sparse || (is_sample && !self.has_window(request)) {
-            return take(sparse(request)).map(|taken| self.ready_sample(taken, history, is_zeroed));
-        }
-        let object = self.ready(take(request)?, is_zeroed);
-        if is_sample {
-            // SAFETY: the object was just taken, and a discard leaves zeroes.
-            unsafe { self.sampler.add_by_window(history, object) };
+        let object = self.zero_if(group.is_zeroed(), taken);
+        if verdict == Verdict::Sample(Method::Part) && shared.may_measure() {
+            // SAFETY: the object was just taken, and holds nothing but zeroes of value.
+            unsafe { sampler.begin_with_part(group, object) };
         }
         Some(object)
     }
 
-    /// For a small object that has outgrown its class. What it holds already makes it dense, unless
-    /// the program's objects tend to grow while they are nearly empty.
-    pub fn allocate_for_growth(&self, client: Client<'_>, layout: Layout) -> Option<Blocks> {
-        let request = request_for(layout)?;
-        let is_sparse = self.shared.predicts
-            && !client.arenas.node.page_heap(Backing::Thp).fits_starter(1)
-            && self.sampler.forecast.regrowth.wants_small_pages(&client.binding.regrowths);
-        let taken = self.arenas.take_blocks(
-            client,
-            if is_sparse { sparse(request) } else { request },
-            Reach::Kernel,
-        )?;
-        if is_sparse && !contents::is_fresh(self.shared, taken) && self.may_call() {
-            // SAFETY: the blocks were just taken.
-            unsafe { contents::discard(self.shared, taken.blocks) };
+    /// Says whether the blocks now lie on small pages of which none is resident.
+    ///
+    /// # Safety
+    ///
+    /// The caller has just taken the blocks.
+    unsafe fn empty_small_pages(&self, taken: Taken) -> bool {
+        if taken.is_fresh(self.shared) {
+            return self.shared.mblocks.on_small_pages(taken.blocks.extent()).all(|is_small| is_small);
         }
-        Some(taken.blocks)
-    }
-
-    /// Whether the budget allows a system call. If so, it is charged with that.
-    fn may_call(&self) -> bool {
-        let (forecast, now_ms) = (self.sampler.forecast, self.shared.kernel.now_ms());
-        let may_call = forecast.has_budget(now_ms) && self.shared.may_measure();
-        may_call.then(|| forecast.spend(1, now_ms)).is_some()
+        // SAFETY: the caller has no use for the contents.
+        unsafe { contents::discard(self.shared, taken.blocks) }
     }
 
     /// The last resort of `allocate`.
     pub fn allocate_anywhere(&self, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
         let request = request_for(layout)?;
         let mut requests = [request, sparse(request)].into_iter().take(1 + usize::from(self.shared.predicts));
-        requests
-            .find_map(|request| self.arenas.take_blocks_anywhere(request))
-            .map(|taken| self.ready(taken, is_zeroed))
+        let taken = requests.find_map(|request| self.arenas.take_blocks_anywhere(request))?;
+        Some(self.zero_if(is_zeroed, taken))
     }
 
+    /// From the size at which glibc's are always new, a zeroed object gets new pages too. Much of it may stay untouched.
     #[inline]
-    fn ready(&self, taken: Taken, is_zeroed: bool) -> Blocks {
-        if is_zeroed {
+    fn zero_if(&self, is_zeroed: bool, taken: Taken) -> Blocks {
+        let (shared, object) = (self.shared, taken.blocks);
+        if is_zeroed && !taken.is_fresh(shared) {
+            let is_renewed = object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
             // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
-            unsafe { contents::zero(self.shared, taken) };
-        }
-        taken.blocks
-    }
-
-    /// Readies sparse memory that was reused with no need to grow, as far as the budget goes.
-    fn ready_reused(&self, client: Client<'_>, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
-        let (object, bytes) = (taken.blocks, taken.blocks.len() * BLOCK);
-        let is_barely_used = || history.percents().any(|percent| percent < SPARSE_PERCENT);
-        let stale = if contents::is_fresh(self.shared, taken) {
-            None
-        } else if is_zeroed {
-            (bytes >= WORTH_DISCARDING || self.may_call()).then_some(0)
-        } else {
-            let reuses = &client.binding.reuses;
-            let is_due =
-                reuses.is_due(INSPECTION_SLOWNESS, MAX_INSPECTION_GAP) && is_barely_used() && self.may_call();
-            is_due.then(|| self.stale_bytes(object, history)).flatten().inspect(|_| reuses.reset())
-        };
-        // SAFETY: the blocks were just taken.
-        let Some(stale) = stale.filter(|_| unsafe { contents::discard(self.shared, object) }) else {
-            return self.ready(taken, is_zeroed);
-        };
-        let now_ms = self.shared.kernel.now_ms();
-        // Hurried objects leave gaps, which could take half of a limit on addresses.
-        let kernel = self.shared.kernel;
-        let has_addresses_to_spare = || !kernel.is_overcommit_strict() && kernel.address_limit().is_none();
-        if self.sampler.forecast.note_stale(stale / BLOCK, now_ms) && has_addresses_to_spare() {
-            self.sampler.forecast.hurry(now_ms);
-        }
-        // The object now shows its own use. Much stale memory suggests that the forecast is wrong.
-        let is_due = history.has_expired(now_ms) || stale * 100 >= bytes * SPARSE_PERCENT;
-        if (is_due && self.shared.may_measure()) || (is_zeroed && self.may_call()) {
-            self.sampler.forecast.spend(SAMPLES, now_ms);
-            self.sampler.refresh(history, is_zeroed);
-            self.sampler.add(history, object, false);
+            unsafe {
+                if !(is_renewed && (contents::discard(shared, object) || contents::discard_hugepages(shared, object))) {
+                    contents::zero(shared, taken);
+                }
+            }
         }
         object
     }
 
-    /// Readies sparse memory as a sample.
-    fn ready_sample(&self, taken: Taken, history: &History, is_zeroed: bool) -> Blocks {
-        let (object, is_fresh) = (taken.blocks, contents::is_fresh(self.shared, taken));
-        if !is_fresh
-            && history.outlook() == Outlook::Dense
-            && self.sampler.percent_resident(object.extent()) >= DENSE_PERCENT
-        {
-            // The heap has not grown after all. A sample would only cost faults.
-            self.sampler.start_gap(history);
-            return self.ready(taken, is_zeroed);
+    /// Zeroes used memory in the way that is cheaper for an object of which `percent` will be touched. Either way takes
+    /// samples, so a change of habit soon changes the way.
+    fn zero_reused(&self, taken: Taken, group: Group, percent: usize) -> Blocks {
+        let (sampler, object) = (Sampler(self.shared), taken.blocks);
+        // The call itself costs about as much as two faults.
+        let faults = object.len() * percent / 100 + 2;
+        // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
+        if faults * FAULT_TO_ZEROING_PRICE < object.len() && unsafe { self.empty_small_pages(taken) } {
+            sampler.begin(group, object, Method::Whole);
+            return object;
         }
-        let wants_discard = !is_fresh && (is_zeroed || self.stale_bytes(object, history).is_some());
-        // SAFETY: the blocks were just taken.
-        let is_discarded = wants_discard && unsafe { contents::discard(self.shared, object) };
-        if is_discarded == wants_discard
-            && self.shared.mblocks.on_small_pages(object.extent()).all(|is_small| is_small)
-        {
-            self.sampler.add(history, object, false);
+        self.zero_if(true, taken);
+        if self.shared.predictor.is_zeroing_sampled(group, FAULT_TO_ZEROING_PRICE as u8) {
+            sampler.begin(group, object, Method::Contents);
         }
-        self.ready(taken, is_zeroed && !is_discarded)
+        object
     }
 
-    /// Reused memory has the pages that earlier objects touched, and inside a sparse object they would
-    /// stay for good. As many as it would touch anyway may stay, so that work in rounds takes no faults.
-    fn stale_bytes(&self, object: Blocks, history: &History) -> Option<usize> {
-        let (extent, most) = (object.extent(), history.percents().max().unwrap_or(0));
-        let usual = (extent.len * (most + most / 4) / 100 + 2 * BLOCK).min(extent.len * SPARSE_PERCENT / 100);
-        self.shared.kernel.resident(extent).filter(|&resident| resident > usual)
-    }
-
+    /// The first step of a free, before any cache may keep the object.
+    ///
     /// # Safety
     ///
     /// The caller holds the large object, and nothing uses it again.
     #[inline]
-    pub unsafe fn free(&self, object: Blocks) {
-        self.sampler.retire(object);
+    pub unsafe fn retire(&self, object: Blocks) {
         // SAFETY: the caller gives up the object.
         unsafe {
             self.reset_attributes(object, object);
+            Sampler(self.shared).finish(object);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `retire`.
+    #[inline]
+    unsafe fn free(&self, object: Blocks) {
+        // SAFETY: the caller gives up the object.
+        unsafe {
+            self.retire(object);
             self.arenas.give_blocks(object);
         }
     }

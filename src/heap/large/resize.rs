@@ -1,5 +1,7 @@
 //! Gives a large object another large size.
 //!
+//! An object that grows is judged by what it holds: it is dense if most of it has been written.
+//!
 //! Faulting memory in costs more than copying it, so for a dense object what is resident is tried
 //! first. A sparse object stays sparse: its pages move, or only those that hold anything are copied.
 //!
@@ -9,15 +11,15 @@
 use core::alloc::Layout;
 use core::ptr;
 
-use super::forecast::Outlook;
-use super::{LargeObjects, contents, request_for, sparse};
+use super::{Contents, LargeObjects, contents, is_organic, request_for, sparse};
 use crate::heap::arena::{Arena, Request, Taken};
 use crate::heap::binding::Client;
 use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
-use crate::heap::pacer::Check;
+use crate::heap::sampler::{Sampler, is_mostly_written};
 use crate::mblock::{Placement, Reach, Run};
 use crate::sync::Wait;
-use crate::tuning::{DENSE_PERCENT, MAX_ORGANIC_GROWTH, REMAPPABLE};
+use crate::sys::Extent;
+use crate::tuning::REMAPPABLE;
 
 impl LargeObjects {
     /// Returns the object's new blocks.
@@ -38,23 +40,25 @@ impl LargeObjects {
         if resized == blocks {
             return Some(blocks);
         }
-        self.sampler.retire(blocks);
         // SAFETY: the caller's promise, and the target was just taken.
         let copy_to = |target| unsafe { self.move_contents(blocks, target, old.size().min(new.size())) };
+        // SAFETY: the caller holds the object, and is resizing it.
+        unsafe { Sampler(self.shared).finish(blocks) };
         if resized.end < blocks.end {
             // SAFETY: the caller gives up the end.
             let shrunk = unsafe { self.shrink(client, blocks, resized) };
-            return shrunk.or_else(|| self.allocate(client, new, false).map(copy_to));
+            return shrunk.or_else(|| self.allocate(client, request, Contents::Any).map(copy_to));
         }
-        let is_sparse = self.is_mostly_untouched(blocks);
-        let is_jump = request.len > MAX_ORGANIC_GROWTH * blocks.len() && blocks.len() * BLOCK < REMAPPABLE;
-        if !is_sparse
-            && is_jump
-            && self.history(request, false).is_some_and(|history| history.outlook() != Outlook::Dense)
-        {
-            // The old contents say little about so much new capacity.
-            return self.allocate(client, new, false).map(copy_to);
+        let predicts = client.arena().predicts_for_mblocks(request.in_mblocks().0 - blocks.whole().len);
+        // SAFETY: as above.
+        let is_written = !predicts || unsafe { is_mostly_written(Extent::new(blocks.addr(), old.size())) };
+        // The old contents say little about much more capacity.
+        let is_jump = predicts && !is_organic(blocks.len(), request.len);
+        if is_written && is_jump && blocks.len() * BLOCK < REMAPPABLE {
+            return self.allocate(client, request, Contents::Any).map(copy_to);
         }
+        let would_fit = (request.len - blocks.len()) * BLOCK <= self.shared.guidance.headroom();
+        let is_sparse = predicts && (!is_written || is_jump || !would_fit);
         let request = if is_sparse { sparse(request) } else { request };
         let in_place = |reach| self.grow_in_place(client, blocks, resized, request.placement, reach);
         let elsewhere = |reach| {
@@ -80,26 +84,7 @@ impl LargeObjects {
             .or_else(|| (!is_sparse).then(|| elsewhere(Reach::Lists))?)
             .or_else(|| in_place(Reach::Kernel))
             .or_else(remap)
-            .or_else(|| elsewhere(Reach::Kernel).inspect(|_| self.shared.pacer.ask_for(Check::Resized)))
-    }
-
-    /// For an object that is growing.
-    #[inline(never)]
-    fn is_mostly_untouched(&self, object: Blocks) -> bool {
-        let (extent, regrowth) = (object.extent(), &self.sampler.forecast.regrowth);
-        if !self.shared.predicts {
-            return false;
-        }
-        // A THP is resident as a whole, so the kernel can say nothing about a short object on one.
-        if extent.len < REMAPPABLE && !self.shared.mblocks.on_small_pages(extent).any(|is_small| is_small) {
-            return regrowth.is_sparse() && extent.len < self.shared.kernel.thp_size();
-        }
-        if self.shared.kernel.is_background_thread() {
-            return self.shared.mblocks.on_small_pages(extent).all(|is_small| is_small);
-        }
-        let is_empty = self.sampler.percent_resident(extent) < DENSE_PERCENT;
-        regrowth.record(is_empty);
-        is_empty
+            .or_else(|| elsewhere(Reach::Kernel))
     }
 
     /// Copies `len` bytes to `target`, frees `object`, and returns `target`.
@@ -123,7 +108,7 @@ impl LargeObjects {
     unsafe fn move_sparsely(&self, object: Blocks, target: Taken, len: usize) -> Blocks {
         // SAFETY: the caller's promise, and the sparse copy goes only to memory that holds zeroes.
         unsafe {
-            if !(contents::is_fresh(self.shared, target) || contents::discard(self.shared, target.blocks)) {
+            if !(target.is_fresh(self.shared) || contents::discard(self.shared, target.blocks)) {
                 return self.move_contents(object, target.blocks, len);
             }
             contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
@@ -182,7 +167,7 @@ impl LargeObjects {
             return None;
         }
         if reach == Reach::Kernel {
-            shared.note_growth(Check::Resized);
+            shared.note_growth();
         }
         Some(resized)
     }
@@ -224,8 +209,7 @@ impl LargeObjects {
         let new = unsafe {
             shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
         }?;
-        shared.note_growth(Check::Resized);
-        shared.pacer.notice_if(request.placement == Placement::Sparse);
+        shared.note_growth();
         Some(Blocks::new(new.start * BLOCKS_PER_MBLOCK, request.len))
     }
 }

@@ -1,69 +1,112 @@
-//! Releases at once what a limit, or growth past memory that could not be used, demands.
+//! Carries out the controller's decision at once, inside the call that has freed hugepages or grown the heap.
 
-use super::hugepage::Worker;
-use super::limit::Excess;
-use super::{Scavenger, State, default_limit};
+use super::controller::{Keep, Limit, Reading};
+use super::{Scavenger, State};
 use crate::heap::pacer::Check;
-use crate::heap::shared::Footprint;
-use crate::mblock::PageHeap;
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, TICK_MS, Ticks};
 use crate::sync::{SlowGuard, Wait};
 use crate::tuning::{
-    ADDRESS_CHECK_STEP, ADDRESS_WAIT_MS, ARENAS_PER_SHARD, LIMIT_REFRESH_MS, RELEASE_STALL_MS,
-    SPARE_ADDRESSES_DIVISOR,
+    ARENAS_PER_SHARD, COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, LIMIT_REFRESH_MS, RELEASE_STALL_MS, REST_FACTOR,
+    SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
 };
 
-impl Scavenger {
-    /// Changes the soft limit. `None` is the default. The next poll releases what that demands.
-    pub fn set_limit(&self, limit: Option<usize>) {
-        self.limit.choose(limit.or(default_limit(self.shared)));
-        self.arenas.settle(Wait::Long);
-        self.shared.pacer.ask_for(Check::Changed);
-    }
+/// The holes that were left when the walker found no more pages to release. Frees may empty pages without adding to the
+/// holes, so it expires.
+#[derive(Default)]
+pub(super) struct Exhausted {
+    holes: usize,
+    until_ms: u64,
+    /// The fewest free sixteenths of a hugepage that the walker then accepted.
+    least: usize,
+}
 
+impl Exhausted {
+    /// Whether `step` more bytes have been freed since, or the walker would now accept fuller hugepages.
+    fn may_find_more(&mut self, holes: usize, step: usize, least: usize, now_ms: u64) -> bool {
+        self.holes = self.holes.min(holes);
+        now_ms >= self.until_ms || least < self.least || holes >= self.holes + step
+    }
+}
+
+impl Scavenger {
     pub(super) fn check(&self, check: Check, now_ms: u64) {
-        let (shared, footprint) = (self.shared, self.shared.footprint());
+        let shared = self.shared;
+        self.choices.follow_cgroup(shared.kernel, now_ms);
+        let reading = self.read(now_ms);
         // The footprint is a sum of gauges, which counts twice what another thread frees between two of them.
         let open = shared.mblocks.total(|hints| hints.open.get());
-        self.peak((footprint.resident() + shared.untouched()).min(open));
-        self.limit.follow_cgroup(footprint.resident(), now_ms, || shared.kernel.memory_limit());
-        let has_grown = check != Check::Changed;
-        match self.limit.excess(footprint, has_grown, now_ms) {
-            Some(Excess { is_for_limit: true, .. }) => {
-                let Some(mut state) = self.wait_for_turn() else { return shared.pacer.ask_for(check) };
-                self.caches.empty_large();
-                self.arenas.empty_depots(Wait::Long);
-                // Whoever had the lock may have done the work.
-                if let Some(excess) = self.limit.excess(shared.footprint(), has_grown, now_ms) {
-                    self.reclaim(&mut state, excess);
-                }
-            }
-            excess
-                if has_grown
-                    && (excess.is_some() || shared.mblocks.total(|hints| hints.surplus.get()) > 0) =>
-            {
-                if let Some(mut state) = self.state.try_lock(Wait::Never) {
-                    let mut released = self.release_with(Wait::Long, PageHeap::release_overshoot);
-                    if check == Check::Resized {
-                        let overshoot = self.limit.overshoot_after_resize(shared.footprint());
-                        released += self.release_hugepages(&mut state, overshoot, Wait::Long);
-                    }
-                    let left = excess
-                        .map(|excess| Excess { bytes: excess.bytes.saturating_sub(released), ..excess });
-                    left.filter(|left| left.bytes > 0).inspect(|&left| self.reclaim(&mut state, left));
-                }
-            }
-            _ => {}
+        self.peak((reading.footprint.resident() + shared.untouched()).min(open));
+        let free = reading.footprint.surplus + reading.footprint.holes;
+        let is_pressed = free > reading.limit.most_holes(reading.footprint.used);
+        let turn = if is_pressed { self.wait_for_turn() } else { self.state.try_lock(Wait::Short) };
+        if let Some(mut state) = turn {
+            self.enforce(&mut state, check == Check::Grew, now_ms);
+        } else {
+            // The next poll tries again, and the helper does so after its tick.
+            shared.pacer.ask_for(check);
+            shared.pacer.notice_if(true);
         }
         self.leave_addresses_to_the_program();
-        if self.limit().is_some() || shared.gauges.has_limit.get() {
-            shared.gauges.check_due_ms.set_if_changed(now_ms + LIMIT_REFRESH_MS);
-            self.share_out_room(shared.footprint());
+    }
+
+    fn enforce(&self, state: &mut State, has_grown: bool, now_ms: u64) {
+        let mut reading = self.read(now_ms);
+        state.controller.update(&reading);
+        if reading.limit.room(reading.footprint.used) == 0 && has_grown {
+            self.caches.empty_large();
+            self.arenas.empty_large_stacks(Wait::Long);
+            reading = self.read(now_ms);
         }
-        let step = shared.gauges.tolerance.get().min(ADDRESS_CHECK_STEP) / MBLOCK;
-        for hints in shared.mblocks.page_heaps().map(|heap| &heap.hints) {
-            hints.check_above.set_if_changed(hints.dirty.get() + step);
+        let keep = state.controller.keep(&reading, has_grown);
+        let surplus = self.shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
+        if surplus > keep.surplus {
+            let released = self.release_hugepages(state, surplus - keep.surplus, Wait::Long);
+            // Only what the controller did not want can teach it to want more.
+            let unwanted = surplus.saturating_sub(state.controller.wanted(&reading));
+            state.controller.note_release(released.min(unwanted), Ticks::ZERO, reading.now);
         }
+        if self.shared.mblocks.total(|hints| hints.unoffered.get()) > keep.unoffered {
+            let offers = self.shared.mblocks.page_heaps().map(|page_heap| page_heap.offer_surplus(Wait::Long));
+            state.controller.note_offers(offers.sum(), reading.now);
+        }
+        if reading.footprint.holes > keep.holes && self.policy.may_split {
+            self.release_holes(state, &reading, keep, now_ms);
+        }
+        self.share_out_room(&reading, state.controller.keep(&reading, false), now_ms);
+    }
+
+    fn release_holes(&self, state: &mut State, reading: &Reading, keep: Keep, now_ms: u64) {
+        let holes = reading.footprint.holes;
+        // Each search pays for the next few frees too.
+        let step = (reading.footprint.resident() / (4 * IDLE_ALLOWANCE_DIVISOR)).max(WORTH_RELEASING / 2);
+        let is_for_limit = holes > reading.limit.most_holes(reading.footprint.used);
+        let least = if is_for_limit { 16 / COLLAPSE_DIVISOR } else { SPLIT_SIXTEENTHS };
+        if !state.exhausted.may_find_more(holes, step, least, now_ms) {
+            return;
+        }
+        let worker = self.worker(&state.pending_restore, Wait::Long);
+        if !state.walker.release_now(worker, reading.now, (holes - keep.holes).max(step), least) {
+            let ended_ms = self.shared.kernel.now_ms();
+            let until_ms = ended_ms + ((ended_ms - now_ms) * REST_FACTOR).max(TICK_MS);
+            state.exhausted = Exhausted { holes: self.shared.footprint().holes, until_ms, least };
+        }
+    }
+
+    /// Tells the other parts how much may change before they must ask for the next check.
+    fn share_out_room(&self, reading: &Reading, keep: Keep, now_ms: u64) {
+        let (mblocks, guidance) = (self.shared.mblocks, &self.shared.guidance);
+        let in_use = mblocks.page_heaps().filter(|page_heap| page_heap.hints.open.get() > 0).count().max(1);
+        let until_release = keep.surplus.saturating_sub(mblocks.total(|hints| hints.surplus.get()));
+        let until_offer = keep.unoffered.saturating_sub(mblocks.total(|hints| hints.unoffered.get()));
+        let share = until_release.min(until_offer) / MBLOCK / in_use;
+        for hints in mblocks.page_heaps().map(|page_heap| &page_heap.hints) {
+            hints.check_above.set_if_changed(hints.unoffered.get() + share);
+        }
+        if reading.limit == Limit::None {
+            return guidance.set_no_limit();
+        }
+        let tolerance = keep.holes.saturating_sub(reading.footprint.holes) / (2 * ARENAS_PER_SHARD * in_use);
+        guidance.set_room(reading.limit.room(reading.footprint.used), tolerance, now_ms + LIMIT_REFRESH_MS);
     }
 
     /// Under `ulimit -v`, addresses that the heap does not use would make the program's own `mmap` fail.
@@ -71,7 +114,7 @@ impl Scavenger {
         let mblocks = self.shared.mblocks;
         let retained = mblocks.mapped().saturating_sub(mblocks.total(|hints| hints.open.get()));
         let free = mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
-        if retained + free < ADDRESS_CHECK_STEP {
+        if retained + free < UNOFFERED {
             return;
         }
         let Some(allowed) = self.shared.kernel.address_limit().map(|limit| limit / SPARE_ADDRESSES_DIVISOR)
@@ -82,24 +125,16 @@ impl Scavenger {
             return;
         }
         // The program's next call may be that `mmap`, so this waits for a tick, which then ends early.
-        let wait = Wait::Ms(ADDRESS_WAIT_MS);
+        let wait = Wait::Ms(TICK_MS as u8);
         self.is_wanted.set(true);
         let state = self.state.try_lock(wait);
         self.is_wanted.set(false);
         if let Some(mut state) = state {
             self.release_hugepages(&mut state, free.saturating_sub(allowed / 2), wait);
-            mblocks.page_heaps().for_each(|heap| heap.unmap_retained(wait));
+            for page_heap in mblocks.page_heaps() {
+                page_heap.unmap_retained(wait);
+            }
         }
-    }
-
-    /// Tells the other parts how much may change before they must ask for the next check.
-    fn share_out_room(&self, footprint: Footprint) {
-        let (gauges, page_heaps) = (&self.shared.gauges, self.shared.mblocks.page_heaps());
-        let parts = 2 * ARENAS_PER_SHARD * page_heaps.count().max(1);
-        let tolerance = self.limit.allowed_slack().saturating_sub(footprint.slack) / parts;
-        gauges.has_limit.set_if_changed(self.limit().is_some());
-        gauges.headroom.set_if_changed(self.limit.headroom(footprint));
-        gauges.tolerance.set_if_changed(tolerance);
     }
 
     /// Threads that outran the one that releases would get the process killed. So they wait, but not for
@@ -118,21 +153,9 @@ impl Scavenger {
             self.is_wanted.set(false);
             self.stalled_at.set(before);
         }
-        state.inspect(|_| self.stalled_at.set_if_changed(0))
-    }
-
-    fn reclaim(&self, state: &mut State, excess: Excess) {
-        let left = excess.bytes.saturating_sub(self.release_hugepages(state, excess.bytes, Wait::Long));
-        let started_ms = self.shared.kernel.now_ms();
-        let worker = Worker { arenas: self.arenas, wait: Wait::Long, stranded: &state.stranded };
-        let mut search =
-            || self.policy.may_split && state.reclaim.release(worker, state.now, left, excess.is_for_limit);
-        if left > 0 && !search() {
-            self.limit.note_exhausted(
-                excess,
-                self.shared.footprint().slack,
-                started_ms..self.shared.kernel.now_ms(),
-            );
+        if state.is_some() {
+            self.stalled_at.set_if_changed(0);
         }
+        state
     }
 }

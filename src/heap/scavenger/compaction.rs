@@ -1,45 +1,49 @@
-//! Whether frees should bypass the thread caches, so that sparse spans can drain. This is policy alone.
+//! Whether frees should bypass the thread caches, so that sparse spans can drain. This is policy: it calls nothing.
 //!
 //! That helps a heap that has shrunk. A steady load may keep as much free for ever, and there it would
 //! only disturb busy threads. So it works in rounds, and pauses after one that changed nothing.
 
-use crate::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE_MS, FUTILE_DIVISOR, WORTH_COMPACTING};
+use crate::meta::Tick;
+use crate::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE, IDLE_ALLOWANCE_DIVISOR, WORTH_RELEASING};
+
+/// Fewer bytes of holes are not worth disturbing the threads for.
+const WORTH_COMPACTING: usize = 2 * WORTH_RELEASING;
 
 /// The heap at a tick, in bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct Progress {
     /// Free in spans and chunks, and perhaps resident.
-    pub dirty: usize,
+    pub holes: usize,
     pub used: usize,
     /// Frees that have bypassed the caches, since the start.
     pub bypassed: usize,
-    pub now_ms: u64,
+    pub now: Tick,
 }
 
-/// Each state has the reading at its start.
+/// Each state has the figures at its start.
 #[derive(Clone, Copy)]
 pub(super) enum Compaction {
     Off,
-    Round(Reading),
-    Paused(Reading),
+    Round(Progress),
+    Paused(Progress),
 }
 
 impl Compaction {
     /// Says whether to compact until the next tick.
-    pub fn update(&mut self, now: Reading) -> bool {
+    pub fn update(&mut self, now: Progress) -> bool {
         *self = match *self {
-            _ if now.dirty < WORTH_COMPACTING.max(now.used / COMPACTING_DIVISOR) => match *self {
+            _ if now.holes < WORTH_COMPACTING.max(now.used / COMPACTING_DIVISOR) => match *self {
                 // A load that hovers around the threshold must not start afresh each time.
                 Self::Paused(_) => *self,
                 Self::Off | Self::Round(_) => Self::Off,
             },
             Self::Round(start) if now.bypassed - start.bypassed < WORTH_COMPACTING.max(now.used / 2) => *self,
-            Self::Round(start) if now.dirty.abs_diff(start.dirty) < start.dirty / FUTILE_DIVISOR => {
+            Self::Round(start) if now.holes.abs_diff(start.holes) < start.holes / IDLE_ALLOWANCE_DIVISOR => {
                 Self::Paused(now)
             }
             Self::Paused(start)
-                if now.dirty < start.dirty + start.dirty / 4
-                    && now.now_ms < start.now_ms + COMPACTION_PAUSE_MS =>
+                if now.holes < start.holes + start.holes / 4
+                    && now.now < start.now + COMPACTION_PAUSE =>
             {
                 *self
             }
@@ -67,10 +71,10 @@ mod tests {
             (70, 100, 4, false),
             (75, 100, 5, true),
             (75, 150, 6, false),
-            (75, 150, 6 + COMPACTION_PAUSE_MS, true),
+            (75, 150, 6 + u64::from(COMPACTION_PAUSE.0) * crate::meta::TICK_MS, true),
         ];
-        for (dirty, bypassed, now_ms, expected) in steps {
-            let reading = Reading { dirty: dirty * MIB, used: 100 * MIB, bypassed: bypassed * MIB, now_ms };
+        for (holes, bypassed, now_ms, expected) in steps {
+            let reading = Progress { holes: holes * MIB, used: 100 * MIB, bypassed: bypassed * MIB, now: Tick::at_ms(now_ms) };
             assert_eq!(compaction.update(reading), expected, "at {now_ms} ms");
         }
     }

@@ -1,4 +1,4 @@
-//! The scavenger's work on one hugepage that is partly in use: finding its idle pages, and releasing them.
+//! The scavenger's work on one hugepage that is partly in use: finding its idle pages, releasing them, and collapsing it.
 #![allow(unsafe_code, reason = "discards free pages")]
 
 use core::cell::Cell;
@@ -8,25 +8,25 @@ use crate::heap::arenas::Arenas;
 use crate::heap::blocks::BLOCK;
 use crate::heap::chunk::Chunk;
 use crate::mblock::{Hugepage, PageHeap, Releaser, Run, State};
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, Tick, Ticks};
 use crate::sync::Wait;
 use crate::sys::Backing;
 
 /// The scavenger's tick, and for how many ticks a page must have been idle to go back.
 #[derive(Clone, Copy)]
 pub(super) struct Age {
-    pub now: u32,
-    pub needed: u32,
+    pub now: Tick,
+    pub needed: Ticks,
 }
 
 /// Pages that could not be restored, since their arena was busy, and whether they were released.
 /// No others are withdrawn until they are back.
 #[derive(Default)]
-pub(super) struct Stranded(Cell<Option<(Withdrawn, bool)>>);
+pub(super) struct PendingRestore(Cell<Option<(Withdrawn, bool)>>);
 
-impl Stranded {
-    /// Says whether nothing is stranded now.
-    pub fn restore(&self, arenas: &Arenas, wait: Wait) -> bool {
+impl PendingRestore {
+    /// Says whether no restore is pending now.
+    pub fn retry(&self, arenas: &Arenas, wait: Wait) -> bool {
         let Some((withdrawn, is_released)) = self.0.take() else { return true };
         // SAFETY: only `try_restore` stores pages here, and it was promised the same.
         unsafe { self.try_restore(arenas, withdrawn, is_released, wait) }.is_some()
@@ -61,7 +61,9 @@ impl Stranded {
 pub(super) struct Worker<'a> {
     pub arenas: &'a Arenas,
     pub wait: Wait,
-    pub stranded: &'a Stranded,
+    pub pending_restore: &'a PendingRestore,
+    /// Whether it may release single pages.
+    pub may_split: bool,
 }
 
 /// What a hugepage holds besides objects, in bytes.
@@ -70,7 +72,7 @@ pub(super) struct Survey {
     /// Free pages that may be resident.
     pub idle: usize,
     /// Those of them that have been idle for long enough.
-    pub ripe: usize,
+    pub expired: usize,
     pub released: usize,
     /// Whether something was freed that the figures do not show yet.
     pub has_changed: bool,
@@ -98,26 +100,42 @@ impl Visit<'_> {
     }
 
     /// Whether it is partly in use, and may give back single pages.
-    pub fn may_split(&self) -> bool {
-        self.page_heap.may_discard(self.run)
-            && self.run.indices().any(|mblock| self.page_heap.context.state(mblock) == State::InUse)
+    pub fn may_release(&self) -> bool {
+        self.worker.may_split && self.page_heap.may_discard(self.run) && self.is_in_use()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.run.indices().any(|mblock| self.page_heap.context.state(mblock) == State::InUse)
+    }
+
+    /// Moves it onto a THP, and says whether it now counts as whole.
+    pub fn collapse(&self) -> bool {
+        if !self.page_heap.collapse(self.run, self.worker.wait) {
+            return false;
+        }
+        for chunk in self.chunks().filter(|chunk| chunk.has_idle.get()) {
+            if let Some(mut arena) = self.worker.arenas.lock_chunk(chunk, self.worker.wait) {
+                arena.forget_released(chunk);
+            }
+        }
+        true
     }
 
     fn chunks(&self) -> impl Iterator<Item = &'static Chunk> {
         self.run.indices().filter_map(|mblock| self.worker.arenas.shared.page_map.chunk(mblock))
     }
 
-    fn is_ripe(&self, chunk: &Chunk) -> bool {
-        self.age.now.wrapping_sub(chunk.marked_at.get()) >= self.age.needed
+    fn has_expired(&self, chunk: &Chunk) -> bool {
+        self.age.now.since(chunk.marked_at.get()) >= self.age.needed
     }
 
-    fn is_ripe_mblock(&self, mblock: usize) -> bool {
+    fn has_mblock_expired(&self, mblock: usize) -> bool {
         self.page_heap.ticks_idle(mblock, self.age.now) >= self.age.needed
     }
 
-    /// Marks the chunks that have changed. A mark is not replaced before it is ripe, or it never would be.
+    /// Marks the chunks that have changed. A mark is not replaced before it has expired, or it never would be.
     pub fn mark(&self) {
-        for chunk in self.chunks().filter(|chunk| chunk.has_changed.get() && self.is_ripe(chunk)) {
+        for chunk in self.chunks().filter(|chunk| chunk.has_changed.get() && self.has_expired(chunk)) {
             if let Some(mut arena) = self.worker.arenas.lock_chunk(chunk, self.worker.wait) {
                 arena.mark_idle(chunk, self.age.now);
             }
@@ -127,44 +145,46 @@ impl Visit<'_> {
     /// This takes no lock, so the figures are hints.
     pub fn survey(&self) -> Survey {
         let mut survey = Survey::default();
-        let mut add = |idle: usize, is_ripe: bool, released: usize| {
+        let mut add = |idle: usize, has_expired: bool, released: usize| {
             survey.idle += idle;
-            survey.ripe += if is_ripe { idle } else { 0 };
+            survey.expired += if has_expired { idle } else { 0 };
             survey.released += released;
         };
         for mblock in self.run.indices() {
             match self.page_heap.context.state(mblock) {
-                State::Dirty => add(MBLOCK, self.is_ripe_mblock(mblock), 0),
+                State::Dirty | State::Offered => add(MBLOCK, self.has_mblock_expired(mblock), 0),
                 State::Released => add(0, false, MBLOCK),
                 State::InUse | State::Retained => {}
             }
         }
         for chunk in self.chunks().filter(|chunk| chunk.has_idle.get()) {
             let released = chunk.released.count();
-            add(chunk.idle.count().saturating_sub(released) * BLOCK, self.is_ripe(chunk), released * BLOCK);
+            add(chunk.idle.count().saturating_sub(released) * BLOCK, self.has_expired(chunk), released * BLOCK);
         }
         Survey { has_changed: self.chunks().any(|chunk| chunk.has_changed.get()), ..survey }
     }
 
-    /// Releases the ripe pages, and returns their size.
+    /// Releases the expired pages, and returns their size.
     pub fn release(&self) -> usize {
         let (page_heap, page_map) = (self.page_heap, &self.worker.arenas.shared.page_map);
         let releaser =
             Releaser { wait: self.worker.wait, on_release: &|run| page_map.discard_span_tables(run) };
         let dirty = self.run.indices().filter(|&mblock| page_heap.context.state(mblock) == State::Dirty);
         let of_mblocks: usize = dirty
-            .filter(|&mblock| self.is_ripe_mblock(mblock))
+            .filter(|&mblock| self.has_mblock_expired(mblock))
             .map(|mblock| page_heap.release_mblock(mblock, releaser))
             .sum();
         let of_chunks =
-            self.chunks().filter(|chunk| self.is_ripe(chunk)).filter_map(|chunk| self.release_from(chunk));
+            self.chunks().filter(|chunk| self.has_expired(chunk)).filter_map(|chunk| self.release_from(chunk));
         of_mblocks + of_chunks.sum::<usize>()
     }
 
     fn release_from(&self, chunk: &'static Chunk) -> Option<usize> {
-        let Worker { arenas, wait, stranded } = self.worker;
-        let withdrawn =
-            stranded.restore(arenas, wait).then(|| arenas.lock_chunk(chunk, wait))??.withdraw_idle(chunk)?;
+        let Worker { arenas, wait, pending_restore, .. } = self.worker;
+        if !pending_restore.retry(arenas, wait) {
+            return None;
+        }
+        let withdrawn = arenas.lock_chunk(chunk, wait)?.withdraw_idle(chunk)?;
         // The withdrawn pages keep the chunk as it is, but until then its MBlock could have been anyone's.
         let (shared, mblock) = (arenas.shared, chunk.mblock.get() as usize);
         let page_heap =
@@ -181,7 +201,7 @@ impl Visit<'_> {
         unsafe {
             let is_released =
                 is_split && withdrawn.ranges().all(|pages| shared.kernel.discard(pages.extent()).is_ok());
-            stranded.try_restore(arenas, withdrawn, is_released, wait)
+            pending_restore.try_restore(arenas, withdrawn, is_released, wait)
         }
     }
 }

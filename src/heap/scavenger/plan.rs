@@ -1,6 +1,6 @@
-//! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy alone.
+//! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy: it calls nothing.
 
-use crate::tuning::{HOLLOW_FACTOR, HOLLOW_SPLIT_SIXTEENTHS, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
+use crate::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
 
 /// How much of a hugepage is idle, in sixteenths.
 pub(super) fn sixteenths(idle: usize, len: usize) -> usize {
@@ -15,6 +15,25 @@ impl Histogram {
     pub fn add(&mut self, idle: usize, len: usize) {
         self.0[sixteenths(idle, len)] += idle;
     }
+
+    /// The most sixteenths such that hugepages that are at least as idle have `bytes` between them.
+    fn covering(&self, bytes: usize) -> usize {
+        let mut covered = 0;
+        let enough = self.0.iter().rposition(|idle| {
+            covered += idle;
+            covered >= bytes
+        });
+        enough.unwrap_or(0)
+    }
+
+    /// Which hugepages an urgent walk splits for `bytes`. It takes the emptier half in any case, so that one walk serves
+    /// many calls. With no count to go by, it takes those that are half empty.
+    pub fn threshold_for(&self, bytes: usize) -> usize {
+        match self.0.iter().sum::<usize>() {
+            0 => 8,
+            total => self.covering(bytes.max(total / 2)).min(8),
+        }
+    }
 }
 
 /// Release up to `quota` bytes from whole hugepages of which at least `least` sixteenths are idle.
@@ -27,16 +46,11 @@ pub(super) struct Plan {
 impl Plan {
     /// The plan that leaves a heap no more than its allowance. It has `used` bytes in use, and `holes` between them.
     pub fn new(histogram: &Histogram, used: usize, holes: usize, min_allowance: usize) -> Self {
-        let lowest = if holes > HOLLOW_FACTOR * used { HOLLOW_SPLIT_SIXTEENTHS } else { SPLIT_SIXTEENTHS };
-        let candidates = histogram.0.iter().enumerate().skip(lowest).rev();
+        // A heap that is two thirds holes is far from dense, though few of its pages may be empty.
+        let lowest = if holes > 2 * used { 16 / COLLAPSE_DIVISOR } else { SPLIT_SIXTEENTHS };
         let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(min_allowance);
-        let quota = candidates.clone().map(|(_, bytes)| bytes).sum::<usize>().saturating_sub(allowance);
-        let mut covered = 0;
-        let enough = candidates.into_iter().find(|(_, bytes)| {
-            covered += *bytes;
-            covered >= quota
-        });
-        Self { least: enough.map_or(lowest, |(least, _)| least), quota }
+        let quota = histogram.0.iter().skip(lowest).sum::<usize>().saturating_sub(allowance);
+        Self { least: histogram.covering(quota).max(lowest), quota }
     }
 
     pub fn allows(&self, idle: usize, len: usize) -> bool {
@@ -56,7 +70,7 @@ mod tests {
             .iter()
             .for_each(|&(count, percent)| (0..count).for_each(|_| histogram.add(LEN * percent / 100, LEN)));
         let holes = (pages.iter().map(|(count, _)| count).sum::<usize>() * LEN).saturating_sub(used);
-        Plan::new(&histogram, used, holes, crate::tuning::MIN_IDLE_ALLOWANCE)
+        Plan::new(&histogram, used, holes, 1 << 20)
     }
 
     #[test]

@@ -3,27 +3,26 @@
 //! The calling thread waits for locks. It holds none for long that another thread needs.
 
 use super::hugepage::Worker;
-use super::sweep::{Reclaim, Sweep};
+use super::timer::Timer;
 use super::{Scavenger, State};
 use crate::heap::pacer::Ticker;
 use crate::sync::Wait;
-use crate::tuning::{
-    IDLE_ALLOWANCE_DIVISOR, WORTH_A_SECOND_THREAD, WORTH_FINISHING, WORTH_UNMAPPING_DIVISOR,
-};
+use crate::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, WORTH_RELEASING};
 
 impl Scavenger {
     fn trimming<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let state = &mut *self.state.lock();
         self.is_trimming.set(true);
-        state.stranded.restore(self.arenas, Wait::Forever);
+        state.pending_restore.retry(self.arenas, Wait::Forever);
         let result = work(state);
         self.is_trimming.set(false);
         result
     }
 
-    fn release_pages(&self, state: &State, goal: usize, is_pressed: bool) {
-        let worker = Worker { arenas: self.arenas, wait: Wait::Forever, stranded: &state.stranded };
-        Reclaim::default().release(worker, state.now, goal, is_pressed);
+    /// Releases `goal` bytes from hugepages of which at least `least` sixteenths are free.
+    fn release_pages(&self, state: &mut State, goal: usize, least: usize) {
+        let worker = Worker { may_split: true, ..self.worker(&state.pending_restore, Wait::Forever) };
+        state.walker.release_now(worker, self.shared.now(), goal, least);
     }
 
     /// Empties every thread's cache, releases every free hugepage, and returns the bytes released.
@@ -35,66 +34,76 @@ impl Scavenger {
         })
     }
 
-    /// Releases every page that holds no object, even where that splits a transparent hugepage.
+    /// Releases the pages that hold no object, except from hugepages so dense that they would be collapsed again.
     pub fn release_free_pages(&self) {
-        self.trimming(|state| self.release_pages(state, usize::MAX, true));
+        self.trimming(|state| self.release_pages(state, usize::MAX, 16 / COLLAPSE_DIVISOR));
     }
 
-    /// After a trim: does now what the next ticks would, so that no helper is needed until more is freed.
+    /// After a trim: releases now what the next ticks would, so that no helper is needed until more is freed.
     pub fn finish(&self) {
         let (shared, pacer) = (self.shared, &self.shared.pacer);
         self.trimming(|state| {
             let footprint = shared.footprint();
-            let goal = footprint.slack.saturating_sub(footprint.used / IDLE_ALLOWANCE_DIVISOR);
-            if self.policy.may_split && pacer.has_work() && goal >= WORTH_FINISHING {
-                self.release_pages(state, goal, false);
+            let goal = footprint.holes.saturating_sub(footprint.used / IDLE_ALLOWANCE_DIVISOR);
+            if self.policy.may_split && pacer.has_work() && goal >= WORTH_RELEASING / 2 {
+                self.release_pages(state, goal, SPLIT_SIXTEENTHS);
             }
-            (state.sweep, state.wants_walk, state.owes_look) = (Sweep::default(), false, false);
-            shared.gauges.is_compacting.set(false);
-            shared.gauges.settled.set(shared.gauges.dirty.get());
-            pacer.take_notice();
-            pacer.stop(Ticker::Callers);
+            shared.guidance.set_compacting(false);
+            shared.arena_totals.count_new_holes_from(shared.arena_totals.holes());
+            // Hugepages that wait to be collapsed still need ticks.
+            if shared.mblocks.total(|hints| hints.split.get() + hints.forked.get()) == 0 {
+                state.timer = Timer::OFF;
+                pacer.take_notice();
+                pacer.stop(Ticker::Callers);
+            }
         });
-    }
-
-    /// Does the helper's remaining work at once, and takes the ticks from it.
-    pub fn finish_without_helper(&self) {
-        self.trim();
-        self.finish();
-        self.helper_quits();
-    }
-
-    /// For a call that could not start the helper, and may be the program's last.
-    pub fn release_hugepages_now(&self) {
-        if let Some(mut state) = self.state.try_lock(Wait::Never) {
-            self.release_hugepages(&mut state, usize::MAX, Wait::Long);
-        }
     }
 
     /// Frees all the memory and address space that can be freed.
     pub fn make_room(&self) {
         self.trim();
         self.trimming(|_| {
-            self.shared.mblocks.page_heaps().for_each(|heap| heap.unmap_retained(Wait::Forever))
+            for page_heap in self.shared.mblocks.page_heaps() {
+                page_heap.unmap_retained(Wait::Forever);
+            }
         });
     }
 
     /// After a request for `bytes` has failed: makes room, unless even all of that could not be enough.
     #[cold]
     pub fn make_room_for(&self, bytes: usize) -> bool {
-        let missing = bytes.saturating_sub(self.shared.unused_address_space() + WORTH_FINISHING);
+        let missing = bytes.saturating_sub(self.shared.unused_address_space() + WORTH_RELEASING / 2);
         let may_fit = self.shared.mblocks.terms().limit.is_none_or(|limit| bytes <= limit)
             && (missing == 0 || self.shared.kernel.could_map(missing));
-        may_fit.then(|| self.make_room()).is_some()
+        if may_fit {
+            self.make_room();
+        }
+        may_fit
     }
 
-    /// Under strict overcommit, a child is charged again for every address that is mapped.
+    /// The calling thread is about to fork, and holds no lock of the heap.
     pub fn before_fork(&self) {
-        let kernel = self.shared.kernel;
-        if kernel.is_overcommit_strict()
-            && self.shared.unused_address_space() >= kernel.total_memory() / WORTH_UNMAPPING_DIVISOR
-        {
+        let (shared, kernel) = (self.shared, self.shared.kernel);
+        // Under strict overcommit, a child is charged again for every address that is mapped.
+        let worth_unmapping = kernel.total_memory() / (2 * SPARE_ADDRESSES_DIVISOR);
+        if kernel.is_overcommit_strict() && shared.unused_address_space() >= worth_unmapping {
             self.make_room();
+        }
+        let mut from = 0;
+        while let Some((page_heap, hugepage)) = shared.mblocks.next_hugepage(from) {
+            page_heap.note_fork(hugepage);
+            from = hugepage.end();
+        }
+    }
+
+    /// The calling thread is about to fork, and holds every lock of the heap. So no tick can ask whether pages are
+    /// shared before they are.
+    pub(in crate::heap) fn note_fork(&self) {
+        let shared = self.shared;
+        if shared.mblocks.total(|hints| hints.open.get()) > WORTH_RELEASING {
+            shared.kernel.note_fork();
+            shared.guidance.set_sharing_pages(true);
+            shared.pacer.notice_if(true);
         }
     }
 
@@ -105,17 +114,8 @@ impl Scavenger {
         self.shared.pacer.restart()
     }
 
-    /// In a forked child, which may never call the heap again.
-    ///
-    /// Inherited free memory is not warm, since each write would copy it, so whole hugepages go back
-    /// now. A helper starts only if much more is left, as a child may count on having one thread.
+    /// In a forked child. Inherited free memory is not warm, since each write would copy it, so whole hugepages go back.
     pub(in crate::heap) fn release_inherited(&self) {
-        let mut state = self.state.lock();
-        self.release_hugepages(&mut state, usize::MAX, Wait::Forever);
-        let is_much_left = self.shared.footprint().slack >= state.settled_slack + WORTH_A_SECOND_THREAD;
-        drop(state);
-        if is_much_left && self.policy.may_split {
-            self.poll();
-        }
+        self.release_hugepages(&mut self.state.lock(), usize::MAX, Wait::Forever);
     }
 }

@@ -6,10 +6,9 @@ use crate::mblock::address_space::{AddressSpace, Place};
 use crate::mblock::descriptor::{Placement, State};
 use crate::mblock::free_lists::FreeLists;
 use crate::mblock::run::{Run, round_up};
-use crate::meta::{MBLOCK, Reach};
+use crate::meta::Reach;
 use crate::sync::Wait;
-use crate::sys::{Backing, Extent, FallbackCause, OrAbort};
-use crate::tuning::MOST_TO_WARM;
+use crate::sys::{Backing, FallbackCause, OrAbort};
 
 pub(in crate::mblock) enum Failure {
     /// Another thread holds one of the page heap's locks.
@@ -41,11 +40,10 @@ impl PageHeap {
                 if let Some(run) = self.take_or_open(space, self.effective(wanted), len, align)? {
                     return Ok(run);
                 }
-                self.map_step(space, len, Place::Aligned(align), wanted).map_err(Failure::Refused)?;
+                self.map_step(space, len, Place::Aligned(align)).map_err(Failure::Refused)?;
             }
         };
         let run = self.with_space(Wait::Long, grow).ok_or(Failure::Busy)??;
-        self.warm(run);
         // SAFETY: the run was just taken.
         unsafe { self.probe(run) };
         Ok(run)
@@ -71,8 +69,6 @@ impl PageHeap {
         }
         if let Some(whole) = split {
             space.open(whole, placement);
-            // SAFETY: the hugepages were just taken off a list.
-            unsafe { self.drop_small_pages(whole) };
             return Ok(Some(self.keep_front(whole, placement, len)));
         }
         // Memory that is resident already should be part of the answer.
@@ -109,7 +105,7 @@ impl PageHeap {
     fn keep_front(&self, whole: Run, placement: Placement, len: usize) -> Run {
         self.context.hugepages(whole).for_each(|(_, hugepage)| hugepage.placement.set(placement as u8));
         self.give(Run::between(whole.start + len, whole.end()), State::Dirty, Wait::Long);
-        // The lists keep the record of the highest use.
+        // This brings the hints up to date.
         self.with_lists(Wait::Never, |_| ());
         Run::new(whole.start, len)
     }
@@ -119,9 +115,8 @@ impl PageHeap {
         space: &mut AddressSpace,
         len: usize,
         place: Place,
-        placement: Placement,
     ) -> Result<(), FallbackCause> {
-        if let Some(hugetlb) = space.map_step(len, place, placement)? {
+        if let Some(hugetlb) = space.map_step(len, place)? {
             self.open(space, hugetlb, Placement::Dense, 0);
         }
         self.update_hints(space);
@@ -145,7 +140,7 @@ impl PageHeap {
             space.make_sure_of(retained + unmapped).ok()?;
         }
         if end < part.end() {
-            self.map_step(space, part.end() - end, Place::At(end), placement).ok()?;
+            self.map_step(space, part.end() - end, Place::At(end)).ok()?;
         }
         // Take the listed pieces first. Nobody else can take the retained ones.
         let take_listed = |lists: &mut FreeLists| {
@@ -182,51 +177,6 @@ impl PageHeap {
         Some(part)
     }
 
-    /// The hugepages that start in the first part of a run, and that are meant to be THPs.
-    fn dense_hugepages(&self, run: Run) -> impl Iterator<Item = Run> {
-        let context = &self.context;
-        let starts = round_up(run.start, context.granule)..run.end().min(run.start + MOST_TO_WARM / MBLOCK);
-        let is_dense = |&start: &usize| {
-            context.backing == Backing::Thp && context.hugepage(start).placement() != Placement::Sparse
-        };
-        starts.step_by(context.granule).filter(is_dense).map(|start| Run::new(start, context.granule))
-    }
-
-    /// Since Linux 6.14, a hugepage that has lost all of its pages faults in as a THP again.
-    ///
-    /// # Safety
-    ///
-    /// The caller holds the whole hugepages, and has no use for their contents.
-    unsafe fn drop_small_pages(&self, whole: Run) {
-        let (context, first) = (self.context, Run::new(whole.start, whole.len.min(MOST_TO_WARM / MBLOCK)));
-        let is_wanted = !context.shared.stalls.may_collapse(context.kernel())
-            && context.hugepages(first).all(|(_, hugepage)| !hugepage.is_advised_small.get());
-        // SAFETY: the caller's promise.
-        if is_wanted && unsafe { context.kernel().discard(first.widened(context.granule).extent()) }.is_ok() {
-            context.descriptors(first).for_each(|descriptor| descriptor.zeroed.set(true));
-        }
-    }
-
-    /// Moves hugepages that were just opened for dense use, and once were split, onto THPs.
-    fn warm(&self, run: Run) {
-        let (context, kernel, stalls) = (self.context, self.context.kernel(), &self.context.shared.stalls);
-        for hugepage in self.dense_hugepages(run).filter(|one| context.hugepage(one.start).is_split()) {
-            if stalls.is_avoiding(kernel) || kernel.is_background_thread() {
-                return;
-            }
-            // This may fault a THP in, and otherwise gives a collapse a page to start from.
-            let extent = hugepage.extent();
-            let _ = kernel.populate(Extent::new(extent.addr, kernel.page_size()));
-            if stalls.may_collapse(kernel) {
-                self.collapse(hugepage, Wait::Long);
-            } else if context.descriptor(hugepage.start).zeroed.get()
-                && kernel.resident(extent) == Some(extent.len)
-            {
-                self.note_whole(hugepage, true, Wait::Long);
-            }
-        }
-    }
-
     /// Times the first touch of a new hugepage, and of a second if that was slow. If such faults
     /// compact memory, the rest of the run gets small pages.
     ///
@@ -237,14 +187,19 @@ impl PageHeap {
         let (context, kernel, stalls) = (self.context, self.context.kernel(), &self.context.shared.stalls);
         let is_new =
             |one: &Run| context.descriptor(one.start).zeroed.get() && !context.hugepage(one.start).is_split();
-        if !stalls.is_watching.get() || self.hints.is_starting.get() || kernel.is_background_thread() {
+        let may_watch = stalls.is_watching.get() && kernel.allows_queries();
+        if !may_watch || self.hints.is_starting.get() || kernel.is_background_thread() {
             return;
         }
         // The program may never touch so long a run.
         if context.is_coarse() && run.len >= context.granule {
             return;
         }
-        for hugepage in self.dense_hugepages(run).take(2).filter(is_new) {
+        if context.backing != Backing::Thp || context.hugepage(run.start).placement() == Placement::Sparse {
+            return;
+        }
+        let starts = (round_up(run.start, context.granule)..run.end()).step_by(context.granule);
+        for hugepage in starts.map(|start| Run::new(start, context.granule)).take(2).filter(is_new) {
             // SAFETY: the caller holds the hugepage's first MBlock, which holds only zeroes.
             if !stalls.note_fault(unsafe { kernel.time_fault(hugepage.extent().addr) }, kernel) {
                 return;
@@ -266,7 +221,6 @@ impl PageHeap {
         }
         let run =
             self.with_space(Wait::Long, |space| self.stretch_and_take(space, last, wanted.start, wanted))??;
-        self.warm(run);
         // SAFETY: the run was just taken.
         unsafe { self.probe(run) };
         Some(run)

@@ -20,7 +20,7 @@ use super::run::Run;
 use crate::meta::{Flag, Gauge, Link, MBLOCK, Stack, Stacked, Word};
 use crate::sync::{HeldLocks, Mutex, SlowMutex, Wait, urgent_fork};
 use crate::sys::{Backing, Errno, FallbackCause, OrAbort};
-use crate::tuning::{MAX_GRANULE_APART, RETRY_MS, STARTER};
+use crate::tuning::{RETRY_MS, STARTER};
 
 /// A page heap's figures, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,12 +44,16 @@ pub(crate) struct Hints {
     pub dirty: Word,
     /// The dirty ones that make up whole hugepages.
     pub surplus: Word,
+    /// The part of the surplus that has not been offered to the kernel.
+    pub unoffered: Word,
     pub free_in_reserve: Word,
     /// On hugepages that are split.
     pub split: Word,
+    /// On the other hugepages that were THPs at a fork, and may no longer be.
+    pub forked: Word,
     /// Taken from retained runs or from the kernel since the start.
     pub opened: Word,
-    /// The layer above sets this: with more dirty MBlocks, it wants to check its limit.
+    /// The layer above sets this: with more unoffered MBlocks, it wants to decide what to keep.
     pub check_above: Word,
     pub is_starting: Flag,
 }
@@ -90,7 +94,6 @@ impl PageHeap {
         let space = AddressSpace::new(context, first_id, has_starter)?;
         let page_heap = Self::place(context, FreeLists::new(context, first_id + 1)?, space)?;
         page_heap.hints.is_starting.set(space.lock().is_starting());
-        page_heap.hints.check_above.set(usize::MAX);
         Some(page_heap)
     }
 
@@ -121,9 +124,10 @@ impl PageHeap {
         }
         let result = change(lists);
         hints.listed.set(lists.len());
-        lists.note_levels(hints.in_use());
+        lists.note_levels();
         hints.dirty.set(lists.len() - lists.released - lists.free_in_reserve());
         hints.surplus.set(lists.surplus());
+        hints.unoffered.set(lists.surplus() - lists.offered);
         hints.free_in_reserve.set(lists.free_in_reserve());
         Some(result)
     }
@@ -141,6 +145,7 @@ impl PageHeap {
     fn update_hints(&self, space: &AddressSpace) {
         self.hints.open.set(space.open_len());
         self.hints.split.set(space.advice.split * self.context.granule);
+        self.hints.forked.set(space.advice.forked * self.context.granule);
         self.hints.is_starting.set(space.is_starting());
     }
 
@@ -157,7 +162,7 @@ impl PageHeap {
         let first = self.context.descriptor(run.start);
         first.start.set(run.start as u32);
         first.len.set(run.len as u32);
-        first.is_deferred_released.set(state == State::Released);
+        first.deferred_state.set(state as u8);
         // A forked child recounts, which a signal handler's must not do between these two steps.
         urgent_fork::add_blocker();
         self.hints.deferred.add(run.len as isize);
@@ -169,7 +174,7 @@ impl PageHeap {
     fn list_deferred(&self, lists: &mut FreeLists) {
         for first in self.deferred.take_all() {
             let run = Run::new(first.start.get() as usize, first.len.get() as usize);
-            lists.give(run, if first.is_deferred_released.get() { State::Released } else { State::Dirty });
+            lists.give(run, State::from_index(first.deferred_state.get()));
             self.hints.deferred.add(-(run.len as isize));
         }
     }
@@ -203,8 +208,9 @@ impl PageHeap {
     fn effective(&self, placement: Placement) -> Placement {
         let is_apart = match placement {
             Placement::Dense => true,
+            Placement::SparseSpans => return self.effective(Placement::Sparse),
             Placement::Spans => {
-                (2..=MAX_GRANULE_APART / MBLOCK).contains(&self.context.granule)
+                self.context.granule > 1 && !self.context.is_coarse()
                     && !self.hints.is_starting.get()
                     && !self.context.shared.terms.is_tight()
             }
@@ -257,7 +263,7 @@ impl PageHeap {
     }
 
     pub(super) fn end_starter(&self) {
-        self.in_space(|space| space.end_starter(Placement::Dense));
+        self.in_space(AddressSpace::end_starter);
     }
 
     /// Faults in `len` MBlocks, a whole number of granules. They are never released or split.
@@ -326,6 +332,9 @@ impl PageHeap {
         let first = (space.mapped > 0).then(|| next(0)).flatten();
         let hugepages = core::iter::successors(first, |&start| next(start + context.granule));
         assert_eq!(hugepages.filter(|&start| context.hugepage(start).is_split()).count(), space.advice.split);
+        let hugepages = core::iter::successors(first, |&start| next(start + context.granule));
+        let forked = hugepages.map(|start| context.hugepage(start)).filter(|one| one.is_forked() && !one.is_split());
+        assert_eq!(forked.count(), space.advice.forked);
         let mblocks = core::iter::successors(first, |&mblock| next(mblock + 1));
         assert_eq!(
             mblocks.filter(|&mblock| context.state(mblock) == State::InUse).count(),

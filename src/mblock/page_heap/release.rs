@@ -1,4 +1,4 @@
-//! Gives a page heap's dirty runs back to the kernel. Each function returns the bytes that went back.
+//! Gives a page heap's dirty runs back to the kernel. Each release returns the bytes that went back.
 //!
 //! A run that is on its way to the kernel is on no list. So only one thread may release at a time,
 //! and not while the process forks.
@@ -7,11 +7,11 @@
 use super::PageHeap;
 use crate::mblock::address_space::AddressSpace;
 use crate::mblock::descriptor::{Placement, State};
-use crate::mblock::free_lists::RELEASABLE;
+use crate::mblock::free_lists::{FreeLists, RELEASABLE};
 use crate::mblock::run::{Run, round_up};
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, Tick, Ticks};
 use crate::sync::Wait;
-use crate::tuning::{OVERSHOOT_DIVISOR, OVERSHOOT_FLOOR, RELEASE_PIECE};
+use crate::tuning::RELEASE_PIECE;
 
 /// The thread that releases.
 #[derive(Clone, Copy)]
@@ -27,21 +27,48 @@ impl Releaser<'static> {
 }
 
 impl PageHeap {
-    /// Ends a period of `ticks` ticks, and releases the hugepages that the last `window` did not need.
-    pub fn release_idle(&self, ticks: usize, window: usize, releaser: Releaser<'_>) -> usize {
-        let idle = self.with_lists(releaser.wait, |lists| lists.advance(ticks, window)).unwrap_or_default();
-        RELEASABLE.into_iter().zip(idle).map(|(list, idle)| self.release_from(list, idle, releaser)).sum()
+    /// The bytes of the surplus that no request has needed since `start_period`.
+    pub fn unused(&self, wait: Wait) -> usize {
+        self.with_lists(wait, |lists| lists.least_surplus().iter().sum()).unwrap_or(0) * MBLOCK
     }
 
-    /// Dirty runs may be too short for new requests. This releases those that would take the
-    /// footprint far beyond its highest use.
-    pub fn release_overshoot(&self, releaser: Releaser<'_>) -> usize {
-        let overshoot = self.with_lists(releaser.wait, |lists| {
-            let allowed =
-                lists.most_in_use + lists.most_in_use / OVERSHOOT_DIVISOR + OVERSHOOT_FLOOR / MBLOCK;
-            self.hints.open.get().saturating_sub(lists.released + lists.free_in_reserve() + allowed)
-        });
-        self.release(overshoot.unwrap_or(0) * MBLOCK, releaser)
+    pub fn start_period(&self, wait: Wait) {
+        self.with_lists(wait, FreeLists::start_period);
+    }
+
+    /// Releases up to `bytes` of what is `unused`, in whole hugepages.
+    pub fn release_unused(&self, bytes: usize, releaser: Releaser<'_>) -> usize {
+        let unused = self.with_lists(releaser.wait, |lists| lists.least_surplus()).unwrap_or_default();
+        let mut released = 0;
+        for (list, unused) in RELEASABLE.into_iter().zip(unused) {
+            released += self.release_from(list, unused.min(bytes.saturating_sub(released) / MBLOCK), releaser);
+        }
+        released
+    }
+
+    /// Offers the whole surplus to the kernel, which takes it only if it needs memory. Returns the number of calls.
+    pub fn offer_surplus(&self, wait: Wait) -> usize {
+        // A thread that frees as fast as this offers must not keep it here.
+        let (mut left, mut calls) = (self.hints.unoffered.get(), 0);
+        let longest = round_up(RELEASE_PIECE / MBLOCK, self.context.granule);
+        let take = |lists: &mut FreeLists| Some((lists.least_surplus(), lists.take_for_offer(longest)?));
+        while left > 0
+            && let Some(Some((least_surplus, piece))) = self.with_lists(wait, take)
+        {
+            self.hints.releasing.set(piece.len);
+            // The kernel never takes hugetlb pages, and a memory cgroup does not count them.
+            if !self.context.is_hugetlb() {
+                // SAFETY: the piece was free, and is on no list now.
+                unsafe { self.context.kernel().offer(piece.extent()) };
+            }
+            if self.with_lists(wait, |lists| lists.give_offered(piece, least_surplus)).is_none() {
+                self.defer(piece, State::Offered);
+            }
+            self.hints.releasing.set(0);
+            left = left.saturating_sub(piece.len);
+            calls += 1;
+        }
+        calls
     }
 
     /// Releases up to `bytes` in whole hugepages.
@@ -93,13 +120,13 @@ impl PageHeap {
         is_gone
     }
 
-    /// For how many ticks the scavenger has seen an MBlock dirty. `now` is not zero.
-    pub fn ticks_idle(&self, mblock: usize, now: u32) -> u32 {
+    /// For how long the scavenger has seen an MBlock dirty.
+    pub fn ticks_idle(&self, mblock: usize, now: Tick) -> Ticks {
         let since = &self.context.descriptor(mblock).idle_since;
-        if since.get() == 0 {
+        if since.get() == Tick::LONG_AGO {
             since.set(now);
         }
-        now.wrapping_sub(since.get())
+        now.since(since.get())
     }
 
     /// Releases a dirty MBlock of a hugepage that is partly in use, which splits that.

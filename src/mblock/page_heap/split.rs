@@ -21,14 +21,13 @@ impl PageHeap {
         let is_open = |mblock| self.context.owns(mblock) && self.context.state(mblock) != State::Retained;
         self.context.backing == Backing::Thp
             && hugepages.indices().step_by(self.context.granule).all(is_open)
-            && self.may_discard(hugepages)
     }
 
     /// Marks whole hugepages as split, so that from now on they get only small pages.
     pub fn make_small(&self, hugepages: Run, wait: Wait) -> bool {
         self.with_space(wait, |space| {
             let before = space.advice.split;
-            let is_small = self.is_open_thp(hugepages) && space.advice.make_small(hugepages).is_ok();
+            let is_small = self.is_open_thp(hugepages) && self.may_discard(hugepages) && space.advice.make_small(hugepages).is_ok();
             self.context.shared.splits.add((space.advice.split - before) as isize);
             is_small
         }) == Some(true)
@@ -42,22 +41,31 @@ impl PageHeap {
         if self.with_space(wait, advise) != Some(true) {
             return false;
         }
-        self.note_whole(hugepage, self.context.collapse(hugepage), wait)
-    }
-
-    /// Records whether a hugepage that has the advice for a THP is one, and says whether it counts as whole.
-    pub(super) fn note_whole(&self, hugepage: Run, is_done: bool, wait: Wait) -> bool {
+        let is_done = self.context.collapse(hugepage);
         let finish = |space: &mut AddressSpace| {
             let record = self.context.hugepage(hugepage.start);
             // Another thread may have split it again meanwhile.
             let is_untouched = self.is_open_thp(hugepage) && !record.is_advised_small.get();
+            if is_untouched && is_done {
+                space.advice.set_split(record, false);
+            }
             if is_untouched {
-                space.advice.set_split(record, !is_done);
                 space.advice.rejoin(hugepage);
             }
             is_untouched && is_done
         };
         self.with_space(wait, finish) == Some(true)
+    }
+
+    /// Notes that a fork is about to share a hugepage.
+    pub fn note_fork(&self, hugepage: Run) {
+        if self.is_open_thp(hugepage) && !self.context.hugepage(hugepage.start).is_forked() {
+            self.in_space(|space| {
+                if self.is_open_thp(hugepage) && !space.is_starting() {
+                    space.advice.set_forked(self.context.hugepage(hugepage.start));
+                }
+            });
+        }
     }
 
     /// Readies an MBlock for `discard` of some of its pages, of which the one at `addr` is the first.

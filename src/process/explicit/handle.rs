@@ -51,7 +51,6 @@ impl Handle {
         let kernel = Box::write(room, kernel.for_explicit_heap(nodes)?);
         let policy = Policy {
             may_split: settings.split && plan.may_use_small_pages,
-            is_confined: !settings.background,
             start_helper: if settings.background { helper::start } else { || false },
             ..Policy::DEFAULT
         };

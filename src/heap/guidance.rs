@@ -1,0 +1,87 @@
+//! What the scavenger has decided or measured, for the other parts to read with no lock. Only the scavenger writes here.
+
+use crate::meta::{Flag, U64, Word};
+
+#[repr(align(128))]
+pub(super) struct Guidance {
+    headroom: Word,
+    tolerance: Word,
+    untouched: Word,
+    /// When the limit is next checked even if nothing has changed, in milliseconds. It is zero with no limit.
+    limit_due_ms: U64,
+    is_compacting: Flag,
+    is_sharing_pages: Flag,
+}
+
+impl Guidance {
+    pub fn new() -> Self {
+        Self {
+            headroom: Word::new(usize::MAX),
+            tolerance: Word::new(usize::MAX),
+            untouched: Word::new(0),
+            limit_due_ms: U64::new(0),
+            is_compacting: Flag::new(false),
+            is_sharing_pages: Flag::new(false),
+        }
+    }
+
+    /// How many bytes the heap may grow by before it reaches its limit.
+    #[inline]
+    pub fn headroom(&self) -> usize {
+        self.headroom.get()
+    }
+
+    /// How many more free bytes each arena may have before the limit needs a check.
+    pub fn tolerance(&self) -> usize {
+        self.tolerance.get()
+    }
+
+    #[inline]
+    pub fn has_limit(&self) -> bool {
+        self.limit_due_ms.get() != 0
+    }
+
+    /// Whether the limit should be read again, since it may have changed.
+    #[inline]
+    pub fn is_limit_due(&self, now_ms: u64) -> bool {
+        (1..=now_ms).contains(&self.limit_due_ms.get())
+    }
+
+    pub fn set_room(&self, headroom: usize, tolerance: usize, limit_due_ms: u64) {
+        self.headroom.set_if_changed(headroom);
+        self.tolerance.set_if_changed(tolerance);
+        self.limit_due_ms.set_if_changed(limit_due_ms);
+    }
+
+    pub fn set_no_limit(&self) {
+        self.set_room(usize::MAX, usize::MAX, 0);
+    }
+
+    /// The bytes of objects that had no pages at the last walk.
+    pub fn untouched(&self) -> usize {
+        self.untouched.get()
+    }
+
+    pub fn set_untouched(&self, bytes: usize) {
+        self.untouched.set_if_changed(bytes);
+    }
+
+    /// Whether frees should bypass the thread caches for a while.
+    pub fn is_compacting(&self) -> bool {
+        self.is_compacting.get()
+    }
+
+    pub fn set_compacting(&self, is_compacting: bool) {
+        self.is_compacting.set_if_changed(is_compacting);
+    }
+
+    /// Whether a fork's other process may still share the heap's pages, so that a write to a new one copies it.
+    #[inline]
+    pub fn is_sharing_pages(&self) -> bool {
+        self.is_sharing_pages.get()
+    }
+
+    pub fn set_sharing_pages(&self, is_sharing: bool) {
+        self.is_sharing_pages.set_if_changed(is_sharing);
+    }
+}
