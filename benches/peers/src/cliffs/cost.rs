@@ -1,5 +1,6 @@
 //! Estimates a phase's time on glibc and its memory. The estimates use no clock, so a seed always
-//! gets the same amount of work.
+//! gets the same amount of work. Where a peer does far more than glibc, a part of that is charged too,
+//! so that no pattern takes it many seconds.
 
 use crate::pattern::{Call, Freer, KIB, Lifetime, MIB, PAGE, Phase, QUEUE_LEN, Schedule};
 
@@ -22,6 +23,13 @@ const MESSAGE: f64 = 8000.0;
 /// Nanoseconds to fork and reap a child.
 const FORK: f64 = 2_000_000.0;
 
+/// Nanoseconds for each byte of an alignment. mimalloc takes fresh memory for a large one.
+const ALIGNMENT_BYTE: f64 = 0.03;
+/// Nanoseconds for each byte of an object that glibc grows with `mremap`. jemalloc copies it.
+const REMAPPED_BYTE: f64 = 0.2;
+
+/// jemalloc releases an object of these bytes or more as soon as it is freed.
+const OVERSIZE: usize = 8 * MIB;
 /// glibc maps an object of these bytes or more afresh each time.
 const ALWAYS_MAPPED: usize = 32 * MIB;
 /// glibc may map or trim an object of these bytes or more.
@@ -95,10 +103,18 @@ fn work(phase: &Phase, size: usize) -> f64 {
     };
     let refaults = match size {
         ALWAYS_MAPPED.. => faults(phase, size) + (calls + 1.0) * MAPPING,
+        OVERSIZE.. => 0.3 * faults(phase, size) + MAPPING,
         SOMETIMES_MAPPED.. if phase.lifetime != Lifetime::FreedAtOnce => 0.1 * faults(phase, size),
         _ => 0.0,
     };
-    calls * CALL + writes + moved(phase, size) * BYTE + refaults
+    let on_peers = match phase.call {
+        Call::Aligned(alignment) => alignment as f64 * ALIGNMENT_BYTE,
+        Call::ReallocBySteps(_) | Call::ReallocByDoubling if size >= ALWAYS_MAPPED => {
+            size as f64 * REMAPPED_BYTE
+        }
+        _ => 0.0,
+    };
+    calls * CALL + writes + moved(phase, size) * BYTE + refaults + on_peers
 }
 
 pub struct Estimate {

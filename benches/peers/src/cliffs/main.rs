@@ -28,13 +28,15 @@ use std::path::PathBuf;
 
 use allocator::{Allocator, PEERS};
 use clap::Parser;
-use figures::Best;
+use figures::{Best, Verdict};
 use pattern::{MIB, Pattern};
 use peer_cache::PeerCache;
 use report::Row;
 
 /// The further runs that a pattern gets while a judged library shows a cliff, which may be noise.
 const REPEATS: u32 = 2;
+/// A time of this multiple of the bound is not noise, so its allocator is left out of those runs.
+const BEYOND_NOISE: f64 = 4.0;
 
 /// Runs seeded allocation patterns on malloc libraries, and reports the cliffs: CPU time over 1.5 x the
 /// median of glibc, jemalloc and mimalloc + 20 ms, or a peak over 1.5 x their median + 16 MiB.
@@ -98,6 +100,9 @@ fn measure(allocators: &[Allocator], pattern: &Pattern, runs: u32, results: &mut
         // A run's cost depends on the pages that the one before it has left free.
         random.shuffle(&mut order);
         for &index in &order {
+            if run >= runs && Verdict::of(results, index).time > BEYOND_NOISE {
+                continue;
+            }
             let best = &mut results[index];
             let has_failed = best.runs > 0 && best.figures.is_none();
             if best.runs <= run && !has_failed {
