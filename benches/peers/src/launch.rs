@@ -13,6 +13,9 @@ pub const JEMALLOC_THREAD: &str = "jemalloc_bg_thd";
 /// Makes `on-megablock-profile` take samples.
 pub const SAMPLE: &str = "PEERS_SAMPLE";
 
+/// Gives a workload's process a second thread, which allocates now and then.
+pub const THREADED: &str = "PEERS_THREADED";
+
 /// Builds these binaries, and returns their folder. Only those whose names say so get a profiler.
 pub fn build<'a>(binaries: impl Iterator<Item = &'a str>, profile: &str) -> Result<PathBuf, Box<dyn Error>> {
     let this = std::env::current_exe()?;

@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod callgrind;
 pub mod launch;
+mod second_thread;
 pub mod status;
 pub mod svg;
 pub mod workloads;
@@ -17,6 +18,9 @@ pub fn run_named_workload() {
         eprintln!("no workload is called {name:?}; run `compare` instead");
         std::process::exit(2);
     };
+    if std::env::var_os(launch::THREADED).is_some() {
+        second_thread::start();
+    }
     let start = Instant::now();
     let checksum = (workload.run)();
     let nanos = start.elapsed().as_nanos();

@@ -165,12 +165,15 @@ impl Contender {
         binaries: &Path,
         workload: &Workload,
         threads: Option<usize>,
+        is_threaded: bool,
     ) -> Result<Sample, Box<dyn Error>> {
-        let (name, spawned) = (
-            workload.name,
-            self.command(binaries, workload).args(threads.map(|count| count.to_string())).spawn(),
-        );
-        let mut child = spawned.map_err(|error| format!("cannot start {}: {error}", self.name))?;
+        let name = workload.name;
+        let mut command = self.command(binaries, workload);
+        command.args(threads.map(|count| count.to_string()));
+        if is_threaded && workload.measure == Measure::Service {
+            command.env(launch::THREADED, "1");
+        }
+        let mut child = command.spawn().map_err(|error| format!("cannot start {}: {error}", self.name))?;
         let (process, mut watched) = (child.id().to_string(), Vec::new());
         let mut lacks_thread = self.wants_background_thread(workload);
         while let Some(period) = self.sampling_period(workload)

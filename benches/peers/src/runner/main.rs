@@ -4,6 +4,7 @@ mod chart;
 mod contenders;
 mod tables;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::path::PathBuf;
 
@@ -14,27 +15,38 @@ use megablock_peers::workloads::{self, Measure, Workload};
 /// Compares megablock with other allocators. Run it on an otherwise idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Workloads to run, or groups of them: timed, footprints, latencies, services, faults, idle, scaling [default: all]
+    /// Workloads to run, or groups of them: timed, crates, footprints, latencies, services, faults, idle, scaling [default: all]
     workloads: Vec<String>,
     /// Allocators to run, separated by commas. These run only when named: megablock-2m and megablock-1g,
     /// which need a hugetlb pool; megablock-profile, megablock-sampling and jemalloc-sampling
     #[arg(long, value_delimiter = ',')]
     allocators: Vec<String>,
-    /// Another build of on-megablock, such as the last release's. It runs as megablock-other
+    /// Another build of on-megablock, such as the last release's. It runs as megablock-other, in
+    /// whichever profile it was built
     #[arg(long, value_name = "FILE")]
     other: Option<PathBuf>,
     /// Runs of each timed workload. The best counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// Build with Cargo's default release settings rather than with fat LTO
+    /// Build with Cargo's default release settings rather than with fat LTO. The crates are always built so
     #[arg(long)]
     no_lto: bool,
+    /// Give each service a second thread, which allocates now and then
+    #[arg(long)]
+    threaded: bool,
     /// Count the instructions of one run of each timed workload, with valgrind's callgrind
     #[arg(long, conflicts_with_all = ["runs", "chart"])]
     instructions: bool,
     /// Also draw time against memory, as SVG. It needs mimalloc and a timed workload
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+}
+
+impl Options {
+    /// The Cargo profile in which a workload runs.
+    fn profile(&self, workload: &Workload) -> &'static str {
+        if self.no_lto || workload.measure == Measure::Crate { "no-lto" } else { "release" }
+    }
 }
 
 /// One workload's best figures, for each contender.
@@ -86,10 +98,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         select(contenders::ALL, &options.allocators, |one| one.name, Contender::runs_by_default)?;
     contenders.extend(&other);
     let mut workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
-    workloads.retain(|workload| !options.instructions || workload.measure == Measure::Time);
-    let binaries = contenders::build(&contenders, if options.no_lto { "no-lto" } else { "release" })?;
-    if other.is_some() {
-        contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
+    workloads.retain(|workload| {
+        !options.instructions || matches!(workload.measure, Measure::Time | Measure::Crate)
+    });
+    let mut folders = BTreeMap::new();
+    for profile in BTreeSet::from_iter(workloads.iter().map(|workload| options.profile(workload))) {
+        let binaries = contenders::build(&contenders, profile)?;
+        if other.is_some() {
+            contenders.iter().try_for_each(|contender| contender.uncache(&binaries))?;
+        }
+        folders.insert(profile, binaries);
     }
     let mut rows = Vec::new();
     let (mut order, mut random) = (Vec::from_iter(0..contenders.len()), fastrand::Rng::with_seed(1));
@@ -97,9 +115,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         workloads.into_iter().flat_map(|one| thread_counts(one).into_iter().map(move |count| (one, count)))
     {
         eprintln!("running {}", workload.name);
+        let binaries = &folders[options.profile(workload)];
         let run = |contender: &&Contender| match options.instructions {
-            true => contender.count_instructions(&binaries, workload),
-            false => contender.run(&binaries, workload, threads),
+            true => contender.count_instructions(binaries, workload),
+            false => contender.run(binaries, workload, threads, options.threaded),
         };
         let mut best = contenders.iter().map(run).collect::<Result<Vec<_>, _>>()?;
         let mut is_consistent = best.iter().all(|sample| sample.checksum == best[0].checksum);

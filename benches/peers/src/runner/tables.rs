@@ -112,14 +112,17 @@ fn baselines(contenders: &[&Contender]) -> &'static [&'static str] {
 }
 
 pub fn print_instructions(contenders: &[&Contender], rows: &[Row]) {
-    let rows = measuring(rows, Measure::Time);
-    table(
-        "Instructions, millions",
-        contenders,
-        &rows,
-        |sample| sample.nanos as f64 / 1e6,
-        baselines(contenders),
-    );
+    for (title, measure) in
+        [("Instructions, millions", Measure::Time), ("Crates, M instructions", Measure::Crate)]
+    {
+        table(
+            title,
+            contenders,
+            &measuring(rows, measure),
+            |sample| sample.nanos as f64 / 1e6,
+            baselines(contenders),
+        );
+    }
 }
 
 pub fn print(contenders: &[&Contender], rows: &[Row]) {
@@ -130,6 +133,10 @@ pub fn print(contenders: &[&Contender], rows: &[Row]) {
     table("Time, ms", contenders, &timed, |sample| sample.nanos as f64 / 1e6, baselines);
     print_worst(contenders, &timed);
     table("Peak memory, MiB", contenders, &timed, |sample| sample.peak as f64 / MIB, baselines);
+    let crates = measuring(rows, Measure::Crate);
+    table("Crates, ms", contenders, &crates, |sample| sample.nanos as f64 / 1e6, baselines);
+    print_worst(contenders, &crates);
+    table("Crates, peak MiB", contenders, &crates, |sample| sample.peak as f64 / MIB, baselines);
     table(
         "Final memory, MiB",
         contenders,

@@ -2,13 +2,17 @@
 //! be the same on every allocator.
 
 mod buffers;
+mod collections;
+mod documents;
 mod faults;
 mod footprint;
 mod idle;
 mod latency;
 mod objects;
 mod programs;
+mod runtimes;
 mod scaling;
+mod scripts;
 mod services;
 mod shuffled;
 mod threads;
@@ -19,6 +23,8 @@ use fastrand::Rng;
 pub enum Measure {
     /// Time and peak memory, which enter the geometric means.
     Time,
+    /// Time and peak memory of a program on a real crate, always in Cargo's default release profile.
+    Crate,
     /// The memory that is resident at the end.
     Footprint,
     /// The 99.9th percentile of one allocation, which the workload returns in place of a checksum.
@@ -38,6 +44,7 @@ impl Measure {
     pub fn group(self) -> &'static str {
         match self {
             Self::Time => "timed",
+            Self::Crate => "crates",
             Self::Footprint => "footprints",
             Self::Latency => "latencies",
             Self::Service => "services",
@@ -53,7 +60,7 @@ impl Measure {
 
     /// Only times vary enough to need several runs.
     pub fn is_repeated(self) -> bool {
-        matches!(self, Self::Time | Self::Latency | Self::Scaling)
+        matches!(self, Self::Time | Self::Crate | Self::Latency | Self::Scaling)
     }
 }
 
@@ -65,6 +72,10 @@ pub struct Workload {
 
 const fn timed(name: &'static str, run: fn() -> u64) -> Workload {
     Workload { name, measure: Measure::Time, run }
+}
+
+const fn real_crate(name: &'static str, run: fn() -> u64) -> Workload {
+    Workload { name, measure: Measure::Crate, run }
 }
 
 const fn footprint(name: &'static str, run: fn() -> u64) -> Workload {
@@ -94,6 +105,17 @@ pub const ALL: &[Workload] = &[
     timed("serde-json", programs::json),
     timed("syn", programs::syntax_trees),
     timed("regex-threads", programs::regex_threads),
+    real_crate("crate-serde-json", programs::json),
+    real_crate("crate-syn", programs::syntax_trees),
+    real_crate("crate-regex", programs::regex_threads),
+    real_crate("crate-toml-edit", documents::manifests),
+    real_crate("crate-pulldown-cmark", documents::markdown),
+    real_crate("crate-roxmltree", documents::feeds),
+    real_crate("crate-rhai", scripts::orders),
+    real_crate("crate-indexmap", collections::inverted_index),
+    real_crate("crate-petgraph", collections::graphs),
+    real_crate("crate-rayon", runtimes::word_counts),
+    real_crate("crate-tokio", runtimes::small_tasks),
     footprint("after-peak", footprint::after_peak),
     footprint("scattered", footprint::scattered),
     footprint("idle-threads", footprint::idle_threads),

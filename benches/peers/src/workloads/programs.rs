@@ -6,7 +6,7 @@ use fastrand::Rng;
 use quote::ToTokens;
 use serde_json::{Value, json};
 
-fn word(random: &mut Rng) -> String {
+pub(super) fn word(random: &mut Rng) -> String {
     (0..random.usize(3..14)).map(|_| random.lowercase()).collect()
 }
 
