@@ -16,7 +16,6 @@ use super::bin::{Bin, Magazine, bin_of, magazine_len, prefetch};
 use super::cache::{Caches, Contents, Counts};
 use super::depot::Depot;
 use super::free_list::FreeList;
-use super::grower::Grower;
 use super::packing::Packing;
 use super::piece::Piece;
 use super::switch::fence_all_threads;
@@ -31,6 +30,16 @@ const UNCACHED_DROPS: u32 = if cfg!(loom) { 1 } else { 64 };
 pub(super) struct Waiter {
     pub blocks: usize,
     pub waker: Waker,
+}
+
+/// The state of the helper that grows the pool for its waiters.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Grower {
+    #[default]
+    Absent,
+    /// A request has come since the last attempt began. Each gets an attempt, however many have failed.
+    Asked,
+    Growing,
 }
 
 /// The fields that every trade with the depot writes come first, on the lock's own cache line.

@@ -3,20 +3,11 @@
 //! Such a request joins the line first, and growth serves it as a drop would. A pool has at most one helper,
 //! which ends once no waiter can be helped.
 
-use super::central::Central;
+use super::central::{Central, Grower};
 use super::error::Error;
 use super::pool::DmaPool;
 use crate::failure::catch_panic;
 use crate::sync::blocking::{MutexGuard, spawn_or_run};
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Grower {
-    #[default]
-    Absent,
-    /// A request has come since the last attempt began. Each gets an attempt, however many have failed.
-    Asked,
-    Growing,
-}
 
 impl DmaPool {
     /// Makes sure that an attempt to grow begins after now.
