@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::dma::DmaBuf;
+#[cfg(feature = "gpu")]
+use crate::gpu::{DeviceBuf, PinnedPool};
 use crate::rdma::abi::Sge;
 use crate::rdma::request::{Memory, Owner, Verb};
 use crate::rdma::{Domain, Error, ForeignBuf, RemoteBuf, Request};
@@ -30,10 +32,18 @@ pub(super) enum Sink {
     /// On iWARP each segment is registered again, which needs the dma-buf itself.
     ForeignOnIwarp(ForeignBuf),
     #[cfg(feature = "gpu")]
-    Gpu(Arc<crate::gpu::DeviceBuf>),
+    Gpu(Arc<DeviceBuf>),
     /// A buffer whose bytes are then copied to the GPU.
     #[cfg(feature = "gpu")]
-    Staged(Arc<DmaBuf>, Box<super::staging::Upload>),
+    Staged(Arc<DmaBuf>, Box<Upload>),
+}
+
+/// Where staged bytes go.
+#[cfg(feature = "gpu")]
+#[derive(Clone)]
+pub(super) struct Upload {
+    pub pinned: PinnedPool,
+    pub to: DeviceBuf,
 }
 
 pub(super) struct Piece {

@@ -9,9 +9,9 @@ use super::PeerConnection;
 use super::events::Events;
 use super::piece::{PeerId, Piece, Sink};
 use super::reads::{ReadCompletion, Reads};
-#[cfg(feature = "gpu")]
-use super::staging::{Staging, Upload};
 use super::transport::{STALL_TIME, Transport};
+#[cfg(feature = "gpu")]
+use super::{piece::Upload, staging::Staging};
 use crate::dma::{Buffers, DmaBuf, Generation};
 #[cfg(feature = "gpu")]
 use crate::gpu::{DeviceBuf, PinnedPool};

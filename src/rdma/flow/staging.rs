@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::piece::{PeerId, Piece, ReadId, Sink};
+use super::piece::{PeerId, Piece, ReadId, Sink, Upload};
 use super::reads::Reads;
 use super::transport::{Transport, removed};
 use crate::dma::{self, ALIGNMENT, Buffers, DmaBuf, DmaPool, GetFuture};
-use crate::gpu::{DeviceBuf, DeviceInfo, PinnedPool, Stream};
+use crate::gpu::{DeviceInfo, Stream};
 use crate::rdma::{Error, RemoteBuf};
 
 /// A piece has a peer's share of the window's bytes, within these bounds.
@@ -24,13 +24,6 @@ const MAX_PIECE: usize = 4 << 20;
 const PIECES_PER_PEER: usize = 3;
 /// After this long in the pool's line, a peer asks for one block instead of a whole piece.
 const PATIENCE: Duration = Duration::from_millis(100);
-
-/// Where staged bytes go.
-#[derive(Clone)]
-pub(super) struct Upload {
-    pub pinned: PinnedPool,
-    pub to: DeviceBuf,
-}
 
 /// A range of a read that has no buffers yet.
 struct Waiting {
