@@ -11,7 +11,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::completion_fd::is_readable;
 use super::library::Libraries;
-use super::{Connection, Endpoint, Error, ErrorKind, Incoming};
+use super::{Connection, Endpoint, Error, ErrorKind};
 use crate::dma::DmaBuf;
 use crate::failure::catch_panic;
 use crate::sync::blocking::{Mutex, spawn_or_run};
@@ -31,7 +31,7 @@ pub struct Connecting {
 }
 
 impl Connecting {
-    fn start(
+    pub(super) fn start(
         attempt: impl FnOnce(BorrowedFd<'_>) -> Result<Connection, Error> + Send + 'static,
     ) -> Result<Self, Error> {
         Libraries::get()?;
@@ -146,22 +146,5 @@ impl IntoFuture for Connecting {
 
     fn into_future(mut self) -> Self::IntoFuture {
         Box::pin(async move { self.finish().await })
-    }
-}
-
-impl Incoming {
-    /// Begins what [`accept`](Self::accept) does, for an event loop. That does not wait for the peer, but it
-    /// creates a queue pair, and may register the pool.
-    ///
-    /// # Errors
-    ///
-    /// If no descriptor is left. The peer is then rejected.
-    pub fn start_accept(
-        self,
-        reply: &[u8],
-        receives: impl IntoIterator<Item = DmaBuf>,
-    ) -> Result<Connecting, Error> {
-        let (reply, receives) = (reply.to_vec(), Vec::from_iter(receives));
-        Connecting::start(move |_| self.accept(&reply, receives))
     }
 }

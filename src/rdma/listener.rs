@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::cm::Id;
 use super::endpoint::first_of;
-use super::{Connection, Domain, Endpoint, Error, Request, abi};
+use super::{Connecting, Connection, Domain, Endpoint, Error, Request, abi};
 use crate::dma::DmaBuf;
 
 const MAX_REPLY: usize = 196;
@@ -35,7 +35,7 @@ pub struct Listener {
     endpoint: Endpoint,
     /// The peer that a dropped `accept_async` had begun to accept.
     #[cfg(feature = "tokio")]
-    accepting: Option<super::Connecting>,
+    accepting: Option<Connecting>,
 }
 
 /// A peer that asks to connect. Dropping this rejects it.
@@ -216,6 +216,21 @@ impl Incoming {
         connection.with_id(|id| id.connect_or_accept(true, answer, reply))?;
         connection.open(std::mem::take(&mut self.greeting), answer.initiator_depth > 0, false);
         Ok(connection)
+    }
+
+    /// Begins what [`accept`](Self::accept) does, for an event loop. That does not wait for the peer, but it
+    /// creates a queue pair, and may register the pool.
+    ///
+    /// # Errors
+    ///
+    /// If no descriptor is left. The peer is then rejected.
+    pub fn start_accept(
+        self,
+        reply: &[u8],
+        receives: impl IntoIterator<Item = DmaBuf>,
+    ) -> Result<Connecting, Error> {
+        let (reply, receives) = (reply.to_vec(), Vec::from_iter(receives));
+        Connecting::start(move |_| self.accept(&reply, receives))
     }
 }
 
