@@ -184,6 +184,11 @@ functions!(pub struct DmaBufs {
     reg_mr = ["ibv_reg_dmabuf_mr"]: fn(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
 });
 
+/// The type of `ibv_reg_dmabuf_mr`. A test cannot name `Mr`, so its function returns a pointer to `c_void`.
+#[cfg(megablock_pretend)]
+pub type RegisterDmaBuf<Output = Mr> =
+    unsafe extern "C" fn(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Output;
+
 functions!(pub struct Extended {
     of_qp = ["ibv_qp_to_qp_ex"]: fn(*mut Qp) -> *mut QpEx;
 });

@@ -52,7 +52,7 @@ pub(super) struct Device {
     pub limits: DeviceAttr,
     /// A test's replacement for the library's call.
     #[cfg(megablock_pretend)]
-    pub register_dma_buf: Option<super::pretend::RegisterDmaBuf>,
+    pub register_dma_buf: Option<abi::RegisterDmaBuf>,
 }
 
 /// Lists the RDMA devices.

@@ -3,23 +3,11 @@
 //! They bypass what keeps the API safe, so only a build with `--cfg megablock_pretend` has them.
 #![allow(unsafe_code, reason = "passes duties on to the tests")]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
-use super::abi;
+use super::abi::RegisterDmaBuf;
 use super::device::Device;
-use super::settings::EndpointBuilder;
-
-/// The type of `ibv_reg_dmabuf_mr`. A test cannot name `abi::Mr`, so its function returns a pointer to `c_void`.
-pub(super) type RegisterDmaBuf<Mr = abi::Mr> =
-    unsafe extern "C" fn(*mut abi::Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
-
-/// What a test substitutes for the device's own capabilities and calls.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Overrides {
-    has_windows: Option<bool>,
-    is_iwarp: Option<bool>,
-    register_dma_buf: Option<RegisterDmaBuf>,
-}
+use super::settings::{EndpointBuilder, Overrides};
 
 impl Overrides {
     pub fn apply(self, mut device: Device) -> Device {

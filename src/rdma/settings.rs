@@ -18,7 +18,16 @@ pub struct EndpointBuilder {
     pub(super) source: Option<IpAddr>,
     pub(super) relaxed_ordering: Option<bool>,
     #[cfg(megablock_pretend)]
-    pub(super) overrides: super::pretend::Overrides,
+    pub(super) overrides: Overrides,
+}
+
+/// What a test substitutes for the device's own capabilities and calls.
+#[cfg(megablock_pretend)]
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Overrides {
+    pub has_windows: Option<bool>,
+    pub is_iwarp: Option<bool>,
+    pub register_dma_buf: Option<super::abi::RegisterDmaBuf>,
 }
 
 impl Default for EndpointBuilder {
@@ -35,7 +44,7 @@ impl Default for EndpointBuilder {
             source: None,
             relaxed_ordering: None,
             #[cfg(megablock_pretend)]
-            overrides: super::pretend::Overrides::default(),
+            overrides: Overrides::default(),
         }
     }
 }
