@@ -56,7 +56,14 @@ enum Command {
     #[command(subcommand)]
     Pmem(pmem::Command),
     #[command(hide = true, subcommand)]
-    Probe(probe::Probe),
+    Probe(Probe),
+}
+
+// The experiments that `probe::ask` starts. Clap would show a doc comment as help.
+#[derive(Subcommand)]
+enum Probe {
+    Heap,
+    Chase { sizes: Vec<usize> },
 }
 
 fn run(command: Command, output: Output) -> Result<ExitCode, Failure> {
@@ -69,7 +76,10 @@ fn run(command: Command, output: Output) -> Result<ExitCode, Failure> {
         Command::Io(options) => io::run(&options, output),
         Command::RdmaFc(options) => return rdma_fc::run(&options, output),
         Command::Pmem(command) => command.run(output),
-        Command::Probe(probe) => probe.answer(),
+        Command::Probe(Probe::Heap) => probe::send(&doctor::try_this_heap()?),
+        Command::Probe(Probe::Chase { sizes }) => {
+            tlb::chase_on_this_heap(&sizes).try_for_each(|cell| probe::send(&cell))
+        }
     }?;
     Ok(ExitCode::SUCCESS)
 }

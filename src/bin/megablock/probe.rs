@@ -10,22 +10,8 @@ use serde::de::DeserializeOwned;
 
 use crate::output::Failure;
 
-#[derive(clap::Subcommand)]
-pub enum Probe {
-    Heap,
-    Chase { sizes: Vec<usize> },
-}
-
-impl Probe {
-    pub fn answer(self) -> Result<(), Failure> {
-        match self {
-            Self::Heap => send(&crate::doctor::try_this_heap()?),
-            Self::Chase { sizes } => crate::tlb::chase_on_this_heap(&sizes).try_for_each(|cell| send(&cell)),
-        }
-    }
-}
-
-fn send(answer: &impl Serialize) -> Result<(), Failure> {
+/// Gives one answer to the process that has asked.
+pub fn send(answer: &impl Serialize) -> Result<(), Failure> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(answer)?)?)
 }
 
