@@ -120,10 +120,6 @@ macro_rules! error_type {
 
         #[allow(dead_code, reason = "not every layer needs each")]
         impl Error {
-            /// For a registrar that fails with this type.
-            pub(crate) const COPIER: crate::dma::ErrorCopier =
-                |error| Some(Box::new(error.downcast_ref::<Self>()?.clone()));
-
             pub(crate) fn new(
                 kind: ErrorKind,
                 action: impl std::fmt::Display,

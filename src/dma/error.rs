@@ -16,6 +16,15 @@ pub type RegistrarError = Box<dyn std::error::Error + Send + Sync>;
 /// See [`Registrar::error_copier`](super::Registrar::error_copier). It gives `None` for an error that it cannot copy.
 pub type ErrorCopier = fn(&RegistrarError) -> Option<RegistrarError>;
 
+/// The [`ErrorCopier`] of a registrar that fails with `E`.
+#[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
+pub(crate) fn clone_error<E>(error: &RegistrarError) -> Option<RegistrarError>
+where
+    E: std::error::Error + Clone + Send + Sync + 'static,
+{
+    Some(Box::new(error.downcast_ref::<E>()?.clone()))
+}
+
 /// The kinds of [`Error`], without their details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

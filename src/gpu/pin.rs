@@ -9,7 +9,9 @@ use super::buffer::DeviceBuf;
 use super::error::{Error, ErrorKind};
 use super::order::{Memcpy, RawStream};
 use super::runtime::Context;
-use crate::dma::{Buffer, DmaBuf, DmaPool, ErrorCopier, Region, Registrar, RegistrarError, Registration};
+use crate::dma::{
+    Buffer, DmaBuf, DmaPool, ErrorCopier, Region, Registrar, RegistrarError, Registration, clone_error,
+};
 use crate::failure::catch_panic;
 use crate::stats::Size;
 use crate::sync::blocking::Mutex;
@@ -45,7 +47,7 @@ impl Registrar for Pinner {
     }
 
     fn error_copier(&self) -> Option<ErrorCopier> {
-        Some(Error::COPIER)
+        Some(clone_error::<Error>)
     }
 
     fn deregister(&self, region: &Region, (): ()) -> Result<(), RegistrarError> {

@@ -10,7 +10,9 @@ use super::mr::{Mr, Pd};
 use super::ordering::Ordering;
 use super::raw::Raw;
 use super::{Access, DeviceInfo, Error, abi};
-use crate::dma::{Buffer, DmaPool, ErrorCopier, Region, Registrar, RegistrarError, Registration};
+use crate::dma::{
+    Buffer, DmaPool, ErrorCopier, Region, Registrar, RegistrarError, Registration, clone_error,
+};
 
 struct Regions(Arc<Pd>);
 
@@ -41,7 +43,7 @@ impl Registrar for Regions {
     }
 
     fn error_copier(&self) -> Option<ErrorCopier> {
-        Some(Error::COPIER)
+        Some(clone_error::<Error>)
     }
 
     fn deregister(&self, _: &Region, key: RegionKey) -> Result<(), RegistrarError> {
