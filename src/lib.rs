@@ -36,7 +36,7 @@
 
 // The layers. Each uses only those above it.
 //
-//   backing     the kinds of page; `text` builds messages on the stack
+//   base        the kinds of page; texts that are built on the stack
 //   tuning      the tunables of `mblock` and `heap`, with their reasons
 //   sys, sync   system calls and kernel facts; the loom switch and futex locks
 //   meta        the allocator's own records and lists
@@ -44,25 +44,24 @@
 //   heap        size classes, spans, thread caches, large objects, scavenging
 //   settings    the builder's values and the environment
 //   stats       the figures, and how they print
-//   process     ties heaps to the process: loading, threads, fork, helpers; off Linux, `forwarding`
+//   process     ties heaps to the process: loading, threads, fork, helpers; off Linux, only its `forwarding`
 //   profile     sampled heap profiles; the heap reaches it through hooks
 //   failure     the one implementation of the error types
-//   allocator   the global heap's public face
-//   malloc      the global heap as the package `megablock-malloc` calls it
+//   global      the global heap's public face, and its face for the package `megablock-malloc`
 //   explicit    the public face of explicit heaps and of raw MBlocks
-//   sysfs       finds devices, and the devices below them
-//   dma         pools, buffers, regions, registrars; uses `mblock`, not `heap`
+//   dma         pools, buffers, regions, registrars, devices in sysfs; uses `mblock`, not `heap`
 //   metrics     exports the figures of the heap and of pools
 //   pending     finishes accepted I/O at exit, and keeps the errors that nobody has taken
-//   driver      lets tokio tasks share a queue of any layer below; `raw_fd` serves other event loops
+//   event_loop  lets tokio tasks share a queue of any layer below, and gives other event loops its descriptor
 //   storage     direct file I/O; whether a path has a direct route to a GPU
 //   dynamic     loads vendors' libraries
 //   gpu         file to GPU and back: the vendor's direct route, else staged
 //   rdma        registration, connections, flow-controlled transfers
 //   pmem        durable remote writes
 //   testing     the simulated kernel, and the drivers that tests and fuzzers share
+//   manual      the pages of `docs/`, for rustdoc and as doctests
 //
-// From `backing` to `settings`, nothing allocates or unwinds.
+// From `base` to `settings`, nothing allocates or unwinds.
 #![deny(unsafe_code)]
 #![cfg_attr(loom, allow(dead_code, unused_imports, reason = "the models run the heap without a process"))]
 
@@ -75,19 +74,19 @@ macro_rules! cfg_if {
 }
 
 #[cfg(not(loom))]
-mod allocator;
+mod global;
 
 cfg_if! {
     if #[cfg(all(target_os = "linux", target_pointer_width = "64"))] {
         const HAS_HEAP: bool = true;
 
-        mod backing;
+        mod base;
         #[cfg(feature = "dma")]
         pub mod dma;
-        #[cfg(all(feature = "tokio", not(loom)))]
-        mod driver;
         #[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
         mod dynamic;
+        #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
+        mod event_loop;
         #[cfg(not(loom))]
         mod explicit;
         mod failure;
@@ -96,10 +95,6 @@ cfg_if! {
         mod heap;
         #[cfg(any(doc, doctest))]
         pub mod manual;
-        #[cfg(all(feature = "malloc", not(loom)))]
-        #[doc(hidden)]
-        #[path = "malloc.rs"]
-        pub mod __malloc;
         pub mod mblock;
         mod meta;
         #[cfg(all(feature = "metrics", not(loom)))]
@@ -112,8 +107,6 @@ cfg_if! {
         mod process;
         #[cfg(all(feature = "profile", not(loom)))]
         pub mod profile;
-        #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
-        mod raw_fd;
         #[cfg(all(feature = "rdma", not(loom)))]
         pub mod rdma;
         mod settings;
@@ -122,16 +115,16 @@ cfg_if! {
         pub mod storage;
         mod sync;
         mod sys;
-        #[cfg(feature = "dma")]
-        mod sysfs;
         #[cfg(any(test, fuzzing))]
         #[doc(hidden)]
         pub mod testing;
-        mod text;
         mod tuning;
 
         #[cfg(not(loom))]
         pub use explicit::{Heap, HeapBuilder, HeapError, HeapErrorKind};
+        #[cfg(all(feature = "malloc", not(loom)))]
+        #[doc(hidden)]
+        pub use global::malloc as __malloc;
 
         /// For the `megablock` command alone. It is no part of the API.
         #[cfg(feature = "cli")]
@@ -142,31 +135,29 @@ cfg_if! {
             pub use crate::stats::Size;
             pub use crate::storage::preflight::{has_room, is_mistyped_device, remove_own};
             pub use crate::sys::numa::{bind_thread_memory, usable_nodes};
-            pub use crate::sysfs::{entries, name_of, text};
+            pub use crate::dma::sysfs::{entries, name_of, text};
         }
     } else {
         const HAS_HEAP: bool = false;
 
         #[allow(dead_code, reason = "the heap uses more of it")]
-        mod backing;
-        #[path = "forwarding.rs"]
+        mod base;
+        #[path = "process/forwarding.rs"]
         mod process;
         #[path = "settings/values.rs"]
         mod settings;
         #[allow(unused_imports, reason = "the heap uses more of it")]
         mod stats;
-        #[allow(dead_code, reason = "the heap uses more of it")]
-        mod text;
 
         #[cfg(feature = "cli")]
         compile_error!("the `megablock` command needs 64-bit Linux; leave the feature `cli` out");
     }
 }
 
+pub use base::backing::{Backing, FallbackCause};
 #[cfg(not(loom))]
-pub use allocator::{
+pub use global::{
     Megablock, counters, flush_thread_cache, reset_limit, reset_release_delay, set_limit, set_release_delay,
     stats, trim, trim_splitting_hugepages,
 };
-pub use backing::{Backing, FallbackCause};
 pub use stats::{Counters, Fallback, Hugepages, Part, Resident, SizeClass, Stats, Usage};

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::Error;
-use crate::sysfs;
+use super::sysfs;
 
 /// How many layers of stacked block devices are followed.
 const MAX_DEPTH: usize = 16;

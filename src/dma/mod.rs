@@ -18,7 +18,7 @@
 // Each file uses only those before it:
 //
 //   switch, threads, fork, bounds, piece, table, ranges, plan   what the rest is built from
-//   error, stats, device, memory, region, registrar             regions, and where they come from
+//   error, stats, sysfs, device, memory, region, registrar      regions, and where they come from
 //   bin, cache, depot, packing, free_list, backoff, central     where free pieces lie
 //   shared, growth                                              a pool's state, and how it changes size
 //   buf, frozen, traits, buffers                                buffers
@@ -55,6 +55,7 @@ mod registration;
 mod shared;
 mod stats;
 mod switch;
+pub(crate) mod sysfs;
 mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -4,7 +4,7 @@
 use core::alloc::{GlobalAlloc, Layout};
 use core::time::Duration;
 
-use crate::backing::Backing;
+use crate::base::backing::Backing;
 use crate::process::{self, Caller as _, ThisThread, controls};
 use crate::settings::Settings;
 use crate::stats::{Counters, Stats};

@@ -9,7 +9,7 @@ use super::error::Error;
 use super::pin::PinnedPool;
 use super::request::Request;
 use super::stream::{Completion, Stream};
-use crate::driver::readable;
+use crate::event_loop::driver::readable;
 use crate::pending::exit::dispose;
 use crate::storage;
 

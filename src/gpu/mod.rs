@@ -82,6 +82,6 @@ pub use transfer::{StagedCause, Transfer};
 
 pub use crate::storage::Vendor;
 
-crate::raw_fd::raw_fd_from_as_fd!(Stream);
+crate::event_loop::raw_fd::raw_fd_from_as_fd!(Stream);
 #[cfg(feature = "tokio")]
-crate::raw_fd::raw_fd_from_as_fd!(AsyncStream);
+crate::event_loop::raw_fd::raw_fd_from_as_fd!(AsyncStream);

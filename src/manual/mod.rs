@@ -25,33 +25,33 @@ macro_rules! pages {
 }
 
 pages! {
-    setup = include_str!("../docs/setup.md");
-    heap = include_str!("../docs/heap.md");
-    malloc = include_str!("../docs/malloc.md");
-    migrating = include_str!("../docs/migrating.md");
+    setup = include_str!("../../docs/setup.md");
+    heap = include_str!("../../docs/heap.md");
+    malloc = include_str!("../../docs/malloc.md");
+    migrating = include_str!("../../docs/migrating.md");
     #[cfg(feature = "allocator-api2")]
-    explicit_heaps = include_str!("../docs/explicit-heaps.md");
+    explicit_heaps = include_str!("../../docs/explicit-heaps.md");
     #[cfg(all(feature = "dma", feature = "metrics"))]
-    observing = include_str!("../docs/observing.md");
-    leaks = include_str!("../docs/leaks.md");
+    observing = include_str!("../../docs/observing.md");
+    leaks = include_str!("../../docs/leaks.md");
     #[cfg(feature = "dma")]
-    pool = include_str!("../docs/pool.md");
+    pool = include_str!("../../docs/pool.md");
     #[cfg(feature = "storage")]
-    storage = include_str!("../docs/storage.md");
+    storage = include_str!("../../docs/storage.md");
     #[cfg(feature = "gpu")]
-    gpu = include_str!("../docs/gpu.md");
+    gpu = include_str!("../../docs/gpu.md");
     #[cfg(all(feature = "gpu", feature = "rdma"))]
-    rdma = include_str!("../docs/rdma.md");
+    rdma = include_str!("../../docs/rdma.md");
     #[cfg(feature = "pmem")]
-    pmem = include_str!("../docs/pmem.md");
+    pmem = include_str!("../../docs/pmem.md");
     #[cfg(feature = "tokio")]
-    tokio = include_str!("../docs/tokio.md");
+    tokio = include_str!("../../docs/tokio.md");
     #[cfg(feature = "gpu")]
-    errors = include_str!("../docs/errors.md");
-    command = include_str!("../docs/command.md");
-    benchmarks = include_str!("../docs/benchmarks.md");
-    architecture = include_str!("../docs/architecture.md");
-    testing = include_str!("../docs/testing.md");
+    errors = include_str!("../../docs/errors.md");
+    command = include_str!("../../docs/command.md");
+    benchmarks = include_str!("../../docs/benchmarks.md");
+    architecture = include_str!("../../docs/architecture.md");
+    testing = include_str!("../../docs/testing.md");
     #[cfg(all(doctest, feature = "dma"))]
-    readme = include_str!("../README.md");
+    readme = include_str!("../../README.md");
 }

@@ -13,8 +13,8 @@ use super::durability::{Doubt, Durability};
 use super::identity::Identity;
 use super::mapping::{Mapping, MappingKind, takes_map_sync};
 use super::{Error, ErrorKind, Target, TargetKind, page_cache, stack};
+use crate::dma::sysfs;
 use crate::storage::{self, preflight};
-use crate::sysfs;
 
 /// How to open a [`Target`].
 #[derive(Clone, Debug, Default)]

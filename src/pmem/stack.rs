@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::durability::Doubt;
+use crate::dma::sysfs::{entries, text};
 use crate::storage::{self, FileSystem, Layer, LayerKind, PathCheck};
-use crate::sysfs::{entries, text};
 
 /// Loop devices can lie on files on loop devices, and a mount can make that look endless.
 const MAX_NESTED_LOOPS: usize = 8;

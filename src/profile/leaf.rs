@@ -5,13 +5,13 @@
 use super::symbols::Frame;
 
 /// For pprof, which drops these frames itself when it has had to name a stripped program's.
-pub(super) const ALLOCATOR_PATTERN: &str = r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock(_malloc|::(allocator::Megablock|heap|profile|__malloc))\b.*";
+pub(super) const ALLOCATOR_PATTERN: &str = r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock(_malloc|::(global::(allocator::Megablock|malloc)|heap|profile))\b.*";
 
 const ALLOCATOR: [&str; 5] = [
     "megablock::heap::",
     "megablock::profile::",
-    "megablock::allocator::Megablock",
-    "megablock::__malloc::",
+    "megablock::global::allocator::Megablock",
+    "megablock::global::malloc::",
     "megablock_malloc::",
 ];
 /// The entry points of C and C++ that have frames of their own.

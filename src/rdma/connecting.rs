@@ -75,7 +75,7 @@ impl Connecting {
             if let Some(result) = self.poll() {
                 return result;
             }
-            crate::driver::readable(&*self)
+            crate::event_loop::driver::readable(&*self)
                 .await
                 .map_err(|error| Error::os("wait for a connection", error))?;
         }

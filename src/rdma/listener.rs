@@ -131,7 +131,7 @@ impl Listener {
             if let Some(incoming) = self.incoming(Duration::ZERO)? {
                 return Ok(incoming);
             }
-            crate::driver::readable(self.as_fd())
+            crate::event_loop::driver::readable(self.as_fd())
                 .await
                 .map_err(|error| Error::os("wait for a peer", error))?;
         }

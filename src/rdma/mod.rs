@@ -74,4 +74,4 @@ pub use settings::EndpointBuilder;
 #[allow(unused_imports, reason = "for the layers above, which may be off")]
 pub(crate) use {completion_fd::sleep, grant::from_refused, mr::Mr};
 
-crate::raw_fd::raw_fd_from_as_fd!(Connecting, Connection, Listener, Reader);
+crate::event_loop::raw_fd::raw_fd_from_as_fd!(Connecting, Connection, Listener, Reader);

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::backing::Backing;
+use crate::base::backing::Backing;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Settings {

@@ -1,6 +1,6 @@
 //! The figures that are cheap enough to read at any time.
 
-use crate::backing::Backing;
+use crate::base::backing::Backing;
 
 /// The heap's totals, as [`counters`](crate::counters()) estimates them. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

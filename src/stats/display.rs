@@ -4,7 +4,7 @@ use core::cmp::Reverse;
 use core::fmt::{self, Display, Formatter, Write};
 
 use super::{Fallback, Hugepages, SizeClass, Stats, Usage};
-use crate::text::Line;
+use crate::base::text::Line;
 
 /// A number of bytes that prints in a fitting unit, without allocating.
 #[derive(Clone, Copy, Debug)]

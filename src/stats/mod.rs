@@ -10,7 +10,7 @@ pub(crate) use counters::HeapId;
 pub use display::Size;
 pub use occupancy::{Hugepages, SizeClass};
 
-use crate::backing::{Backing, FallbackCause};
+use crate::base::backing::{Backing, FallbackCause};
 
 /// The heap's state, as [`stats`](crate::stats()) found it. `Display` prints it as tables,
 /// with only the size classes that take the most memory. `{:#}` prints them all.

@@ -1,6 +1,6 @@
 //! Where the heap's memory is: by size of object, and by how full the hugepages are.
 
-use crate::backing::Backing;
+use crate::base::backing::Backing;
 
 /// The objects of one size class. Above 32 KiB, each doubling of sizes counts as a class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -67,4 +67,4 @@ pub use queue::{Completion, Queue, QueueBuilder, Request};
 pub use scatter::Scattered;
 pub use transfer::{BufferedCause, Engine, Route, Transfer};
 
-crate::raw_fd::raw_fd_from_as_fd!(DirectFile, Queue);
+crate::event_loop::raw_fd::raw_fd_from_as_fd!(DirectFile, Queue);

@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata, TryLockError};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use crate::sysfs;
+use crate::dma::sysfs;
 
 pub(crate) const DEVICE_IN_USE: &str = "the device is busy: it or a partition of it is mounted, is part of a volume, or is held by a program \
      such as a server; `lsblk` and `fuser` show which";

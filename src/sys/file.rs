@@ -11,7 +11,7 @@ use core::fmt::{self, Write};
 use super::Errno;
 use super::side_stack::SideStack;
 use super::syscall::syscall;
-use crate::text::Text;
+use crate::base::text::Text;
 
 /// Room for the deep cgroup paths of container runtimes. A longer path counts as missing.
 const MAX_PATH: usize = 1024;

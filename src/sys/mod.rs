@@ -45,4 +45,4 @@ pub(crate) use nearby::nearby;
 pub(crate) use thread_word::thread_pointer;
 pub(crate) use thread_word::{ThreadWord, ThreadWords};
 
-pub(crate) use crate::backing::{Backing, FallbackCause};
+pub(crate) use crate::base::backing::{Backing, FallbackCause};

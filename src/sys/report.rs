@@ -5,7 +5,7 @@ use core::fmt::{self, Write};
 
 use super::Errno;
 use super::syscall::syscall;
-use crate::text::Line;
+use crate::base::text::Line;
 
 pub(crate) fn write_stderr(bytes: &[u8]) {
     write(libc::STDERR_FILENO, bytes);

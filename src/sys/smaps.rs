@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use super::Extent;
 use super::file::Files;
-use crate::text::Line;
+use crate::base::text::Line;
 
 /// One mapping, with its sizes in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,7 +15,7 @@ use super::mailbox::Mailbox;
 use super::multiplexer::{Key, Multiplexer, NO_PEER};
 use super::{PeerId, ReadCompletion, Reader, ReaderBuilder};
 use crate::dma::{Buffer, DmaBuf};
-use crate::driver::Handle;
+use crate::event_loop::driver::Handle;
 use crate::pending::Untaken;
 use crate::pending::exit::dispose;
 use crate::rdma::connection_grant::Unbound;

@@ -8,7 +8,7 @@ use tokio::sync::oneshot::Sender;
 
 use super::mailbox::Mailbox;
 use super::{PeerId, ReadCompletion, Reader};
-use crate::driver::Engine;
+use crate::event_loop::driver::Engine;
 use crate::pending::exit::dispose;
 use crate::rdma::request::Owner;
 use crate::rdma::{Completion, Connection, Error, Request};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use flate2::read::GzDecoder;
 
 use super::rules::{Judgement, Vendor};
-use crate::sysfs;
+use crate::dma::sysfs;
 
 const SYMBOLS: &str = "proc/kallsyms";
 /// The bit of a KFD node's `capability` that `amdgpu` sets once it has set the direct route up.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::layer::{PLAIN, SOME_RAID};
 use super::{Layer, LayerKind};
-use crate::sysfs::{self, name_of, text};
+use crate::dma::sysfs::{self, name_of, text};
 
 /// These limits are far beyond any real stack. They bound the work that a damaged sysfs can cause.
 const MAX_DEPTH: usize = 128;

@@ -13,7 +13,7 @@ use super::finished::Finished;
 use super::status::Status;
 use super::{Completion, Queue, QueueBuilder, Request};
 use crate::dma::{Buffers, DmaPool, Generation};
-use crate::driver::Handle;
+use crate::event_loop::driver::Handle;
 use crate::pending::Untaken;
 use crate::storage::{Engine, Error, ErrorKind};
 

@@ -9,7 +9,7 @@ use super::finished::Finished;
 use super::sync_order::{SyncOrder, Write};
 use super::{Completion, Queue, Request};
 use crate::dma::Buffers;
-use crate::driver::Engine;
+use crate::event_loop::driver::Engine;
 use crate::storage::Error;
 use crate::storage::step::Action;
 
