@@ -1,7 +1,7 @@
 //! The heap and the dynamic loader. A static program cannot load a library, so these tests stand apart.
 
 #[cfg(target_env = "gnu")]
-#[path = "plugin/fibers.rs"]
+#[path = "fixtures/plugin/fibers.rs"]
 mod fibers;
 mod support;
 

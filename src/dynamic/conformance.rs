@@ -14,9 +14,9 @@ pub(crate) struct Claims {
     symbols: Vec<&'static str>,
 }
 
-/// A path that `tests/abi/check` has set.
+/// A path that `tests/scripts/check-abi` has set.
 pub(crate) fn fetched(variable: &str) -> String {
-    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run tests/abi/check"))
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run tests/scripts/check-abi"))
 }
 
 impl Claims {

@@ -61,7 +61,7 @@ macro_rules! functions {
             ///
             /// The library is the one that the table describes, in that flavour.
             pub unsafe fn load(library: &$crate::dynamic::Library, flavour: usize) -> Result<Self, String> {
-                // SAFETY: the caller's promise. `tests/abi/check` compares the types with the headers.
+                // SAFETY: the caller's promise. `tests/scripts/check-abi` compares the types with the headers.
                 unsafe { Ok(Self { $($field: library.find([$($symbol),+][flavour])?,)* }) }
             }
 

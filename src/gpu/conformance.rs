@@ -1,4 +1,4 @@
-//! Checks `abi` against the vendors' own headers and libraries, which `tests/abi/check` fetches.
+//! Checks `abi` against the vendors' own headers and libraries, which `tests/scripts/check-abi` fetches.
 
 use super::abi::*;
 use crate::dynamic::conformance::{Claims, fetched, layout};
@@ -70,7 +70,7 @@ fn files(flavour: usize) -> Claims {
 }
 
 #[test]
-#[ignore = "needs NVIDIA's headers: run tests/abi/check"]
+#[ignore = "needs NVIDIA's headers: run tests/scripts/check-abi"]
 fn cuda_and_cufile() {
     let (folders, mut cuda) = (fetched("CUDA_INCLUDE"), driver(0));
     CudaContexts::describe(&mut cuda, 0);
@@ -113,7 +113,7 @@ fn cuda_and_cufile() {
 }
 
 #[test]
-#[ignore = "needs AMD's runtime: run tests/abi/check"]
+#[ignore = "needs AMD's runtime: run tests/scripts/check-abi"]
 fn hip() {
     let mut claims = driver(1);
     HipDevices::describe(&mut claims, 0);
@@ -133,7 +133,7 @@ fn hip() {
 }
 
 #[test]
-#[ignore = "needs AMD's runtime: run tests/abi/check"]
+#[ignore = "needs AMD's runtime: run tests/scripts/check-abi"]
 fn hsa() {
     let (mut claims, prefix) = (Claims::default(), fetched("HSA_PREFIX"));
     HsaExport::describe(&mut claims, 0);
@@ -142,7 +142,7 @@ fn hsa() {
 }
 
 #[test]
-#[ignore = "needs AMD's hipfile.h: see tests/abi/check"]
+#[ignore = "needs AMD's hipfile.h: see tests/scripts/check-abi"]
 fn hipfile() {
     let folders = [fetched("HIP_INCLUDE"), fetched("HIPFILE_INCLUDE")].join(":");
     let mut claims = files(1);

@@ -147,7 +147,7 @@ impl Stack<'_> {
     }
 }
 
-/// Stacks that the guest cannot make. `tests/hardware/pmem/durability.rs` has the real ones.
+/// Stacks that the guest cannot make. `tests/in_guest/pmem/durability.rs` has the real ones.
 #[cfg(test)]
 mod tests {
     use super::super::durability::{Durability::*, durability};

@@ -1,4 +1,4 @@
-//! Checks `abi` against Debian's headers and libraries, which `tests/abi/check` fetches.
+//! Checks `abi` against Debian's headers and libraries, which `tests/scripts/check-abi` fetches.
 
 use super::abi::{self, Cm, DmaBufs, Extended, Mlx5, OptionalAccess, Verbs};
 use crate::dynamic::conformance::{Claims, fetched};
@@ -8,7 +8,7 @@ const HEAD: &str =
     "#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n#undef ibv_reg_mr\n#undef ibv_query_port";
 
 #[test]
-#[ignore = "needs Debian's headers: run tests/abi/check"]
+#[ignore = "needs Debian's headers: run tests/scripts/check-abi"]
 fn verbs_rdma_cm_and_mlx5() {
     let [mut verbs, mut cm, mut mlx5] = [(); 3].map(|()| Claims::default());
     abi::describe_structs(&mut verbs);

@@ -1,4 +1,4 @@
-//! Which pages a heap gets. `tests/hardware` has hugetlb pages and several nodes.
+//! Which pages a heap gets. `tests/in_guest` has hugetlb pages and several nodes.
 
 use megablock::{Backing, FallbackCause, Heap, HeapError};
 

@@ -1,4 +1,4 @@
-//! The loader of `examples/load_weights`, on models that are made here. `tests/gpu/load-models` takes real ones.
+//! The loader of `examples/load_weights`, on models that are made here. `tests/scripts/load-models` takes real ones.
 
 #[path = "../../examples/load_weights/checkpoint.rs"]
 mod checkpoint;

@@ -5,11 +5,11 @@ mod capacity;
 mod controls;
 mod counters;
 mod fork;
-mod host;
+mod host_process;
 mod hostile;
+mod mapping_names;
 #[cfg(debug_assertions)]
 mod misuse;
-mod names;
 mod pages;
 mod release;
 mod settings;

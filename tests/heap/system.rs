@@ -1,4 +1,4 @@
-//! `MEGABLOCK_SYSTEM`, with glibc as the witness. `tests/tools/check` runs it under valgrind.
+//! `MEGABLOCK_SYSTEM`, with glibc as the witness. `tests/scripts/check-tools` runs it under valgrind.
 
 use std::alloc::{GlobalAlloc, Layout};
 

@@ -1,4 +1,4 @@
-//! Heap profiles of the installed allocator. `tests/tools/check` reads them with Go's pprof.
+//! Heap profiles of the installed allocator. `tests/scripts/check-tools` reads them with Go's pprof.
 
 mod environment;
 mod estimates;

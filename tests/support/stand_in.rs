@@ -1,4 +1,4 @@
-//! Puts the stand-in of `tests/stand-in` in the place of a vendor's libraries, and controls it.
+//! Puts the stand-in of `tests/fixtures/stand-in` in the place of a vendor's libraries, and controls it.
 
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! loom models of the shipped heap. `docs/testing.md` has the command.
 //!
 //! Each object has a loom cell that its holder writes, so loom reports an object that has two
-//! holders, or that changes hands without ordering. `tests/weaken-orderings` checks the models.
+//! holders, or that changes hands without ordering. `tests/scripts/weaken-orderings` checks the models.
 #![allow(unsafe_code, reason = "calls the allocator")]
 
 mod profiled;

@@ -1,4 +1,4 @@
-//! Fixture trees, for what the guest cannot make. `tests/hardware/stacks.rs` has the real stacks.
+//! Fixture trees, for what the guest cannot make. `tests/in_guest/stacks.rs` has the real stacks.
 
 use std::io::Write;
 use std::os::unix::fs::symlink;

@@ -1,5 +1,5 @@
 //! Finds every acknowledged byte on a disk that has lost all that was not flushed.
-//! `tests/weaken-syncs` checks that these fail without any one of the syncs.
+//! `tests/scripts/weaken-syncs` checks that these fail without any one of the syncs.
 
 use std::fs::File;
 use std::ops::Range;
