@@ -14,7 +14,7 @@ use super::piece::{PeerId, Piece, ReadId, Sink, Upload};
 use super::reads::Reads;
 use super::transport::{Transport, removed};
 use crate::dma::{self, ALIGNMENT, Buffers, DmaBuf, DmaPool, GetFuture};
-use crate::gpu::{DeviceInfo, Stream};
+use crate::gpu::{DeviceBuf, DeviceInfo, Stream};
 use crate::rdma::{Error, RemoteBuf};
 
 /// A piece has a peer's share of the window's bytes, within these bounds.
