@@ -17,7 +17,7 @@ pub type RegistrarError = Box<dyn std::error::Error + Send + Sync>;
 pub type ErrorCopier = fn(&RegistrarError) -> Option<RegistrarError>;
 
 /// The [`ErrorCopier`] of a registrar that fails with `E`.
-#[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
+#[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
 pub(crate) fn clone_error<E>(error: &RegistrarError) -> Option<RegistrarError>
 where
     E: std::error::Error + Clone + Send + Sync + 'static,

@@ -71,7 +71,7 @@ pub use buffers::Buffers;
 pub use builder::PoolBuilder;
 #[cfg(feature = "rdma")]
 pub(crate) use device::node_of;
-#[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
+#[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
 pub(crate) use error::clone_error;
 pub use error::{Error, ErrorCopier, ErrorKind, RegistrarError};
 #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
