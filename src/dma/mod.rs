@@ -18,7 +18,7 @@
 // Each file uses only those before it:
 //
 //   switch, threads, fork, bounds, piece, table, ranges, plan   what the rest is built from
-//   error, stats, device, memory, region, registrar             regions, and where they come from
+//   error, stats, sysfs, device, memory, region, registrar      regions, and where they come from
 //   bin, cache, depot, packing, free_list, backoff, central     where free pieces lie
 //   shared, growth                                              a pool's state, and how it changes size
 //   buf, frozen, traits, buffers                                buffers
@@ -55,6 +55,7 @@ mod registration;
 mod shared;
 mod stats;
 mod switch;
+pub(crate) mod sysfs;
 mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -70,6 +71,8 @@ pub use buffers::Buffers;
 pub use builder::PoolBuilder;
 #[cfg(feature = "rdma")]
 pub(crate) use device::node_of;
+#[cfg(all(any(feature = "gpu", feature = "rdma"), not(loom)))]
+pub(crate) use error::clone_error;
 pub use error::{Error, ErrorCopier, ErrorKind, RegistrarError};
 #[cfg(all(any(feature = "storage", feature = "rdma"), not(loom)))]
 pub(crate) use fork::Generation;

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::durability::Doubt;
+use crate::dma::sysfs::{entries, text};
 use crate::storage::{self, FileSystem, Layer, LayerKind, PathCheck};
-use crate::sysfs::{entries, text};
 
 /// Loop devices can lie on files on loop devices, and a mount can make that look endless.
 const MAX_NESTED_LOOPS: usize = 8;
@@ -147,7 +147,7 @@ impl Stack<'_> {
     }
 }
 
-/// Stacks that the guest cannot make. `tests/hardware/pmem/durability.rs` has the real ones.
+/// Stacks that the guest cannot make. `tests/in_guest/pmem/durability.rs` has the real ones.
 #[cfg(test)]
 mod tests {
     use super::super::durability::{Durability::*, durability};
