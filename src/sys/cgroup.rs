@@ -7,27 +7,59 @@ use super::file::Files;
 
 /// v1 writes "no limit" as a number near `i64::MAX`.
 const UNLIMITED: usize = 1 << 62;
+/// The bytes of `memory.stat` that are read. The limit comes after some twenty short lines.
+const STAT_BYTES: usize = 2048;
 
 /// The lowest limit, or `usize::MAX` if there is none. `None` if `/proc` cannot be read.
 pub(super) fn memory_limit(files: &Files) -> Option<usize> {
     let mut buffer = [0; 4096];
     let memberships = files.read_line(format_args!("/proc/self/cgroup"), &mut buffer)?;
-    Some(lowest_limit(memberships, |path| files.read_number(path)))
+    let visible = lowest_limit(memberships, |path| files.read_number(path));
+    let inherited =
+        inherited_limit(memberships, |path| hierarchical_limit(files.read_line(path, &mut [0; STAT_BYTES])?));
+    Some(visible.min(inherited))
+}
+
+/// The controllers and the group of each line of `/proc/self/cgroup`.
+fn groups(memberships: &str) -> impl Iterator<Item = (&str, &str)> {
+    memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
+}
+
+fn is_v1_memory(controllers: &str) -> bool {
+    controllers.split(',').any(|name| name == "memory")
+}
+
+/// A group and its ancestors. A container may have its own group mounted as the root, which comes last.
+fn lineage(group: &str) -> impl Iterator<Item = &str> {
+    iter::successors(Some(group.trim_end_matches('/')), |group| Some(group.rsplit_once('/')?.0))
+}
+
+/// The limit that v1's `memory.stat` gives for a group with all of its ancestors.
+fn hierarchical_limit(stat: &str) -> Option<usize> {
+    stat.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit "))?.parse().ok()
+}
+
+/// v1's limit with the ancestors that a container cannot see, as on ECS. `read` gives the limit in a `memory.stat`.
+fn inherited_limit(memberships: &str, mut read: impl FnMut(Arguments<'_>) -> Option<usize>) -> usize {
+    let Some((controllers, own)) = groups(memberships).find(|(controllers, _)| is_v1_memory(controllers))
+    else {
+        return usize::MAX;
+    };
+    let limit =
+        lineage(own).find_map(|group| read(format_args!("/sys/fs/cgroup/{controllers}{group}/memory.stat")));
+    limit.filter(|&limit| limit < UNLIMITED).unwrap_or(usize::MAX)
 }
 
 /// `memberships` is the text of `/proc/self/cgroup`, and `read` gives the number in a file.
 pub(crate) fn lowest_limit(memberships: &str, mut read: impl FnMut(Arguments<'_>) -> Option<usize>) -> usize {
     let mut lowest = usize::MAX;
-    for (controllers, group) in memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))
-    {
+    for (controllers, group) in groups(memberships) {
         let files: &[&str] = match controllers {
             "" => &["memory.high", "memory.max"],
-            _ if controllers.split(',').any(|name| name == "memory") => &["memory.limit_in_bytes"],
+            _ if is_v1_memory(controllers) => &["memory.limit_in_bytes"],
             _ => continue,
         };
-        // A container may have its own group mounted as the root, which the last ancestor covers.
-        let own = group.trim_end_matches('/');
-        for group in iter::successors(Some(own), |group| Some(group.rsplit_once('/')?.0)) {
+        for group in lineage(group) {
             let limits = files
                 .iter()
                 .filter_map(|file| read(format_args!("/sys/fs/cgroup/{controllers}{group}/{file}")));
@@ -54,6 +86,23 @@ mod tests {
         assert_eq!(limit("0::/a/b:c\n", &files), 700);
         assert_eq!(limit("0::/a/b:c\n", &files[..1]), 900);
         assert_eq!(limit("0::/\n", &files), usize::MAX);
+    }
+
+    #[test]
+    fn v1_reports_a_hidden_ancestors_limit_in_its_statistics() {
+        let inherited = |memberships, file: &str, limit: usize| {
+            let stat = format!(
+                "cache 0\nhierarchical_memory_limit {limit}\nhierarchical_memsw_limit 9\ntotal_rss 1"
+            );
+            inherited_limit(memberships, |path| {
+                hierarchical_limit(&stat).filter(|_| path.to_string() == file)
+            })
+        };
+        let (task, root) = ("9:cpu:/ecs/a/b\n4:memory:/ecs/a/b\n", "/sys/fs/cgroup/memory/memory.stat");
+        assert_eq!(inherited(task, root, 512 << 20), 512 << 20);
+        assert_eq!(inherited(task, "/sys/fs/cgroup/memory/ecs/a/b/memory.stat", 700), 700);
+        assert_eq!(inherited(task, root, (1 << 63) - 4096), usize::MAX);
+        assert_eq!(inherited("0::/a\n", root, 700), usize::MAX);
     }
 
     #[test]
