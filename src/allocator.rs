@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use crate::backing::Backing;
 use crate::process::{self, Caller as _, ThisThread, controls};
-use crate::settings::Settings;
+use crate::settings::{Background, Settings};
 use crate::stats::{Counters, Stats};
 
 /// The global allocator.
@@ -57,15 +57,15 @@ impl Megablock {
         Self(Settings { print_stats, ..self.0 })
     }
 
-    /// Whether a helper thread may give memory back (`MEGABLOCK_BACKGROUND`). The default is on.
+    /// Whether there is always or never a helper thread to give memory back (`MEGABLOCK_BACKGROUND`).
     ///
-    /// The thread lives only while there is something to release or to collapse. Without it, that
-    /// happens during calls that miss their thread's cache, so a program that goes idle should call
-    /// [`trim_splitting_hugepages`]. The heap then makes only memory calls, as a sandbox wants, and so
-    /// cannot measure untouched capacity.
+    /// By default there is one only while the program has several threads of its own, and in a shared library only
+    /// once its heap has reached 16 MiB. Without a helper the program's own calls do that work, so a program that
+    /// goes idle should turn this on, or call [`trim_splitting_hugepages`]. The heap then makes only memory calls, as
+    /// a sandbox wants.
     #[must_use]
     pub const fn background(self, background: bool) -> Self {
-        Self(Settings { background, ..self.0 })
+        Self(Settings { background: Background::from_switch(background), ..self.0 })
     }
 
     /// A soft limit on the heap's resident bytes (`MEGABLOCK_LIMIT`). Zero or `usize::MAX` is no limit.
@@ -196,8 +196,9 @@ pub fn stats() -> Stats {
 /// That happens by itself within about two seconds, so few programs need this. It first empties
 /// every thread's cache. A reserve stays, and so does a hugepage with any object on it.
 ///
-/// In a program that has only one thread, it also does the helper threads' remaining work, for explicit
-/// heaps too, which may split mostly empty hugepages, and ends those threads. So `unshare` can follow.
+/// In a program that has only one thread, it also does the remaining background work, for explicit heaps too,
+/// which may split mostly empty hugepages. If a helper thread is left from a time with more threads, it ends that,
+/// unless [`Megablock::background`] is on. So `unshare` can follow.
 ///
 /// ```
 /// # #[global_allocator]

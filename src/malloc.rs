@@ -5,7 +5,6 @@
 #![allow(unsafe_code, reason = "hands out and takes back raw memory")]
 
 use crate::heap::ByAddress;
-pub use crate::process::c_caller::Origin;
 use crate::process::c_caller::{CCaller, Source, forwards};
 pub use crate::sys::elf::find_image;
 use crate::sys::{errno, next_malloc, report};
@@ -32,19 +31,19 @@ pub fn alloc_cached_again(size: usize, align: usize) -> Option<*mut u8> {
 /// `align` is a power of two. It returns null if there is no memory.
 #[inline(always)]
 #[must_use]
-pub fn alloc(size: usize, align: usize, origin: Origin) -> *mut u8 {
+pub fn alloc(size: usize, align: usize) -> *mut u8 {
     match forwards() {
         // SAFETY: these take any size, and any power of two.
         true if align <= ALIGN => unsafe { next_malloc::malloc(size) },
         // SAFETY: as above.
         true => unsafe { next_malloc::memalign(align, size) },
-        false => take(size, align, false, origin),
+        false => take(size, align, false),
     }
 }
 
 #[inline(always)]
-fn take(size: usize, align: usize, is_zeroed: bool, origin: Origin) -> *mut u8 {
-    Taking::take(origin, |caller, source| match source {
+fn take(size: usize, align: usize, is_zeroed: bool) -> *mut u8 {
+    Taking::take(|caller, source| match source {
         Source::Heap => caller.alloc_findable(size, align, is_zeroed),
         Source::Apart => caller.alloc_apart(size, align),
     })
@@ -52,12 +51,12 @@ fn take(size: usize, align: usize, is_zeroed: bool, origin: Origin) -> *mut u8 {
 
 #[inline(always)]
 #[must_use]
-pub fn alloc_zeroed(size: usize, origin: Origin) -> *mut u8 {
+pub fn alloc_zeroed(size: usize) -> *mut u8 {
     if forwards() {
         // SAFETY: it takes any size.
         return unsafe { next_malloc::calloc(1, size) };
     }
-    take(size, ALIGN, true, origin)
+    take(size, ALIGN, true)
 }
 
 /// # Safety
@@ -95,13 +94,13 @@ pub unsafe fn resize_cached(object: *mut u8, size: usize, free: impl FnOnce()) -
 ///
 /// The caller holds the object, and nothing uses it again.
 #[inline(always)]
-pub unsafe fn free(object: *mut u8, origin: Origin) {
+pub unsafe fn free(object: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
         if forwards() {
             errno::preserving(|| next_malloc::free(object));
         } else {
-            Freeing::enter(origin, |caller| caller.free(object));
+            Freeing::enter(|caller| caller.free(object));
         }
     }
 }
@@ -111,13 +110,13 @@ pub unsafe fn free(object: *mut u8, origin: Origin) {
 /// The caller holds the object, and after success uses only the address that this returns.
 #[inline(always)]
 #[must_use]
-pub unsafe fn resize(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+pub unsafe fn resize(object: *mut u8, size: usize) -> *mut u8 {
     // SAFETY: the caller's promise.
     unsafe {
         if forwards() {
             return next_malloc::realloc(object, size);
         }
-        Taking::take(origin, |caller, source| match source {
+        Taking::take(|caller, source| match source {
             Source::Heap => caller.resize(object, size),
             Source::Apart => caller.resize_apart(object, size),
         })
@@ -175,6 +174,16 @@ pub unsafe fn redirect_libc(names: &[&core::ffi::CStr]) {
 /// Registers the heap's fork hooks, unless that has been done. They must be the first of the process.
 pub fn register_fork_hooks() {
     crate::process::fork::register();
+}
+
+/// For a thread that has just made another with `pthread_create`: starts the helper, if the settings want one.
+pub fn note_new_thread() {
+    crate::process::helper::note_new_thread();
+}
+
+/// For a constructor: starts the helper, if the program has several threads already or always wants one.
+pub fn note_loaded() {
+    crate::process::helper::start_if_wanted();
 }
 
 /// Prints a line, and ends the process.

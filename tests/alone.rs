@@ -4,6 +4,7 @@ mod support;
 
 use std::process::Command;
 
+use support::child::forked;
 use support::kernel::has_helper_thread;
 use support::{KIB, MIB, eventually, survivors};
 
@@ -19,7 +20,12 @@ const CASES: &[(&str, fn())] = &[
         after_a_trim_there_is_one_thread_and_little_memory,
     ),
     ("a_trim_ends_the_helper_of_explicit_heaps_too", a_trim_ends_the_helper_of_explicit_heaps_too),
-    ("the_helpers_end_after_the_last_thread", the_helpers_end_after_the_last_thread),
+    ("the_helper_ends_after_the_last_thread", the_helper_ends_after_the_last_thread),
+    ("one_thread_gets_no_second", one_thread_gets_no_second),
+    (
+        "the_helper_comes_and_goes_with_the_programs_threads",
+        the_helper_comes_and_goes_with_the_programs_threads,
+    ),
 ];
 
 /// With the profiler's symbol reader in it, a program is not tiny. `.ci/run` also runs this without.
@@ -38,12 +44,55 @@ fn is_alone() -> bool {
     unsafe { libc::unshare(libc::CLONE_THREAD) == 0 }
 }
 
+/// This leaves a helper behind. The kernel counts the other thread for a moment after its join, so this waits for that.
+fn spawn_and_join() {
+    let task = std::thread::spawn(|| {
+        assert!(support::kernel::thread_count() >= 3);
+        std::fs::canonicalize("/proc/thread-self").unwrap()
+    });
+    let task = task.join().unwrap();
+    while task.exists() {
+        std::thread::yield_now();
+    }
+}
+
+fn stays_alone() {
+    let heap = megablock::mblock::MBlockAllocator::builder().build().unwrap();
+    drop([(); 32].map(|()| heap.allocate(1).unwrap()));
+    let _held = survivors(KIB, 64 * MIB, 200);
+    assert!(is_alone());
+}
+
+fn one_thread_gets_no_second() {
+    stays_alone();
+    assert!(forked(stays_alone).success());
+}
+
+fn the_helper_comes_and_goes_with_the_programs_threads() {
+    for _ in 0..2 {
+        let (stop, stopped) = std::sync::mpsc::channel::<()>();
+        let thread = std::thread::spawn(move || stopped.recv());
+        eventually("the helper runs", has_helper_thread);
+        let heap = megablock::mblock::MBlockAllocator::builder().build().unwrap();
+        drop([(); 32].map(|()| heap.allocate(1).unwrap()));
+        let _held = survivors(KIB, 64 * MIB, 200);
+        assert!(forked(stays_alone).success());
+        eventually("one helper has served both heaps", || {
+            support::kernel::resident() < 16 * MIB && support::kernel::threads_named("megablock") == 1
+        });
+        drop(stop);
+        thread.join().unwrap().unwrap_err();
+        eventually("the helper has ended", is_alone);
+    }
+}
+
 fn after_a_trim_there_is_one_thread_and_little_memory() {
     for round in 0..20 {
         let held = survivors(KIB, 32 * MIB, 200);
+        spawn_and_join();
         // The trim meets a helper that has only just been made, and one that is asleep.
         if round % 2 == 1 {
-            eventually("the helper runs", has_helper_thread);
+            std::thread::sleep(std::time::Duration::from_millis(5));
         }
         megablock::trim();
         assert!(is_alone());
@@ -55,21 +104,21 @@ fn a_trim_ends_the_helper_of_explicit_heaps_too() {
     let mblocks = megablock::mblock::MBlockAllocator::builder().build().unwrap();
     for _ in 0..20 {
         drop([(); 32].map(|()| mblocks.allocate(1).unwrap()));
-        assert!(!is_alone());
+        spawn_and_join();
         megablock::trim();
         assert!(is_alone() && mblocks.counters().resident == 0);
     }
 }
 
 /// The main thread exits by the system call, which unlike `pthread_exit` does not unwind it.
-fn the_helpers_end_after_the_last_thread() {
+fn the_helper_ends_after_the_last_thread() {
     let delay = std::time::Duration::from_secs(3600);
     megablock::set_release_delay(delay);
     let mblocks = megablock::mblock::MBlockAllocator::builder().release_delay(delay).build().unwrap();
     drop([(); 32].map(|()| mblocks.allocate(1).unwrap()));
     drop(support::objects(KIB, 32 * MIB));
-    assert_eq!(support::kernel::status("Threads:") / KIB, 3);
-    // SAFETY: nothing else refers to this thread's stack. The helpers take no signal, so the timer's must be SIGKILL.
+    spawn_and_join();
+    // SAFETY: nothing else refers to this thread's stack. The helper takes no signal, so the timer's must be SIGKILL.
     unsafe {
         let (mut event, mut time): (libc::sigevent, libc::itimerspec) = std::mem::zeroed();
         (event.sigev_notify, event.sigev_signo, time.it_value.tv_sec) =

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use support::child::isolated;
-use support::kernel::{has_helper_thread, resident};
+use support::child::{forked, isolated};
+use support::kernel::{resident, thread_count, threads_named};
 use support::libraries::HEAP_PLUGIN;
 use support::{KIB, MIB, eventually, objects};
 
@@ -38,20 +38,13 @@ fn a_free_under_the_loaders_lock_gives_memory_back_while_another_thread_loads_a_
             // SAFETY: the path is a C string, and the library's constructors are ours.
             assert!(!unsafe { libc::dlopen(plugin.as_ptr(), libc::RTLD_NOW) }.is_null());
         });
-        // A helper that runs already would keep the memory until its delay is over.
-        eventually("no helper runs", || !has_helper_thread());
         // SAFETY: the callback gets what it expects. The alarm ends the test if it deadlocks.
         unsafe {
             libc::alarm(60);
             libc::dl_iterate_phdr(Some(callback), (&raw mut held).cast());
         }
         loader.join().unwrap();
-        assert!(resident() < 24 * MIB, "{} MiB", resident() / MIB);
-        drop(objects(200, 64 * MIB));
-        eventually("a helper starts after all", || {
-            drop(objects(64 * KIB, 64 * KIB));
-            has_helper_thread()
-        });
+        eventually("the memory is back", || resident() < 24 * MIB);
     });
 }
 
@@ -103,18 +96,44 @@ fn a_fiber_that_moves_uses_its_new_threads_cache() {
     });
 }
 
+/// Loads this many copies of the plug-in, and returns the function of each that writes and frees some bytes.
+fn load_copies(count: usize) -> Vec<extern "C" fn(usize)> {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let load = |number| {
+        let copy = folder.path().join(format!("lib{number}.so"));
+        std::fs::copy(HEAP_PLUGIN.path(), &copy).unwrap();
+        let path = CString::new(copy.as_os_str().as_encoded_bytes()).unwrap();
+        // SAFETY: the function has this type.
+        unsafe { std::mem::transmute::<*mut c_void, extern "C" fn(usize)>(function_in(&path, c"churn")) }
+    };
+    (0..count).map(load).collect()
+}
+
 /// The loader has little room for thread-local data at fixed offsets, so no feature may ask for that.
 #[test]
-fn many_libraries_with_a_heap_load_into_one_process() {
+fn a_hundred_libraries_with_a_heap_load_into_one_process_and_start_no_thread() {
     isolated().with_library(&HEAP_PLUGIN).run(|| {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        for number in 0..40 {
-            let copy = folder.path().join(format!("lib{number}.so"));
-            std::fs::copy(HEAP_PLUGIN.path(), &copy).unwrap();
-            let path = CString::new(copy.as_os_str().as_encoded_bytes()).unwrap();
-            // SAFETY: the function has this type.
-            let churn: extern "C" fn(usize) = unsafe { std::mem::transmute(function_in(&path, c"churn")) };
-            churn(100 * KIB);
-        }
+        let (before, libraries) = (thread_count(), load_copies(100));
+        libraries.iter().for_each(|churn| churn(8 * MIB));
+        thread::spawn(move || libraries.iter().for_each(|churn| churn(100 * KIB))).join().unwrap();
+        eventually("the thread has gone, and left no other", || thread_count() <= before);
+    });
+}
+
+#[test]
+fn the_helpers_of_libraries_with_large_heaps_do_not_keep_each_other_alive() {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
+        let libraries = load_copies(2);
+        let child = || {
+            libraries.iter().for_each(|churn| churn(32 * MIB));
+            assert_eq!(threads_named("megablock"), 0);
+            let work = || {
+                libraries.iter().for_each(|churn| churn(100 * KIB));
+                eventually("the program and each library have a helper", || threads_named("megablock") == 3);
+            };
+            thread::scope(|scope| scope.spawn(work).join().unwrap());
+            eventually("all helpers have ended", || thread_count() == 1);
+        };
+        assert!(forked(child).success());
     });
 }

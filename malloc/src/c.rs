@@ -3,49 +3,46 @@
 use core::ffi::c_int;
 use core::ptr::null_mut;
 
-use megablock::__malloc::{self as heap, ALIGN, Origin};
+use megablock::__malloc::{self as heap, ALIGN};
 
+use crate::fast_path::fast_path;
 use crate::linked;
-use crate::origin::{self, fast_path, stubs};
 use crate::start::ensure_started;
 
-// The C library calls these four.
 fast_path!(
     "megablock_malloc",
     #[unsafe(no_mangle)]
     pub extern "C" fn malloc(size: usize) -> *mut u8 {
-        match heap::alloc_cached(size) {
-            Some(object) => object,
-            // SAFETY: the stub goes on to a safe function.
-            None => unsafe { malloc_missed(size) },
-        }
+        own_malloc(size)
     }
 );
 fast_path!(
     "megablock_free",
     #[unsafe(no_mangle)]
     pub unsafe extern "C" fn free(object: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !heap::free_cached(object) && !object.is_null() {
-                free_missed(object);
-            }
-        }
+        // SAFETY: the caller gives up the object.
+        unsafe { own_free(object) }
     }
 );
-stubs! {
-    #[unsafe(no_mangle)]
-    fn calloc(count: usize, size: usize) -> *mut u8 = calloc_from, "rdx", "x2";
-    #[unsafe(no_mangle)]
-    fn realloc(object: *mut u8, size: usize) -> *mut u8 = realloc_from, "rdx", "x2";
-    fn malloc_missed(size: usize) -> *mut u8 = malloc_again, "rsi", "x1";
-    fn free_missed(object: *mut u8) = free_again, "rsi", "x1";
+
+#[unsafe(no_mangle)]
+pub extern "C" fn calloc(count: usize, size: usize) -> *mut u8 {
+    own_calloc(count, size)
 }
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn realloc(object: *mut u8, size: usize) -> *mut u8 {
+    // SAFETY: the caller holds the object, and after success uses only the result.
+    unsafe { own_realloc(object, size) }
+}
+
+// The functions whose names start with `own` are this library's, even where the process has another `malloc`.
 
 #[cold]
 fn fail(error: c_int) -> *mut u8 {
     // Any program that has `malloc` has this function, and here these cost nothing.
     heap::keep_linked();
+    crate::threads::keep_linked();
     #[cfg(not(target_feature = "crt-static"))]
     crate::fork::keep_linked();
     // SAFETY: the location is this thread's own.
@@ -59,56 +56,57 @@ fn or_no_memory(object: *mut u8) -> *mut u8 {
 }
 
 #[inline(always)]
-pub(crate) fn malloc_from(size: usize, origin: Origin) -> *mut u8 {
-    heap::alloc_cached(size).unwrap_or_else(|| malloc_again(size, origin))
+pub(crate) fn own_malloc(size: usize) -> *mut u8 {
+    heap::alloc_cached(size).unwrap_or_else(|| malloc_again(size))
 }
 
 #[inline(never)]
-extern "C" fn malloc_again(size: usize, origin: Origin) -> *mut u8 {
-    heap::alloc_cached_again(size, ALIGN).unwrap_or_else(|| alloc_slowly(size, origin, ALIGN))
+extern "C" fn malloc_again(size: usize) -> *mut u8 {
+    heap::alloc_cached_again(size, ALIGN).unwrap_or_else(|| alloc_slowly(size, ALIGN))
 }
 
 #[inline(never)]
-extern "C" fn alloc_slowly(size: usize, origin: Origin, align: usize) -> *mut u8 {
+extern "C" fn alloc_slowly(size: usize, align: usize) -> *mut u8 {
     ensure_started();
-    or_no_memory(heap::alloc(size, align, origin::of_malloc(origin)))
+    or_no_memory(heap::alloc(size, align))
 }
 
-pub(crate) extern "C" fn calloc_from(count: usize, size: usize, origin: Origin) -> *mut u8 {
+#[inline(always)]
+pub(crate) fn own_calloc(count: usize, size: usize) -> *mut u8 {
     #[inline(never)]
-    extern "C" fn slowly(size: usize, origin: Origin) -> *mut u8 {
+    extern "C" fn slowly(size: usize) -> *mut u8 {
         ensure_started();
-        or_no_memory(heap::alloc_zeroed(size, origin))
+        or_no_memory(heap::alloc_zeroed(size))
     }
     // No heap has room for the largest size, so an overflow fails as that does.
     let size = count.saturating_mul(size);
     match heap::alloc_cached(size) {
         // SAFETY: the object was just taken, and is this long.
         Some(object) => unsafe { libc::memset(object.cast(), 0, size) }.cast(),
-        None => slowly(size, origin),
+        None => slowly(size),
     }
 }
 
 /// # Safety
 ///
 /// As for `realloc`.
-pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+#[inline(always)]
+pub(crate) unsafe fn own_realloc(object: *mut u8, size: usize) -> *mut u8 {
     #[inline(never)]
-    unsafe extern "C" fn slowly(object: *mut u8, size: usize, origin: Origin) -> *mut u8 {
+    unsafe extern "C" fn slowly(object: *mut u8, size: usize) -> *mut u8 {
         // SAFETY: the caller's promise.
-        or_no_memory(unsafe { heap::resize(object, size, origin) })
+        or_no_memory(unsafe { heap::resize(object, size) })
     }
     if object.is_null() {
-        return malloc_from(size, origin);
+        return own_malloc(size);
     }
     // SAFETY: the caller's promise.
     unsafe {
         if size == 0 {
-            free_from(object, origin);
+            own_free(object);
             return null_mut();
         }
-        heap::resize_cached(object, size, || free_from(object, origin))
-            .unwrap_or_else(|| slowly(object, size, origin))
+        heap::resize_cached(object, size, || own_free(object)).unwrap_or_else(|| slowly(object, size))
     }
 }
 
@@ -116,11 +114,11 @@ pub(crate) unsafe extern "C" fn realloc_from(object: *mut u8, size: usize, origi
 ///
 /// As for `free`.
 #[inline(always)]
-pub(crate) unsafe fn free_from(object: *mut u8, origin: Origin) {
+pub(crate) unsafe fn own_free(object: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
         if !heap::free_cached(object) && !object.is_null() {
-            free_again(object, origin);
+            free_again(object);
         }
     }
 }
@@ -129,40 +127,38 @@ pub(crate) unsafe fn free_from(object: *mut u8, origin: Origin) {
 ///
 /// As for `free`, and the object is not null.
 #[inline(never)]
-unsafe extern "C" fn free_again(object: *mut u8, origin: Origin) {
+unsafe extern "C" fn free_again(object: *mut u8) {
     #[inline(never)]
-    unsafe extern "C" fn slowly(object: *mut u8, origin: Origin) {
+    unsafe extern "C" fn slowly(object: *mut u8) {
         // SAFETY: the caller's promise.
-        unsafe { heap::free(object, origin::of_free(origin)) }
+        unsafe { heap::free(object) }
     }
     // SAFETY: the caller's promise.
     unsafe {
         if !heap::free_cached_again(object) {
-            slowly(object, origin);
+            slowly(object);
         }
     }
 }
 
 /// An alignment that is no power of two is rounded up to one.
-pub(crate) fn memalign_from(align: usize, size: usize, origin: Origin) -> *mut u8 {
+pub(crate) fn own_memalign(align: usize, size: usize) -> *mut u8 {
     match align.checked_next_power_of_two() {
-        Some(..=ALIGN) => malloc_from(size, origin),
-        Some(align) => {
-            heap::alloc_cached_again(size, align).unwrap_or_else(|| alloc_slowly(size, origin, align))
-        }
+        Some(..=ALIGN) => own_malloc(size),
+        Some(align) => heap::alloc_cached_again(size, align).unwrap_or_else(|| alloc_slowly(size, align)),
         None => fail(libc::EINVAL),
     }
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn memalign(align: usize, size: usize) -> *mut u8 {
-    memalign_from(align, size, Origin::PROGRAM)
+    own_memalign(align, size)
 }
 
 /// This refuses a bad alignment, as the standard and glibc from 2.38 do.
 #[unsafe(no_mangle)]
 pub extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut u8 {
-    if align.is_power_of_two() { memalign_from(align, size, Origin::PROGRAM) } else { fail(libc::EINVAL) }
+    if align.is_power_of_two() { own_memalign(align, size) } else { fail(libc::EINVAL) }
 }
 
 #[unsafe(no_mangle)]
@@ -170,7 +166,7 @@ pub unsafe extern "C" fn posix_memalign(result: *mut *mut u8, align: usize, size
     if !align.is_power_of_two() || align < size_of::<*mut u8>() {
         return libc::EINVAL;
     }
-    let object = memalign_from(align, size, Origin::PROGRAM);
+    let object = own_memalign(align, size);
     if object.is_null() {
         return libc::ENOMEM;
     }
@@ -186,7 +182,7 @@ fn page_size() -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn valloc(size: usize) -> *mut u8 {
-    memalign_from(page_size(), size, Origin::PROGRAM)
+    own_memalign(page_size(), size)
 }
 
 #[unsafe(no_mangle)]

@@ -4,8 +4,6 @@
 use core::ffi::c_int;
 use std::io::Write;
 
-use megablock::__malloc::Origin;
-
 use crate::c;
 
 /// The heap keeps no room at an end, so there is no padding to leave.
@@ -98,12 +96,12 @@ macro_rules! aliases {
 }
 
 aliases! {
-    __libc_malloc(size: usize) -> *mut u8 = c::malloc_from(size, Origin::UNKNOWN);
-    __libc_calloc(count: usize, size: usize) -> *mut u8 = c::calloc_from(count, size, Origin::UNKNOWN);
-    __libc_realloc(object: *mut u8, size: usize) -> *mut u8 = c::realloc_from(object, size, Origin::UNKNOWN);
-    __libc_free(object: *mut u8) = c::free_from(object, Origin::UNKNOWN);
-    __libc_memalign(align: usize, size: usize) -> *mut u8 = c::memalign_from(align, size, Origin::UNKNOWN);
+    __libc_malloc(size: usize) -> *mut u8 = c::own_malloc(size);
+    __libc_calloc(count: usize, size: usize) -> *mut u8 = c::own_calloc(count, size);
+    __libc_realloc(object: *mut u8, size: usize) -> *mut u8 = c::own_realloc(object, size);
+    __libc_free(object: *mut u8) = c::own_free(object);
+    __libc_memalign(align: usize, size: usize) -> *mut u8 = c::own_memalign(align, size);
     __libc_valloc(size: usize) -> *mut u8 = c::valloc(size);
     __libc_pvalloc(size: usize) -> *mut u8 = c::pvalloc(size);
-    cfree(object: *mut u8) = c::free_from(object, Origin::PROGRAM);
+    cfree(object: *mut u8) = c::own_free(object);
 }

@@ -18,13 +18,14 @@
 
 // This package has the entry points and no policy.
 //
-//   origin      finds where a call came from
+//   fast_path   places the fast paths
 //   linked      the process's `malloc`, which may be another's
 //   start       fixes the thread-local words and redirects glibc's symbols, at the first allocation
+//   fork        puts the heap's fork hooks first
+//   threads     stands in for `pthread_create`, after which the helper can start
 //   c           the standard's and POSIX's functions, with glibc's behaviour at the edges
 //   glibc       glibc's own: statistics, trimming, internal names
 //   jemalloc    `mallocx` and its kin
-//   fork        puts the heap's fork hooks first
 //   header      what `include/megablock.h` declares
 //   cxx         `new` and `delete`
 
@@ -52,13 +53,14 @@ cfg_if! {
         // Otherwise `bad_alloc` could not pass. The C++ library's own operators then call `malloc`.
         #[cfg(all(feature = "cxx", panic = "unwind"))]
         mod cxx;
+        mod fast_path;
         #[cfg(not(target_feature = "crt-static"))]
         mod fork;
         mod glibc;
         mod header;
         mod jemalloc;
         mod linked;
-        mod origin;
         mod start;
+        mod threads;
     }
 }

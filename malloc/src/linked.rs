@@ -37,10 +37,6 @@ macro_rules! address {
     }};
 }
 
-#[cfg_attr(
-    not(all(feature = "cxx", panic = "unwind")),
-    allow(unused_imports, reason = "C++ needs more")
-)]
 pub(crate) use address;
 
 macro_rules! of_the_process {
@@ -78,11 +74,11 @@ pub(crate) fn alloc(size: usize, align: usize) -> *mut u8 {
 /// and takes the address of `malloc` puts a stub in between. Our callers then still work, by way of that stub.
 #[inline(always)]
 pub(crate) fn is_our_malloc() -> bool {
-    address!("malloc") == &raw const crate::origin::__start_megablock_malloc
+    address!("malloc") == &raw const crate::fast_path::__start_megablock_malloc
 }
 
 #[cfg(all(feature = "cxx", panic = "unwind"))]
 #[inline(always)]
 pub(crate) fn is_our_free() -> bool {
-    address!("free") == &raw const crate::origin::__start_megablock_free
+    address!("free") == &raw const crate::fast_path::__start_megablock_free
 }

@@ -5,6 +5,8 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use megablock::__malloc as heap;
 
+use crate::linked::address;
+
 /// glibc's functions that give or take an object, and those that a program calls through `dlsym` on glibc's handle.
 const REPLACED: &[&CStr] = &[
     c"malloc",
@@ -50,7 +52,7 @@ fn start() {
     }
     demand_fixed_thread_data();
     // A linker takes from a static library only the files that something refers to, and a plug-in may call these.
-    core::hint::black_box([crate::glibc::malloc_trim as *const (), crate::jemalloc::mallocx as *const ()]);
+    core::hint::black_box([address!("malloc_trim"), address!("mallocx")]);
     // SAFETY: the heap is linked into the same file as this crate, whose thread-local data has a fixed offset. This
     // library defines each of the functions as glibc does. Where it comes before glibc, every allocation so far has come
     // here, so glibc's own functions have no live object.

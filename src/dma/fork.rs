@@ -93,6 +93,8 @@ static CONSTRUCTOR: extern "C" fn() = register_hooks;
 extern "C" fn register_hooks() {
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.swap(true, Relaxed) {
+        // A thread gives its number back in an exit hook.
+        crate::sys::loader::pin_this_library();
         // SAFETY: the later hooks need only that `before` has run on their thread.
         unsafe { at_fork(before, in_parent, in_child) };
     }

@@ -1,13 +1,11 @@
-//! Gives each thread that uses a pool a small number, which names its cache in every pool.
-//!
-//! A number is free again when its thread exits, and the next holder inherits those caches.
+//! Names a thread's cache in every pool, by the thread's [number](crate::sys::thread_numbers).
 
 #[cfg(loom)]
 pub(super) use model::*;
 #[cfg(not(loom))]
 pub(super) use real::*;
 
-/// The number of a thread that has none: it is new or exiting, or all are taken.
+/// The number of a thread that has none: it is new or exiting, or its number is beyond the caches of a pool.
 pub(super) const NO_NUMBER: usize = 0;
 
 /// A thread's number, plus `NUMBERS` for each fork that led to this process. A cache is opened for one
@@ -29,34 +27,15 @@ pub(super) fn is_own(number: usize) -> bool {
 
 #[cfg(not(loom))]
 mod real {
-    use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-    use std::sync::atomic::{AtomicBool, AtomicUsize};
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     use super::{NO_NUMBER, ThreadId};
-    use crate::sys::ThreadWord;
+    pub(crate) use crate::sys::thread_numbers::is_unheld;
+    use crate::sys::{ThreadWord, thread_numbers};
 
     pub const NUMBERS: usize = 256;
 
-    static IS_TAKEN: [AtomicBool; NUMBERS] = [const { AtomicBool::new(false) }; NUMBERS];
     static FORKS: AtomicUsize = AtomicUsize::new(0);
-
-    struct Claim;
-
-    impl Drop for Claim {
-        fn drop(&mut self) {
-            let number = id().number();
-            ThreadWord::PoolThreadId.set(NO_NUMBER);
-            IS_TAKEN[number].store(false, Release);
-        }
-    }
-
-    thread_local! {
-        static CLAIM: Claim = {
-            let is_now_ours = |number: &usize| !IS_TAKEN[*number].load(Relaxed) && !IS_TAKEN[*number].swap(true, Acquire);
-            set_number((1..NUMBERS).find(is_now_ours).unwrap_or(NO_NUMBER));
-            Claim
-        };
-    }
 
     fn set_number(number: usize) {
         ThreadWord::PoolThreadId.set(forks() * NUMBERS + number);
@@ -70,14 +49,9 @@ mod real {
     /// The thread's id, after trying once to get a number. It is not inlined, for the sake of fibers that move.
     #[inline(never)]
     pub fn claim_id() -> ThreadId {
-        let _ = CLAIM.try_with(|_| ());
+        let number = thread_numbers::current_or_new();
+        set_number(if number < NUMBERS { number } else { NO_NUMBER });
         id()
-    }
-
-    /// Whether no thread has this number. If so, the caller sees all that its last holder did, and its next holder
-    /// sees all that the caller has done.
-    pub fn is_unheld(number: usize) -> bool {
-        IS_TAKEN[number].compare_exchange(false, false, AcqRel, Relaxed).is_ok()
     }
 
     /// How many forks led to this process.
@@ -90,7 +64,6 @@ mod real {
     pub fn after_fork() {
         let own = id().number();
         FORKS.fetch_add(1, Relaxed);
-        (0..NUMBERS).for_each(|number| IS_TAKEN[number].store(number == own, Relaxed));
         set_number(own);
     }
 }

@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use super::HeapError;
 use crate::meta::MBLOCK;
-use crate::process::explicit::{Handle, Plan};
+use crate::process::explicit::{Handle, HeapSpec};
 use crate::stats::Size;
 use crate::sys::numa::{self, NodePolicy, PolicyError};
 use crate::sys::{Backing, FallbackCause, Kernel};
@@ -107,7 +107,7 @@ impl<T> HeapBuilder<T> {
     /// `has_objects` is false for an allocator of MBlocks, whose owner decides how dense they are.
     pub(super) fn build_handle(&self, has_objects: bool) -> Result<Handle, HeapError> {
         let needs_hugepages = self.is_required && self.pages != Backing::Small;
-        let plan = Plan {
+        let plan = HeapSpec {
             backing: self.pages,
             is_required: self.is_required,
             may_use_small_pages: has_objects && !needs_hugepages,

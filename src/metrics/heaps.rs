@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::series::Series;
-use crate::process::explicit::registry;
+use crate::process::registry;
 use crate::stats::{Counters, HeapId};
 use crate::sys::Backing;
 

@@ -1,27 +1,54 @@
-//! Settings that a running program changes. One that is changed before the heap starts waits for it.
+//! What a program can ask of the global heap: its figures, trims, and changes of its settings.
+#![allow(unsafe_code, reason = "vouches that the thread's cache is its own")]
 
 use core::time::Duration;
 
-use super::{SETTINGS, STARTING, heap, own_cache};
-use crate::heap::Heap;
-use crate::settings::Settings;
+use super::locals::own_cache;
+use super::state::{Changes, SETTINGS, STARTING, heap, uses_system};
+use super::{gather, helper, registry};
+use crate::stats::{Counters, Stats};
 use crate::sync::Wait;
 
-/// `None` leaves a setting as the heap started.
-pub(super) struct Changes {
-    limit: Option<usize>,
-    release_delay: Option<Duration>,
+pub(crate) fn counters() -> Counters {
+    heap().map(|heap| gather::counters(heap, own_cache())).unwrap_or_default()
 }
 
-impl Changes {
-    pub const NONE: Self = Self { limit: None, release_delay: None };
+pub(crate) fn stats() -> Stats {
+    heap().map_or(Stats { uses_system: uses_system(), ..Stats::default() }, gather::stats)
+}
 
-    pub fn apply(&self, heap: &Heap, settings: &Settings) {
-        heap.scavenger.set_limit(self.limit.or(settings.limit));
-        heap.scavenger.set_delay(self.release_delay.or(settings.release_delay));
+/// Empties the caches, releases free hugepages, and if `splits`, free pages too. Returns the bytes of
+/// the hugepages. A program that has one thread has only that afterwards, unless it always wants a helper.
+pub(crate) fn trim(splits: bool) -> usize {
+    if let Some(cache) = own_cache() {
+        // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
+        unsafe { cache.empty(Wait::Forever) };
     }
+    let released = heap().map_or(0, |heap| heap.scavenger.trim());
+    if splits && let Some(heap) = heap() {
+        heap.scavenger.release_free_pages();
+    }
+    if helper::is_caller_alone() {
+        finish_all_work();
+        helper::end_unless_always_wanted();
+    }
+    released
 }
 
+/// Does now what the next ticks of every heap would.
+fn finish_all_work() {
+    if let Some(heap) = heap() {
+        heap.scavenger.finish();
+    }
+    registry::for_each(Wait::Forever, |heap| {
+        if heap.scavenger.has_work() {
+            heap.scavenger.trim();
+            heap.scavenger.finish();
+        }
+    });
+}
+
+/// A setting that is changed before the heap starts waits for it.
 fn change(edit: impl FnOnce(&mut Changes)) {
     let mut changes = STARTING.lock();
     edit(&mut changes);
@@ -39,7 +66,6 @@ pub(crate) fn set_release_delay(delay: Option<Duration>) {
     change(|changes| changes.release_delay = delay);
 }
 
-#[allow(unsafe_code, reason = "vouches that the thread's cache is its own")]
 pub(crate) fn flush_thread_cache() {
     // SAFETY: the cache is this thread's.
     own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });

@@ -23,17 +23,17 @@ pub(super) fn print_stats_at_exit() {
     core::hint::black_box(&DESTRUCTOR);
     IS_WANTED.set(true);
     #[cfg(feature = "malloc")]
-    SAVED_STDERR.get_or_init(|| super::c_caller::has_called().then(SavedStderr::new)?);
+    SAVED_STDERR.get_or_init(|| super::state::SERVES_C.get().then(SavedStderr::new)?);
 }
 
 extern "C" fn on_exit() {
     if !IS_WANTED.get() {
         return;
     }
-    let text = format!("{}\n", super::stats());
+    let text = format!("{}\n", super::controls::stats());
     // The programs that a preloaded one starts print theirs too.
     #[cfg(feature = "malloc")]
-    let text = match super::c_caller::has_called().then(std::env::current_exe) {
+    let text = match super::state::SERVES_C.get().then(std::env::current_exe) {
         Some(Ok(program)) => format!("{}, process {}\n{text}", program.display(), std::process::id()),
         _ => text,
     };

@@ -9,7 +9,7 @@
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{explicit, helper};
+use super::{helper, locals, registry, state, thread};
 use crate::sync::{HeldLocks, SlowMutex, Wait, urgent_fork};
 use crate::sys::process::at_fork;
 use crate::sys::side_stack;
@@ -28,19 +28,18 @@ pub(crate) fn register() {
 
 extern "C" fn before() {
     if urgent_fork::begin() {
-        helper::THREAD.wait_until_paused();
-        explicit::helper::THREAD.wait_until_paused();
+        helper::wait_until_paused();
         return;
     }
     let mut held = HeldLocks::new();
-    held.hold(&super::STARTING);
+    held.hold(&state::STARTING);
     #[cfg(feature = "malloc")]
     super::fork_gate::close();
-    if let Some(heap) = super::heap() {
+    if let Some(heap) = state::heap() {
         heap.scavenger.before_fork();
         heap.hold_locks(&mut held);
     }
-    explicit::registry::hold_locks(&mut held);
+    registry::hold_locks(&mut held);
     *HELD.lock() = held;
 }
 
@@ -67,18 +66,17 @@ extern "C" fn in_child() {
         drop_locks();
     }
     #[cfg(feature = "malloc")]
-    {
-        super::c_caller::note_process();
-        super::exit::close_saved_stderr();
-    }
-    helper::THREAD.forget();
-    explicit::helper::forget();
-    explicit::numbers::forget_other_holders();
-    if let Some(heap) = super::heap() {
+    super::exit::close_saved_stderr();
+    helper::forget();
+    thread::forget_others();
+    if let Some(heap) = state::heap() {
         let owners = &heap.caches.owners;
-        owners.add(isize::from(super::own_cache().is_some()) - owners.get() as isize);
+        owners.add(isize::from(locals::own_cache().is_some()) - owners.get() as isize);
         heap.after_fork(is_urgent);
     }
     // The child has no other thread, so only an interrupted call can have the registry.
-    explicit::registry::for_each(Wait::Never, |heap| heap.after_fork(is_urgent));
+    registry::for_each(Wait::Never, |heap| heap.after_fork(is_urgent));
+    if !is_urgent {
+        helper::start_in_child();
+    }
 }

@@ -10,6 +10,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
+use super::{state, users};
 use crate::meta::Flag;
 use crate::sync::urgent_fork;
 use crate::sys::{ThreadWord, thread};
@@ -87,8 +88,7 @@ pub(super) fn close() {
     // `fork` also takes the list of streams, whose holder may wait for a thread that goes on allocating with a stream
     // locked. Each of those calls would wait at the gate, so that lock comes first. With one thread glibc leaves it
     // alone, and a signal handler may have interrupted its taking.
-    HOLDS_STREAM_LIST
-        .set(super::c_caller::has_called() && super::heap().is_some_and(|heap| heap.caches.owners.get() > 1));
+    HOLDS_STREAM_LIST.set(state::SERVES_C.get() && users::count() > 1);
     if HOLDS_STREAM_LIST.get() {
         // SAFETY: one of the functions below follows on this thread.
         unsafe { streams::lock() };

@@ -1,19 +1,10 @@
 //! What must happen as the program or library is loaded, before any thread can be inside the heap.
 #![allow(unsafe_code, reason = "registers a constructor")]
 
-use std::sync::OnceLock;
-
-use crate::sys::libc_own;
-use crate::sys::loader::{self, Loader};
+use super::state::{AT_LOAD, AtLoad};
+use super::{fork, helper, locals};
 use crate::sys::scheduling::Scheduling;
-
-/// The process as it was before the program changed anything.
-pub(super) struct Origin {
-    pub loader: Loader,
-    pub scheduling: Scheduling,
-}
-
-static ORIGIN: OnceLock<Origin> = OnceLock::new();
+use crate::sys::{libc_own, loader};
 
 /// Fork hooks that are registered early take their locks last and drop them first, so the program's own
 /// hooks may allocate. Registering at the first allocation could also deadlock inside such a hook.
@@ -27,18 +18,15 @@ pub(super) fn keep_linked() {
 }
 
 extern "C" fn on_load() {
-    if loader::is_in_the_program() {
+    let is_in_the_program = loader::is_in_the_program();
+    if is_in_the_program {
         // SAFETY: the ABI gives the program's own thread-local data a fixed offset.
-        unsafe { super::fix_thread_words() };
+        unsafe { locals::fix_thread_words() };
     }
     libc_own::find_functions();
-    super::fork::register();
-    #[cfg(feature = "malloc")]
-    super::c_caller::on_load();
-    ORIGIN.get_or_init(|| Origin { loader: Loader::pin_and_inspect(), scheduling: Scheduling::of_process() });
-}
-
-/// `None` only while earlier constructors run.
-pub(super) fn origin() -> Option<&'static Origin> {
-    ORIGIN.get()
+    fork::register();
+    loader::pin_this_library();
+    AT_LOAD.get_or_init(|| AtLoad { scheduling: Scheduling::of_process(), is_in_the_program });
+    // An earlier constructor may have started the heap, and threads.
+    helper::start_if_wanted();
 }

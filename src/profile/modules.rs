@@ -12,6 +12,7 @@ use libc::Elf64_Phdr;
 use object::NativeEndian;
 use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 use object::read::elf::NoteIterator;
+use once_cell::race::OnceBox;
 
 use super::chain::Chain;
 use super::fallible;
@@ -20,6 +21,9 @@ use crate::sys::process::auxiliary_value;
 use crate::sys::{elf, memory};
 
 static MODULES: Chain<Module> = Chain::new();
+/// It is set before the first sample. A sample must not wait for the loader, whose lock a thread may hold while it waits
+/// for the sampled one.
+static FINDER: OnceBox<elf::ImageFinder> = OnceBox::new();
 
 #[derive(Clone)]
 pub(super) struct Module {
@@ -40,6 +44,7 @@ pub(super) fn all() -> impl Iterator<Item = &'static Module> {
 
 /// pprof takes the first mapping for the program.
 pub(super) fn register_program() {
+    FINDER.get_or_init(|| Box::new(elf::ImageFinder::new()));
     containing(auxiliary_value(libc::AT_ENTRY) as u64);
 }
 
@@ -47,17 +52,20 @@ pub(super) fn register_program() {
 pub(super) fn containing(address: u64) -> Option<&'static Module> {
     let is_it = |module: &&Module| module.code.contains(&address);
     all().find(is_it).or_else(|| {
-        let module = process::unless_loader_is_busy(|| find_loaded(address))??;
+        let module = process::unless_forking(|| find_loaded(address))??;
         MODULES.find_or_add(|known| Some(known).filter(is_it), || Some(module.clone()))
     })
 }
 
 fn find_loaded(address: u64) -> Option<Module> {
-    let mut is_program = true;
-    elf::find_image(|elf::Image { bias, segments, path: name }| {
-        let image = Image { bias: bias as u64, segments, name, is_program: std::mem::take(&mut is_program) };
+    let program_headers = auxiliary_value(libc::AT_PHDR);
+    let to_module = |elf::Image { bias, segments, path: name }: elf::Image<'_>| {
+        let is_program = name.is_empty() || segments.as_ptr().addr() == program_headers;
+        let image = Image { bias: bias as u64, segments, name, is_program };
         image.code().filter(|(code, _)| code.contains(&address)).map(|code| image.to_module(code))
-    })
+    };
+    // SAFETY: the address is the program's entry, or that of a call which is under way on this thread.
+    unsafe { FINDER.get()?.with_image_at(address as usize, to_module) }
 }
 
 /// A file that stays loaded for `'a`.

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::process::may_be_inside_libc;
+use crate::process::is_in_c_call;
 use crate::sys::{ThreadWord, file, memory, process, smaps, thread, thread_pointer};
 
 /// The thread pointer of the thread on the program's first stack, if the constructor ran there, or zero.
@@ -19,9 +19,8 @@ pub(super) fn on_load() {
 /// The end of the thread's stack. Of another stack, such as a fiber's, only one page is known to be there.
 #[inline]
 pub(super) fn readable_end(stack_pointer: u64) -> u64 {
-    // The end is zero until the stack has been looked for. `pthread_getattr_np` allocates with the thread's lock
-    // held, so it must not be asked from there.
-    if ThreadWord::StackEnd.get() == 0 && !may_be_inside_libc() {
+    // The end is zero until the stack has been looked for.
+    if ThreadWord::StackEnd.get() == 0 {
         let stack = own_stack().unwrap_or(1..1);
         ThreadWord::StackStart.set(stack.start);
         ThreadWord::StackEnd.set(stack.end);
@@ -41,7 +40,14 @@ fn own_stack() -> Option<Range<usize>> {
         0 => thread::is_main(),
         first => first == thread_pointer(),
     };
-    if is_first { first_stack() } else { stack_of_pthread() }
+    if is_first {
+        first_stack()
+    } else if is_in_c_call() {
+        // The call may come from `pthread_getattr_np`, which allocates with the thread's lock held.
+        stack_below_descriptor()
+    } else {
+        stack_of_pthread()
+    }
 }
 
 /// For this stack `pthread_getattr_np` would open a file among the program's descriptors.
@@ -59,6 +65,20 @@ fn first_stack() -> Option<Range<usize>> {
     file::privately(|files| smaps::for_each_extent(files, visit))?;
     let most = process::limit_of(libc::RLIMIT_STACK as usize).unwrap_or(usize::MAX);
     Some(end_below.max(end?.saturating_sub(most))..end?)
+}
+
+/// glibc keeps a thread's descriptor at the top of its stack, in the same mapping.
+fn stack_below_descriptor() -> Option<Range<usize>> {
+    // SAFETY: the call has no preconditions.
+    let descriptor = unsafe { libc::pthread_self() } as usize;
+    let mut stack = None;
+    let visit = |extent: crate::sys::Extent| {
+        if (extent.addr..extent.end()).contains(&descriptor) {
+            stack = Some(extent.addr..descriptor);
+        }
+    };
+    file::privately(|files| smaps::for_each_extent(files, visit))?;
+    stack
 }
 
 fn stack_of_pthread() -> Option<Range<usize>> {

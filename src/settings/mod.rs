@@ -11,7 +11,7 @@ pub(crate) use names::nearest as nearest_name;
 use parse::bare;
 pub(crate) use parse::{parse_delay, parse_limit, parse_switch};
 pub use parse::{parse_pages, parse_size};
-pub(crate) use values::Settings;
+pub(crate) use values::{Background, Settings};
 
 use crate::sys::{process, report};
 
@@ -25,7 +25,7 @@ impl Settings {
             reserve: read(names::RESERVE, parse_size, "a size such as 512M, 4G or 1.5GiB")
                 .unwrap_or(self.reserve),
             print_stats: switch(names::STATS).unwrap_or(self.print_stats),
-            background: switch(names::BACKGROUND).unwrap_or(self.background),
+            background: switch(names::BACKGROUND).map_or(self.background, Background::from_switch),
             split: switch(names::SPLIT).unwrap_or(self.split),
             system: switch(names::SYSTEM).unwrap_or(self.system),
             limit: read(names::LIMIT, parse_limit, "a size of at least 1M, such as 512M or 2G, or none")

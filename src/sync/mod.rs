@@ -13,7 +13,7 @@ mod switch;
 pub(crate) mod urgent_fork;
 
 pub(crate) use count::ShardedCount;
-pub(crate) use duty::Duty;
+pub(crate) use duty::{Duty, Job, Next};
 pub(crate) use lock::{Guard, HeldLocks, Mutex, SlowGuard, SlowMutex, Wait};
 #[cfg(feature = "dma")]
 pub(crate) use switch::UnsafeCell;

@@ -57,6 +57,94 @@ pub fn find_image<R>(mut visit: impl FnMut(Image<'_>) -> Option<R>) -> Option<R>
     answer
 }
 
+/// Finds the file that an address lies in.
+#[cfg(feature = "profile")]
+#[derive(Clone, Copy)]
+pub(crate) struct ImageFinder {
+    /// `_dl_find_object`, which takes no lock. glibc has it from 2.35.
+    find_object: Option<unsafe extern "C" fn(usize, *mut FoundObject) -> libc::c_int>,
+}
+
+/// glibc's `struct dl_find_object`, and the public start of its `struct link_map`.
+#[cfg(feature = "profile")]
+#[repr(C)]
+struct FoundObject {
+    flags: u64,
+    start: *const libc::Elf64_Ehdr,
+    end: usize,
+    link_map: *const LinkMap,
+    rest: [u64; 12],
+}
+
+#[cfg(feature = "profile")]
+#[repr(C)]
+struct LinkMap {
+    bias: usize,
+    path: *const libc::c_char,
+}
+
+#[cfg(feature = "profile")]
+impl ImageFinder {
+    /// This takes a lock of the loader's.
+    pub fn new() -> Self {
+        let found = find_image(|image| image.is_glibc().then(|| image.address_of(c"_dl_find_object")));
+        // SAFETY: the function has the field's type, and zero is `None`.
+        Self {
+            find_object: unsafe { core::mem::transmute::<usize, Option<_>>(found.flatten().unwrap_or(0)) },
+        }
+    }
+
+    /// Calls `visit` with the file. For the program itself, and with an older C library, this takes the loader's lock.
+    ///
+    /// # Safety
+    ///
+    /// The file stays loaded meanwhile, as one does that has a frame on the calling thread's stack.
+    pub unsafe fn with_image_at<R>(
+        self,
+        addr: usize,
+        mut visit: impl FnMut(Image<'_>) -> Option<R>,
+    ) -> Option<R> {
+        if let Some(find_object) = self.find_object {
+            // SAFETY: the record may be zeroed, and is at least as long as glibc's. The loader fills it in with the
+            // start of a loaded segment and with its own record of the file, which both stay while the file does.
+            unsafe {
+                let mut found: FoundObject = core::mem::zeroed();
+                if find_object(addr, &raw mut found) != 0 {
+                    return None;
+                }
+                if let Some(image) = found.library() {
+                    return visit(image);
+                }
+            }
+        }
+        find_image(|image| image.segment_at(addr).and_then(|_| visit(image)))
+    }
+}
+
+#[cfg(feature = "profile")]
+impl FoundObject {
+    /// The file, if it is a library whose first page has its headers.
+    ///
+    /// # Safety
+    ///
+    /// The loader has filled this in, and the file stays loaded for as long as this is borrowed.
+    unsafe fn library(&self) -> Option<Image<'_>> {
+        const SMALLEST_PAGE: usize = 4096;
+        // SAFETY: the link map and its path are the loader's, and a segment starts with a page that can be read.
+        let (link_map, path, header) =
+            unsafe { (&*self.link_map, CStr::from_ptr((*self.link_map).path), self.start.read_unaligned()) };
+        let (offset, count) = (header.e_phoff as usize, usize::from(header.e_phnum));
+        let has_headers = header.e_ident.starts_with(b"\x7fELF")
+            && offset.saturating_add(count * size_of::<Elf64_Phdr>()) <= SMALLEST_PAGE;
+        if path.is_empty() || !has_headers {
+            return None;
+        }
+        // SAFETY: the headers lie in that first page.
+        let segments = unsafe { core::slice::from_raw_parts(self.start.byte_add(offset).cast(), count) };
+        Some(Image { bias: link_map.bias, segments, path })
+    }
+}
+
 impl<'a> Image<'a> {
     /// Whether the file's name, without its folders, starts with `prefix`.
     pub(crate) fn is_named(&self, prefix: &[u8]) -> bool {

@@ -83,13 +83,18 @@ impl Files {
             .map(|number| File(number as c_int))
     }
 
-    /// The start of a short file in `/sys` or `/proc`, without surrounding white space.
-    pub fn read_line<'a>(&self, path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Option<&'a str> {
+    /// The start of a short file in `/sys` or `/proc`.
+    pub fn read_start<'a>(&self, path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
         let mut text = Text::<MAX_PATH>::new();
-        write!(text, "{path}\0").ok()?;
-        let path = CStr::from_bytes_with_nul(text.as_bytes()).ok()?;
-        let len = self.open(path).ok()?.read(buffer).ok()?;
-        core::str::from_utf8(buffer.get(..len)?).ok().map(str::trim)
+        write!(text, "{path}\0").map_err(|_| Errno(libc::ENOENT))?;
+        let path = CStr::from_bytes_with_nul(text.as_bytes()).map_err(|_| Errno(libc::ENOENT))?;
+        let len = self.open(path)?.read(buffer)?;
+        buffer.get(..len).ok_or(Errno(libc::EIO))
+    }
+
+    /// The same as text, without surrounding white space.
+    pub fn read_line<'a>(&self, path: fmt::Arguments<'_>, buffer: &'a mut [u8]) -> Option<&'a str> {
+        core::str::from_utf8(self.read_start(path, buffer).ok()?).ok().map(str::trim)
     }
 
     /// The number that is all of a file.
@@ -105,6 +110,30 @@ impl File {
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
         // SAFETY: the buffer is writable for its length.
         unsafe { syscall!(SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) }
+    }
+
+    /// Calls `visit` with each name in a folder, for as long as that returns true.
+    pub fn for_each_name(&self, mut visit: impl FnMut(&CStr) -> bool) -> Option<()> {
+        /// Where an entry has its length, and its name.
+        const LEN_AT: usize = 16;
+        const NAME_AT: usize = 19;
+        let mut buffer = [0u8; 512];
+        loop {
+            // SAFETY: the buffer is writable for its length.
+            let len = unsafe { syscall!(SYS_getdents64, self.0, buffer.as_mut_ptr(), buffer.len()) }.ok()?;
+            if len == 0 {
+                return Some(());
+            }
+            let mut entries = buffer.get(..len)?;
+            while !entries.is_empty() {
+                let len = u16::from_ne_bytes(*entries.get(LEN_AT..)?.first_chunk()?);
+                let (entry, rest) = entries.split_at_checked(len.into())?;
+                if !visit(CStr::from_bytes_until_nul(entry.get(NAME_AT..)?).ok()?) {
+                    return Some(());
+                }
+                entries = rest;
+            }
+        }
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: usize) -> Result<usize, Errno> {

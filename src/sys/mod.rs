@@ -2,6 +2,7 @@
 //! found it, because a drop may run between a caller's failed call and its look at `errno`.
 //! None is a cancellation point. What runs under a lock calls nothing that a preloaded library can replace.
 
+pub(crate) mod census;
 pub(crate) mod cgroup;
 pub(crate) mod elf;
 pub(crate) mod errno;
@@ -33,6 +34,7 @@ pub(crate) mod smaps;
 mod syscall;
 pub(crate) mod thp;
 pub(crate) mod thread;
+pub(crate) mod thread_numbers;
 mod thread_word;
 mod windows;
 

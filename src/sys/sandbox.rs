@@ -8,7 +8,6 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 static HAS_HELPER: AtomicBool = AtomicBool::new(false);
 
 /// Records that the helper thread has started or ended.
-#[allow(dead_code, reason = "the helper will call it")]
 pub(crate) fn set_has_helper(has_helper: bool) {
     HAS_HELPER.store(has_helper, Relaxed);
 }

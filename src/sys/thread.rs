@@ -37,7 +37,7 @@ pub(crate) fn futex_wake_all(word: &AtomicU32) {
 }
 
 /// Returns the mask before. Unlike `pthread_sigmask`, this reaches the C library's own signals too.
-pub(super) fn set_signal_mask(mask: u64) -> u64 {
+pub(crate) fn set_signal_mask(mask: u64) -> u64 {
     let mut before = 0u64;
     // SAFETY: both sets are live, and have the stated size.
     let _ = unsafe {

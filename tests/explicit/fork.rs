@@ -37,7 +37,7 @@ fn forks_while_heaps_are_used_made_and_dropped() {
 
 #[test]
 fn a_child_scavenges_and_drops_its_copy_and_the_parent_keeps_its_own() {
-    isolated().run(|| {
+    isolated().env("MEGABLOCK_BACKGROUND", "1").run(|| {
         let (before, heap) = (resident(), new_heap());
         let mut held = Some(objects(&heap, 8 * KIB, 96 * MIB));
         drop(objects(&heap, 8 * KIB, 32 * MIB));

@@ -64,7 +64,7 @@ fn a_thousand_small_heaps_take_no_hugepages() {
 }
 
 #[test]
-fn one_helper_scavenges_many_heaps_and_then_ends() {
+fn one_helper_scavenges_many_heaps_and_ends_with_the_last() {
     isolated().run(|| {
         let (before, heaps) = (resident(), [(); 60].map(|()| new_heap()));
         let kept = heaps.each_ref().map(|heap| Object::new(heap, 1000));
@@ -77,8 +77,9 @@ fn one_helper_scavenges_many_heaps_and_then_ends() {
         (30..60).for_each(use_each);
         eventually("one helper runs", || helpers() == 1);
         eventually("the memory is back", || resident() < before + heaps.len() * 600 * KIB);
+        eventually("the helper has parked", crate::support::kernel::is_helper_parked);
+        drop((kept, heaps));
         eventually("the helper has ended", || helpers() == 0);
-        drop(kept);
     });
 }
 

@@ -116,5 +116,5 @@ fn slots(count: usize) -> Vec<Option<Object>> {
 }
 
 fn helpers() -> usize {
-    support::kernel::threads_named("megablock-heaps")
+    support::kernel::threads_named("megablock")
 }

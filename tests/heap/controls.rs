@@ -5,7 +5,7 @@ use std::time::Duration;
 use megablock::counters;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{has_helper_thread, resident};
+use crate::support::kernel::{is_helper_parked, resident};
 use crate::support::{KIB, MIB, eventually, objects};
 
 #[test]
@@ -28,7 +28,7 @@ fn a_new_delay_wakes_the_helper_for_memory_that_is_free_already() {
     isolated().env("MEGABLOCK_RELEASE_DELAY", "Never").run(|| {
         for _ in 0..2 {
             drop(objects(KIB, 64 * MIB));
-            eventually("the helper has nothing to do", || !has_helper_thread());
+            eventually("the helper has nothing to do", is_helper_parked);
             assert!(resident() > 64 * MIB);
             megablock::set_release_delay(Duration::ZERO);
             eventually("the memory is back", || resident() < 16 * MIB);

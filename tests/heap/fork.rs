@@ -39,8 +39,8 @@ fn hundreds_of_forks_under_load() {
 }
 
 #[test]
-fn a_child_starts_a_helper_of_its_own() {
-    isolated().run(|| {
+fn a_child_starts_a_helper_of_its_own_where_one_is_always_wanted() {
+    isolated().env("MEGABLOCK_BACKGROUND", "1").run(|| {
         let held = objects(1000, 128 * MIB);
         drop(objects(1000, 32 * MIB));
         eventually("the helper runs", has_helper_thread);

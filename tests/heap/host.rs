@@ -17,20 +17,21 @@ fn cpus_of(thread: i32) -> String {
 
 #[test]
 fn the_helper_is_scheduled_like_the_process_and_not_like_the_thread_that_starts_it() {
-    isolated().run(|| {
-        let pinned = || {
-            // SAFETY: the call has no preconditions.
-            run_on_cpu(unsafe { libc::sched_getcpu() } as usize);
-            set_policy(libc::SCHED_BATCH, 0);
-            drop(objects(MIB, 64 * MIB));
-        };
-        thread::spawn(pinned).join().unwrap();
-        eventually("the helper runs", has_helper_thread);
-        let (helper, main) = (helper_thread().unwrap(), std::process::id() as i32);
+    // A forked child has no helper until it builds a heap, beside a thread that the allocator has not seen.
+    let child = || {
+        crate::support::spawn_quiet_thread();
         // SAFETY: the call takes no pointer.
-        let [policy, expected] = [helper, main].map(|id| unsafe { libc::sched_getscheduler(id) });
-        assert_eq!((policy, cpus_of(helper)), (expected, cpus_of(main)));
-    });
+        let policy_of = |id| unsafe { libc::sched_getscheduler(id) };
+        let expected = (policy_of(0), cpus_of(std::process::id() as i32));
+        // SAFETY: the call has no preconditions.
+        run_on_cpu(unsafe { libc::sched_getcpu() } as usize);
+        set_policy(libc::SCHED_BATCH, 0);
+        assert!(!has_helper_thread());
+        let _heap = megablock::Heap::builder().build().unwrap();
+        let helper = helper_thread().unwrap();
+        assert_eq!((policy_of(helper), cpus_of(helper)), expected);
+    };
+    isolated().run(|| assert!(forked(child).success()));
 }
 
 /// Tests that wait for the helper's end rely on this.

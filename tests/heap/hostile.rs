@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use crate::support::child::{forked, isolated};
-use crate::support::kernel::{has_helper_thread, resident, status};
+use crate::support::kernel::{has_helper_thread, is_helper_parked, resident, status};
 use crate::support::limits::{fill_and_free, leave_stale_pages, refuse, set_limit};
 use crate::support::{GIB, KIB, MIB, barely_used, eventually, objects};
 
@@ -84,7 +84,7 @@ fn memory_that_cannot_be_measured_does_not_count_as_full() {
         become_blind();
         let after: Vec<_> = (0..300).map(|_| barely_used(3 * MIB)).collect();
         drop(objects(200, 8 * MIB));
-        eventually("the helper has nothing left to do", || !has_helper_thread());
+        eventually("the helper has nothing left to do", is_helper_parked);
         assert!(status("VmHWM:") < 64 * MIB, "{} MiB", status("VmHWM:") / MIB);
         drop((before, after));
     });
@@ -200,13 +200,21 @@ fn each_optional_system_call_may_be_refused() {
 
 #[test]
 fn where_no_thread_can_start_the_programs_calls_give_memory_back() {
-    isolated().run(|| {
+    let without_threads = || {
         [libc::SYS_clone, libc::SYS_clone3].into_iter().for_each(|call| refuse(call, libc::EAGAIN));
+        // The building of a heap tries for the helper.
+        let _heap = megablock::Heap::builder().build().unwrap();
         drop(objects(200, 128 * MIB));
         eventually("the memory is back", || {
             drop(objects(64 * KIB, 64 * KIB));
             assert!(!has_helper_thread());
             resident() < 32 * MIB
         });
-    });
+    };
+    // The child has a second thread that the heap has not seen start, and no helper.
+    let with_a_quiet_thread = || {
+        crate::support::spawn_quiet_thread();
+        without_threads();
+    };
+    isolated().run(|| assert!(forked(with_a_quiet_thread).success()));
 }

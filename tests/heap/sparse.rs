@@ -2,7 +2,7 @@
 
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{
-    has_helper_thread, is_on_thp, mappings, minor_faults, on_thp, resident, thp_excess, thp_is_enabled,
+    is_helper_parked, is_on_thp, mappings, minor_faults, on_thp, resident, thp_excess, thp_is_enabled,
     thread_count,
 };
 use crate::support::limits::{forbid, ignore_dontneed};
@@ -17,7 +17,7 @@ fn the_pages_between_survivors_go_back_unasked_and_a_refilled_heap_is_huge_again
         assert!(mappings().len() < 200 && held.iter().flatten().flatten().all(|&byte| byte == 1));
         let _refilled = sizes.map(|(size, _)| objects(size, 96 * MIB));
         eventually("the heap is on hugepages", || !thp_is_enabled() || is_on_thp(90));
-        eventually("the helper has exited", || !has_helper_thread());
+        eventually("the helper has parked", is_helper_parked);
     });
 }
 

@@ -162,11 +162,25 @@ pub fn has_helper_thread() -> bool {
     helper_thread().is_some()
 }
 
+/// Whether the helper has no work, and so sleeps through more than a tick.
+pub fn is_helper_parked() -> bool {
+    let id = helper_thread().expect("there is a helper");
+    let sleeps = || {
+        let status = fs::read_to_string(format!("/proc/self/task/{id}/status")).unwrap();
+        let count =
+            status.lines().find(|line| line.starts_with("voluntary_ctxt_switches:")).map(String::from);
+        count.filter(|_| status.contains("State:\tS"))
+    };
+    let before = sleeps();
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    before.is_some() && sleeps() == before
+}
+
 pub fn threads_named(prefix: &str) -> usize {
     threads().iter().filter(|thread| thread.name.starts_with(prefix)).count()
 }
 
-/// Unlike `has_helper_thread` this allocates nothing, so it cannot start the helper itself.
+/// Unlike `has_helper_thread` this allocates nothing.
 pub fn thread_count() -> usize {
     field("/proc/self/status", "Threads:")
 }

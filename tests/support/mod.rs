@@ -38,6 +38,19 @@ pub fn barely_used(capacity: usize) -> Vec<u8> {
     std::hint::black_box(buffer)
 }
 
+/// Starts a thread that sleeps for good, and never calls Rust's allocator.
+pub fn spawn_quiet_thread() {
+    extern "C" fn sleep(_: *mut libc::c_void) -> *mut libc::c_void {
+        loop {
+            // SAFETY: the call has no preconditions.
+            unsafe { libc::pause() };
+        }
+    }
+    let (mut thread, null) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+    // SAFETY: the output is live, and the body ignores its argument.
+    assert_eq!(unsafe { libc::pthread_create(thread.as_mut_ptr(), std::ptr::null(), sleep, null) }, 0);
+}
+
 pub fn addr<T: ?Sized>(value: &T) -> usize {
     std::ptr::from_ref(value).addr()
 }

@@ -7,11 +7,11 @@ mod bad_alloc;
 mod catch;
 mod runtime;
 
-use megablock::__malloc::{self as heap, ALIGN, Origin};
+use megablock::__malloc::{self as heap, ALIGN};
 
-use crate::c::free_from;
+use crate::c::own_free;
+use crate::fast_path::fast_path;
 use crate::linked;
-use crate::origin::fast_path;
 use crate::start::ensure_started;
 
 /// Asks the `new_handler` for room until there is some, and throws if there is no handler.
@@ -21,7 +21,7 @@ extern "C-unwind" fn new_slowly(size: usize, align: usize) -> *mut u8 {
     loop {
         let object = if linked::is_our_malloc() {
             ensure_started();
-            heap::alloc(size, align, Origin::PROGRAM)
+            heap::alloc(size, align)
         } else {
             linked::alloc(size, align)
         };
@@ -66,7 +66,7 @@ fast_path!(
             unsafe { linked::free(object) }
         }
         // SAFETY: the caller gives up an object of the process's `malloc`.
-        unsafe { if linked::is_our_free() { free_from(object, Origin::PROGRAM) } else { elsewhere(object) } }
+        unsafe { if linked::is_our_free() { own_free(object) } else { elsewhere(object) } }
     }
 );
 

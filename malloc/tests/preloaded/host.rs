@@ -11,10 +11,13 @@ fn the_programs_descriptors_are_its_own() {
 #[test]
 fn the_process_ends_with_the_programs_last_thread() {
     for case in ["ends_with_main", "ends_with_a_worker", "ends_with_an_idle_thread"] {
-        let output = HOST.case(case).output().unwrap();
-        assert!(output.status.success() && output.stdout == b"buffered", "{case}: {output:?}");
+        for always in [None, Some(("MEGABLOCK_BACKGROUND", "1"))] {
+            let output = HOST.case(case).envs(always).output().unwrap();
+            assert!(output.status.success() && output.stdout == b"buffered", "{case}: {output:?}");
+        }
     }
     passes(&mut HOST.case("ends_without_hooks"));
+    passes(HOST.case("ends_without_hooks").env("MEGABLOCK_BACKGROUND", "1"));
 }
 
 #[test]
@@ -35,7 +38,7 @@ fn a_library_that_patches_glibc_hears_of_released_memory() {
 #[test]
 fn a_signal_handler_may_fork_and_the_child_may_go_on() {
     passes(&mut HOST.case("forks_from_a_handler"));
-    passes(&mut HOST.case("forks_from_a_handler_beside_the_helper"));
+    passes(HOST.case("forks_from_a_handler_beside_the_helper").env("MEGABLOCK_BACKGROUND", "1"));
 }
 
 #[test]

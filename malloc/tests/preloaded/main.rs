@@ -1,6 +1,7 @@
 //! C and C++ programs on the shared and the static library. It needs `cc` and `c++`.
 #![cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
 
+mod helper;
 mod host;
 mod others;
 mod programs;
@@ -30,7 +31,7 @@ fn glibcs_reports_and_the_header_see_the_heap() {
 fn a_dense_heap_lies_on_hugepages() {
     let mode = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
     if mode.contains("[always]") || mode.contains("[madvise]") {
-        passes(&mut CALLS.case("dense_heap"));
+        passes(CALLS.case("dense_heap").env("MEGABLOCK_BACKGROUND", "1"));
     } else {
         assert!(stderr_of(CALLS.case("contents").env("MEGABLOCK_STATS", "1")).contains("0.0% on hugepages"));
     }
@@ -100,14 +101,9 @@ fn it_works_in_threads_in_the_loader_and_across_fork() {
 }
 
 #[test]
-fn the_helper_starts_only_where_that_is_safe_and_worth_it() {
-    passes(PROCESS.case("idle_program_shrinks").env("MEGABLOCK_RELEASE_DELAY", "0"));
-    for case in
-        ["small_program_has_one_thread", "no_helper_starts_inside_libc", "no_helper_starts_after_vfork"]
-    {
-        passes(&mut PROCESS.case(case));
-        passes(&mut LINKED.bare(case));
-    }
+fn an_earlier_librarys_fork_hooks_may_wait_for_the_heap() {
+    passes(&mut PROCESS.case("hooks_trim"));
+    passes(&mut LINKED.bare("hooks_trim"));
 }
 
 #[test]

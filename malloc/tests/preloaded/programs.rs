@@ -60,6 +60,10 @@ pub static LINKED: Program = program(
     &[&EARLY, &WITH_TLS, &LATE_CXX],
 );
 pub static STATIC: Program = program("static", "calls.c", "-static -u megablock_get_counters ARCHIVE", &[]);
+pub static THREADS: Program = program("threads", "helper.c", "", &[]);
+pub static LINKED_THREADS: Program = program("linked_threads", "helper.c", "-u megablock_trim ARCHIVE", &[]);
+pub static STATIC_THREADS: Program =
+    program("static_threads", "helper.c", "-static -u megablock_trim ARCHIVE", &[]);
 pub static WRONG_FREES: Program = program("wrong_frees", "wrong_frees.c", "", &[]);
 static HOOKS: Program = program("libhooks.so", "hooks.c", "-shared", &[]);
 pub static HOST: Program = program("host", "host.c", "", &[&HOOKS]);

@@ -3,16 +3,15 @@
 
 use core::ops::Deref;
 use core::ptr::NonNull;
-use std::sync::OnceLock;
 
-use super::instance::{Instance, Plan};
-use super::{helper, numbers, registry};
+use super::instance::{HeapSpec, Instance};
 use crate::heap::Policy;
-use crate::process::{self, KERNEL, SETTINGS, STARTING, load};
+use crate::process::state::{self, KERNEL, SETTINGS, STARTING, WITHOUT_GLOBAL_HEAP};
+use crate::process::{helper, load, registry, start, thread};
 use crate::settings::Settings;
 use crate::sync::ShardedCount;
-use crate::sys::Linux;
 use crate::sys::numa::{NodePolicy, PolicyError};
+use crate::sys::{Linux, thread_numbers};
 use crate::tuning::COUNT_SHARDS;
 
 /// The instance's address, with the shard that this reference is counted on in its low bits.
@@ -28,15 +27,13 @@ unsafe impl Sync for Handle where Instance: Sync {}
 /// The process's settings, and what it has found out about the kernel. A sandbox concerns every heap, so
 /// these are the global heap's if that has started.
 fn host() -> (&'static Settings, &'static Linux) {
-    /// It is only set with `STARTING` held, so nothing waits on it in a forked child.
-    static WITHOUT_GLOBAL_HEAP: OnceLock<(Settings, Linux)> = OnceLock::new();
     load::keep_linked();
     let _starting = STARTING.lock();
     SETTINGS.get().zip(KERNEL.get()).unwrap_or_else(|| {
         let (settings, kernel) = WITHOUT_GLOBAL_HEAP.get_or_init(|| {
             let settings =
                 SETTINGS.get().copied().unwrap_or_else(|| Settings::DEFAULT.overridden_by_environment());
-            (settings, process::detect_kernel(&settings))
+            (settings, start::detect_kernel(&settings))
         });
         (settings, kernel)
     })
@@ -44,19 +41,17 @@ fn host() -> (&'static Settings, &'static Linux) {
 
 impl Handle {
     /// `Ok(None)` means that there is no memory for the heap's records.
-    pub fn new(nodes: NodePolicy, plan: Plan) -> Result<Option<Self>, PolicyError> {
+    pub fn new(nodes: NodePolicy, plan: HeapSpec) -> Result<Option<Self>, PolicyError> {
         // This comes first, since it starts the global heap if that is the program's allocator.
         let room = core::hint::black_box(Box::new_uninit());
         let (settings, kernel) = host();
         let kernel = Box::write(room, kernel.for_explicit_heap(nodes)?);
-        let policy = Policy {
-            may_split: settings.split && plan.may_use_small_pages,
-            is_confined: !settings.background,
-            start_helper: if settings.background { helper::start } else { || false },
-            ..Policy::DEFAULT
-        };
-        let instance = Instance::new(kernel, plan, policy).inspect(|instance| registry::add(instance));
-        Ok(instance.map(|instance| Self(instance.into())))
+        let policy =
+            Policy { may_split: settings.split && plan.may_use_small_pages, ..start::policy(settings) };
+        let Some(instance) = Instance::new(kernel, plan, policy) else { return Ok(None) };
+        registry::add(&instance.entry);
+        thread::note_safe_moment();
+        Ok(Some(Self(instance.into())))
     }
 
     #[inline(always)]
@@ -71,8 +66,12 @@ impl Handle {
     unsafe fn destroy(instance: *const Instance) {
         // SAFETY: the caller's promise, and after the removal nothing else finds the heap.
         unsafe {
-            registry::remove(&*instance);
+            registry::remove(&(*instance).entry);
             Instance::destroy(instance);
+        }
+        // The helper ends if it has no heap left.
+        if state::heap().is_none() {
+            helper::wake();
         }
     }
 }
@@ -90,7 +89,7 @@ impl Deref for Handle {
 impl Clone for Handle {
     #[inline]
     fn clone(&self) -> Self {
-        let shard = numbers::current_or_new() % COUNT_SHARDS;
+        let shard = thread_numbers::current_or_new() % COUNT_SHARDS;
         self.handles.add(shard);
         Self(NonNull::from(&**self).map_addr(|addr| addr | shard))
     }

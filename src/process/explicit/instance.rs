@@ -4,21 +4,20 @@
 use core::ptr;
 use core::time::Duration;
 
-use super::numbers;
 use super::recent::{self, Serial};
 use crate::heap::{Bins, Caller, Context, Heap, Meter, Policy, ThreadCache};
 use crate::mblock::{MBlocks, Terms};
-use crate::meta::{Link, Linked, Links, U8, Word};
-use crate::process::gather;
-use crate::process::thread::CLOSED;
+use crate::meta::{Link, U8, Word};
+use crate::process::locals::CLOSED;
+use crate::process::{gather, registry, thread};
 use crate::stats::{Counters, HeapId, Part, Stats, Usage};
 use crate::sync::{ShardedCount, Wait};
-use crate::sys::{Backing, FallbackCause, Linux};
-use crate::tuning::{MAX_NUMBERED_THREADS, METERED_ADDRESSES};
+use crate::sys::{Backing, FallbackCause, Linux, thread_numbers};
+use crate::tuning::METERED_ADDRESSES;
 
 /// What a builder has chosen.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
+pub(crate) struct HeapSpec {
     pub backing: Backing,
     /// Whether no other backing will do.
     pub is_required: bool,
@@ -34,29 +33,23 @@ pub(crate) struct Plan {
 #[repr(C)]
 pub(crate) struct Instance {
     /// The cache of each thread number. Only the number's holder sets its entry.
-    caches: &'static [Link<ThreadCache>; MAX_NUMBERED_THREADS],
+    caches: &'static [Link<ThreadCache>; thread_numbers::COUNT],
     pub(super) serial: Serial,
     pub meter: Option<&'static Meter>,
     pub heap: &'static Heap,
-    pub plan: Plan,
+    pub plan: HeapSpec,
     /// It comes from a `Box`.
     pub kernel: &'static Linux,
     pub(super) handles: ShardedCount,
-    links: Links<Self>,
+    pub(super) entry: registry::Entry,
     /// The size of the last request that failed, or zero, and its cause. Failures at once may mix these.
     failed_bytes: Word,
     failure_cause: U8,
 }
 
-impl Linked for Instance {
-    fn links(&self) -> &Links<Self> {
-        &self.links
-    }
-}
-
 impl Instance {
     /// Gives `None`, and leaves nothing behind, if there is no memory for the records.
-    pub(super) fn new(kernel: Box<Linux>, plan: Plan, policy: Policy) -> Option<&'static Self> {
+    pub(super) fn new(kernel: Box<Linux>, plan: HeapSpec, policy: Policy) -> Option<&'static Self> {
         let terms = Terms {
             lowest: if plan.is_required { plan.backing } else { Backing::Small },
             limit: if plan.is_metered { Some(METERED_ADDRESSES) } else { plan.limit },
@@ -83,7 +76,7 @@ impl Instance {
     fn place(
         mblocks: &'static MBlocks,
         kernel: &'static Linux,
-        plan: Plan,
+        plan: HeapSpec,
         policy: Policy,
     ) -> Option<&'static Self> {
         let (metadata, heap) = (mblocks.metadata(), Heap::new(mblocks, plan.backing, policy)?);
@@ -92,17 +85,17 @@ impl Instance {
             Some(limit) => Some(metadata.place(|| Meter::new(limit))?),
             None => None,
         };
-        let (caches, handles, links) = (metadata.sparse_table()?, ShardedCount::new(), Links::new());
+        let (caches, handles, serial) = (metadata.sparse_table()?, ShardedCount::new(), Serial::next());
         let (failed_bytes, failure_cause) = Default::default();
         metadata.place(|| Self {
             caches,
-            serial: Serial::next(),
+            serial,
             meter,
             heap,
             plan,
             kernel,
             handles,
-            links,
+            entry: registry::Entry::new(heap, serial.0),
             failed_bytes,
             failure_cause,
         })
@@ -122,7 +115,7 @@ impl Instance {
 
     #[inline(always)]
     fn own_cache(&self) -> Option<&'static ThreadCache> {
-        self.caches[numbers::current()].get()
+        self.caches[thread_numbers::current()].get()
     }
 
     /// The fastest way in, if this is the heap that the thread has last made its recent one.
@@ -142,7 +135,9 @@ impl Instance {
 
     #[cold]
     fn start_caching(&self) -> Option<&'static ThreadCache> {
-        let number = Some(numbers::current_or_new()).filter(|&number| number != numbers::NONE)?;
+        thread::note_rust_call();
+        let number =
+            Some(thread_numbers::current_or_new()).filter(|&number| number != thread_numbers::NONE)?;
         let entry = self.caches.get(number)?;
         // The number's last holder may have left a cache.
         entry.get().or_else(|| self.heap.caches.take().inspect(|&cache| entry.set(Some(cache))))

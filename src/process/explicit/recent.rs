@@ -14,8 +14,7 @@ use crate::sys::ThreadWord;
 pub(super) struct Serial(pub usize);
 
 impl Serial {
-    const NONE: Self = Self(0);
-
+    /// It is never zero, which a thread's word holds until it has used a heap and after it has given up its number.
     pub fn next() -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         Self(NEXT.fetch_add(1, Relaxed))
@@ -35,9 +34,4 @@ pub(super) fn remember(heap: Serial, bins: &Bins) {
         ThreadWord::RecentBins.set(ptr::from_ref(bins).expose_provenance());
         ThreadWord::RecentHeap.set(heap.0);
     }
-}
-
-/// A thread must call this before it gives up its caches.
-pub(super) fn forget() {
-    ThreadWord::RecentHeap.set(Serial::NONE.0);
 }

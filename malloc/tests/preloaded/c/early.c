@@ -6,8 +6,16 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *kept;
+static int trims;
 
-static void before(void) { pthread_mutex_lock(&lock), free(filled(100000)); }
+/* A trim before a fork keeps the child from inheriting free memory. */
+void trim_in_hooks(void) { trims = 1; }
+
+static void before(void) {
+    pthread_mutex_lock(&lock), free(filled(100000));
+    if (trims) malloc_trim(0);
+}
+
 static void after(void) { free(filled(100000)), pthread_mutex_unlock(&lock); }
 
 void allocate_under_lock(void) { before(), after(); }

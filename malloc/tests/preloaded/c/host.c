@@ -93,7 +93,7 @@ static pthread_t main_thread;
 static void *reserve_buffers(void *unused) {
     for (int index = 0; index < 64; index++) memset(malloc(MIB), 1, 4096);
     free(filled(64 * MIB));
-    CHECK(threads() > 1);
+    CHECK(threads() > 1 || !getenv("MEGABLOCK_BACKGROUND"));
     return unused;
 }
 

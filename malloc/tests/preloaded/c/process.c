@@ -2,13 +2,12 @@
 #include "cases.h"
 
 #include <dlfcn.h>
-#include <glob.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/wait.h>
 
-void allocate_under_lock(void);
+void allocate_under_lock(void), trim_in_hooks(void);
 
 static char *earliest;
 static atomic_int is_over;
@@ -139,35 +138,7 @@ static void loader_error_survives(void) {
     CHECK(message && strstr(message, "libmissing.so"));
 }
 
-static void idle_program_shrinks(void) {
-    static char *objects[100000];
-    for (size_t index = 0; index < COUNT(objects); index++) objects[index] = filled(1000);
-    for (size_t index = 0; index < COUNT(objects); index++) free(objects[index]);
-    while (resident() > 12 * MIB) usleep(20000);
-}
-
-static void small_program_has_one_thread(void) {
-    for (int round = 0; round < 3; round++) free(filled(8 * MIB)), CHECK(threads() == 1);
-}
-
-static void no_helper_starts_inside_libc(void) {
-    glob_t found = {.gl_pathc = 1, .gl_pathv = calloc(2, sizeof(char *))};
-    char *last = filled(100000);
-    /* Growth may have started a helper, and this ends it. */
-    found.gl_pathv[0] = filled(64 * MIB), megablock_trim();
-    globfree(&found);
-    CHECK(threads() == 1);
-    free(last);
-    CHECK(threads() == 2);
-}
-
-static void no_helper_starts_after_vfork(void) {
-    char *volatile large = filled(64 * MIB), *volatile last = filled(100000);
-    megablock_trim();
-    if (vfork() == 0) free(large), _exit(0);
-    free(last);
-    CHECK(wait(NULL) > 0 && threads() == 2);
-}
+static void hooks_trim(void) { trim_in_hooks(), sem_init(&exiting, 0, 0), fork_often(); }
 
 /* As when Python loads an extension. */
 static void late_cxx_library(void) {
@@ -176,6 +147,5 @@ static void late_cxx_library(void) {
     run();
 }
 
-MAIN(CASE(start_and_end) CASE(threads_share) CASE(threads_come_and_go) CASE(loader) CASE(forks) CASE(idle_program_shrinks)
-     CASE(small_program_has_one_thread) CASE(no_helper_starts_inside_libc) CASE(no_helper_starts_after_vfork)
+MAIN(CASE(start_and_end) CASE(threads_share) CASE(threads_come_and_go) CASE(loader) CASE(forks) CASE(hooks_trim)
      CASE(forks_beside_streams) CASE(loader_error_survives) CASE(late_cxx_library))

@@ -2,14 +2,33 @@
 
 use core::{iter, ptr};
 
-use super::instance::Instance;
 use crate::heap::Heap;
-use crate::meta::{Linked, List};
+use crate::meta::{Linked, Links, List};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
+
+/// A heap's place in the registry.
+pub(super) struct Entry {
+    heap: &'static Heap,
+    #[cfg_attr(not(feature = "metrics"), expect(dead_code, reason = "only metrics list the heaps"))]
+    serial: usize,
+    links: Links<Self>,
+}
+
+impl Entry {
+    pub fn new(heap: &'static Heap, serial: usize) -> Self {
+        Self { heap, serial, links: Links::new() }
+    }
+}
+
+impl Linked for Entry {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
 
 struct Registry {
     /// A round takes heaps from the front and puts them at the back, so it survives any change meanwhile.
-    heaps: List<Instance>,
+    heaps: List<Entry>,
     len: usize,
     /// The address of the heap that the helper has visited last, and may still be visiting.
     visited: usize,
@@ -19,18 +38,18 @@ struct Registry {
 static VISITING: SlowMutex<()> = SlowMutex::new(());
 static REGISTRY: SlowMutex<Registry> = SlowMutex::new(Registry { heaps: List::EMPTY, len: 0, visited: 0 });
 
-pub(super) fn add(instance: &'static Instance) {
+pub(super) fn add(entry: &'static Entry) {
     let mut registry = REGISTRY.lock();
-    registry.heaps.push_back(instance);
+    registry.heaps.push_back(entry);
     registry.len += 1;
 }
 
 /// Afterwards neither the helper nor `fork` uses the heap.
-pub(super) fn remove(instance: &'static Instance) {
+pub(super) fn remove(entry: &'static Entry) {
     let mut registry = REGISTRY.lock();
-    registry.heaps.remove(instance);
+    registry.heaps.remove(entry);
     registry.len -= 1;
-    let may_be_visited = registry.visited == ptr::from_ref(instance).addr();
+    let may_be_visited = registry.visited == ptr::from_ref(entry).addr();
     drop(registry);
     if may_be_visited {
         drop(VISITING.lock());
@@ -43,22 +62,27 @@ pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMu
     for _ in 0..len {
         let _visiting = VISITING.try_lock(Wait::UnlessForking)?;
         let mut registry = REGISTRY.try_lock(Wait::UnlessForking)?;
-        let Some(instance) = registry.heaps.front() else { break };
-        registry.heaps.remove(instance);
-        registry.heaps.push_back(instance);
-        if is_wanted(instance.heap) {
-            registry.visited = ptr::from_ref(instance).addr();
+        let Some(entry) = registry.heaps.front() else { break };
+        registry.heaps.remove(entry);
+        registry.heaps.push_back(entry);
+        if is_wanted(entry.heap) {
+            registry.visited = ptr::from_ref(entry).addr();
             drop(registry);
-            visit(instance.heap);
+            visit(entry.heap);
         }
     }
     Some(())
 }
 
+/// It is false while the registry is taken.
+pub(super) fn is_empty() -> bool {
+    REGISTRY.try_lock(Wait::Never).is_some_and(|registry| registry.len == 0)
+}
+
 /// Does nothing if the registry stays taken.
-pub(in crate::process) fn for_each(wait: Wait, mut visit: impl FnMut(&Heap)) {
+pub(super) fn for_each(wait: Wait, mut visit: impl FnMut(&Heap)) {
     if let Some(registry) = REGISTRY.try_lock(wait) {
-        registry.heaps.iter().for_each(|instance| visit(instance.heap));
+        registry.heaps.iter().for_each(|entry| visit(entry.heap));
     }
 }
 
@@ -71,21 +95,21 @@ pub(crate) fn serials() -> Vec<usize> {
         let mut serials = Vec::with_capacity(len);
         let registry = REGISTRY.lock();
         if registry.len <= len {
-            serials.extend(registry.heaps.iter().map(|instance| instance.serial.0));
+            serials.extend(registry.heaps.iter().map(|entry| entry.serial));
             return serials;
         }
     }
 }
 
 /// Takes every lock of every heap, for `fork`.
-pub(in crate::process) fn hold_locks(held: &mut HeldLocks) {
+pub(super) fn hold_locks(held: &mut HeldLocks) {
     held.hold(&VISITING);
     let registry = REGISTRY.lock();
     let (first, len) = (registry.heaps.front(), registry.len);
     // The registry's lock must be let go after the heaps' locks, or a heap could be dropped with its own held.
     held.keep(registry);
-    for instance in iter::successors(first, |instance| instance.links().next()).take(len) {
-        instance.heap.scavenger.before_fork();
-        instance.heap.hold_locks(held);
+    for entry in iter::successors(first, |entry| entry.links().next()).take(len) {
+        entry.heap.scavenger.before_fork();
+        entry.heap.hold_locks(held);
     }
 }
