@@ -19,7 +19,7 @@ use super::{gather, registry, users};
 use crate::heap::Heap;
 use crate::settings::Background;
 use crate::sync::{Duty, Job, Next, Wait, urgent_fork};
-use crate::sys::{census, process, sandbox, side_stack, thread};
+use crate::sys::{census, sandbox, side_stack, thread};
 use crate::tuning::TICK_MS;
 
 /// The bytes that a shared library's heap must have reached before it gets a helper by default. A process may load a
@@ -126,7 +126,7 @@ pub(super) fn note_exit() {
 /// that comes at once, and the exit handlers run on a thread of the program's.
 fn may_be_the_last_thread() -> bool {
     if !thread::is_main() {
-        return process::has_main_thread_exited() == Some(true);
+        return census::has_main_thread_exited() == Some(true);
     }
     // Threads that `main` has just made may have yet to allocate. The count includes the caller.
     program_threads().is_none_or(|count| count <= fewest_threads())

@@ -6,7 +6,7 @@
 use core::ffi::CStr;
 
 use super::file::{self, Files};
-use super::{process, thread};
+use super::{Errno, thread};
 
 /// The name by which a helper is known.
 pub(crate) const HELPER_NAME: &CStr = c"megablock";
@@ -17,9 +17,19 @@ const PF_EXITING: u64 = 4;
 /// A helper blocks all of the first 31 signals but SIGKILL and SIGSTOP, and at times SIGSYS.
 const BLOCKED_BY_A_HELPER: u32 = 28;
 
+/// Whether the main thread has exited and left others running. Without `/proc` that is unknown.
+pub(crate) fn has_main_thread_exited() -> Option<bool> {
+    // The link follows the main thread, which lets go of the program as it exits.
+    match file::status(libc::AT_FDCWD, c"/proc/self/exe") {
+        Ok(_) => Some(false),
+        Err(Errno(libc::ENOENT)) => file::thread_count().map(|_| true),
+        Err(_) => None,
+    }
+}
+
 /// The threads other than an exited main thread. That takes two system calls and no descriptor.
 pub(crate) fn upper_bound() -> Option<usize> {
-    let has_main_exited = process::has_main_thread_exited()?;
+    let has_main_exited = has_main_thread_exited()?;
     Some(file::thread_count()?.saturating_sub(has_main_exited.into()))
 }
 

@@ -7,7 +7,6 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::errno::preserving;
 use super::syscall::syscall;
-use super::{Errno, file};
 
 unsafe extern "C" {
     static mut environ: *const *const libc::c_char;
@@ -81,16 +80,6 @@ pub(crate) fn with_env<T>(wanted: &CStr, read: impl FnOnce(&[u8]) -> T) -> Optio
 pub(crate) fn id() -> libc::pid_t {
     // SAFETY: the call has no preconditions.
     unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as libc::pid_t
-}
-
-/// Whether the main thread has exited and left others running. Without `/proc` that is unknown.
-pub(crate) fn has_main_thread_exited() -> Option<bool> {
-    // The link follows the main thread, which lets go of the program as it exits.
-    match file::status(libc::AT_FDCWD, c"/proc/self/exe") {
-        Ok(_) => Some(false),
-        Err(Errno(libc::ENOENT)) => file::thread_count().map(|_| true),
-        Err(_) => None,
-    }
 }
 
 /// Whether the calling thread has a seccomp filter.

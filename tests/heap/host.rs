@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crate::support::child::{forked, isolated};
 use crate::support::kernel::{has_helper_thread, helper_thread, mappings, resident};
 use crate::support::limits::{allow_these, run_on_cpu, set_limit, set_policy};
-use crate::support::{GIB, KIB, MIB, barely_used, eventually, objects, survivors};
+use crate::support::{GIB, KIB, MIB, barely_used, objects, survivors};
 
 fn cpus_of(thread: i32) -> String {
     let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap();

@@ -73,6 +73,8 @@ fn an_idle_child_releases_what_its_parent_freed() {
         drop(objects(MIB, 128 * MIB));
         let has_nothing_left = || assert_eq!((resident() / (16 * MIB), thread_count()), (0, 1));
         assert!(forked(has_nothing_left).success());
+    });
+    isolated().env("MEGABLOCK_BACKGROUND", "1").run(|| {
         let _held = survivors(32 * KIB, 128 * MIB, 32);
         // Nothing here calls the heap.
         assert!(forked(|| eventually("the memory is back", || resident() < 24 * MIB)).success());

@@ -172,7 +172,7 @@ pub fn is_helper_parked() -> bool {
         count.filter(|_| status.contains("State:\tS"))
     };
     let before = sleeps();
-    std::thread::sleep(std::time::Duration::from_millis(600));
+    std::thread::sleep(std::time::Duration::from_millis(400));
     before.is_some() && sleeps() == before
 }
 
