@@ -360,7 +360,8 @@ pub(crate) trait ByAddress: Caller {
                     resize_large(self, object as usize, old, size) as *mut u8
                 }
                 (false, true) => {
-                    alloc_large(self, new, Contents::grown_from(Extent::new(object as usize, had), size)) as *mut u8
+                    alloc_large(self, new, Contents::grown_from(Extent::new(object as usize, had), size))
+                        as *mut u8
                 }
                 _ => self.alloc_findable(size, C_ALIGN, false),
             };

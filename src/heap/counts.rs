@@ -34,7 +34,8 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
             counts.cached += (listed + leaving) * MBLOCK;
             counts.returned = counts.returned.wrapping_add(page_heap.returned());
             // Only split hugepages have free MBlocks with no pages.
-            let on_small_pages = if hints.is_starting.get() { usize::MAX } else { hints.split.get() + hints.forked.get() };
+            let on_small_pages =
+                if hints.is_starting.get() { usize::MAX } else { hints.split.get() + hints.forked.get() };
             let whole = hints.open.get().saturating_sub(on_small_pages).min(unlisted + listed);
             counts.on[backing as usize] += whole * MBLOCK;
             counts.on[Backing::Small as usize] += (unlisted + listed - whole) * MBLOCK;

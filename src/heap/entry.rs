@@ -137,7 +137,8 @@ pub(crate) unsafe trait Caller: Copy {
             (_, new_class) => {
                 let moved = if new_class.is_none() {
                     // SAFETY: the caller holds the object, and is resizing it.
-                    let contents = unsafe { Contents::grown_from(Extent::new(object as usize, old.size()), size) };
+                    let contents =
+                        unsafe { Contents::grown_from(Extent::new(object as usize, old.size()), size) };
                     alloc_large(self, new, contents) as *mut u8
                 } else {
                     self.alloc(new)
@@ -309,7 +310,9 @@ pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, conten
     let Some(request) = large.request(layout, contents) else { return 0 };
     let may_be_cached = !is_zeroed && large_class::CACHED.contains(&request.len);
     // SAFETY: the cache is this thread's.
-    let cached = cache.filter(|_| may_be_cached).and_then(|cache| unsafe { cache.take_large(request.len, request.align) });
+    let cached = cache
+        .filter(|_| may_be_cached)
+        .and_then(|cache| unsafe { cache.take_large(request.len, request.align) });
     let object = cached.or_else(|| {
         let attempt = |client: Client<'_>| large.allocate(client, request, contents);
         take_memory(context, layout.size(), attempt, |_| large.allocate_anywhere(layout, is_zeroed))

@@ -56,9 +56,14 @@ mod tests {
     fn each_length_gets_the_shortest_class_that_holds_it() {
         for len in CACHED {
             let class = LargeClass::of(len);
-            assert!((len..=len + len / 8).contains(&class.longest()) && LargeClass::of(class.longest()) == class);
+            assert!(
+                (len..=len + len / 8).contains(&class.longest()) && LargeClass::of(class.longest()) == class
+            );
             assert!(class.index() == 0 || LargeClass::from_index(class.index() - 1).longest() < len);
-            assert!(!ROUNDED.contains(&len) || (class.rounded() >= len && LargeClass::of(class.rounded()) == class));
+            assert!(
+                !ROUNDED.contains(&len)
+                    || (class.rounded() >= len && LargeClass::of(class.rounded()) == class)
+            );
         }
     }
 }

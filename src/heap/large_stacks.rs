@@ -51,7 +51,8 @@ impl LargeStacks {
         // Threads that bring objects as fast as this frees them must not keep it here.
         for _ in 0..=CLASSES * LARGE_STACK_DEPTH {
             let Some(mut locked) = self.try_lock(wait) else { return false };
-            let Some(object) = (0..CLASSES).find_map(|index| locked.pop(LargeClass::from_index(index))) else {
+            let Some(object) = (0..CLASSES).find_map(|index| locked.pop(LargeClass::from_index(index)))
+            else {
                 let capacity = core::mem::take(&mut locked.contents.capacity);
                 shared.shrink_cache(Cache::LargeStacks, capacity);
                 return true;
@@ -96,6 +97,9 @@ impl LockedStacks<'_> {
         let height = contents.heights.get(class.index())?.checked_sub(1)?;
         contents.heights[class.index()] = height;
         self.bytes.set(self.bytes.get() - class.rounded() * BLOCK);
-        Some(Blocks::new(contents.stacks[class.index()][usize::from(height) % LARGE_STACK_DEPTH], class.rounded()))
+        Some(Blocks::new(
+            contents.stacks[class.index()][usize::from(height) % LARGE_STACK_DEPTH],
+            class.rounded(),
+        ))
     }
 }

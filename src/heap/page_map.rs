@@ -140,7 +140,8 @@ impl PageMap {
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn may_take(&self, asked: usize, taken: usize) -> bool {
         let may_be_rounded = self.has_rounded.get() && large_class::ROUNDED.contains(&(asked / BLOCK));
-        taken == asked || (may_be_rounded && taken == large_class::LargeClass::of(asked / BLOCK).rounded() * BLOCK)
+        taken == asked
+            || (may_be_rounded && taken == large_class::LargeClass::of(asked / BLOCK).rounded() * BLOCK)
     }
 
     /// The object that starts at an address. One that lies in a thread's bin counts as held.

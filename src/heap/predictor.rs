@@ -123,7 +123,8 @@ impl Predictor {
     pub fn sample(&self, group: Group) -> Option<Sample> {
         let evidence = self.evidence(group);
         let start = Some(evidence.start.get()).filter(|&start| start != 0)?;
-        let method = [Method::Whole, Method::Part, Method::Contents][usize::from(evidence.method.get()).min(2)];
+        let method =
+            [Method::Whole, Method::Part, Method::Contents][usize::from(evidence.method.get()).min(2)];
         Some(Sample { object: Blocks::new(start, evidence.len.get().max(1)), method })
     }
 
@@ -133,10 +134,12 @@ impl Predictor {
     }
 
     pub fn decide(&self, group: Group, growth: Growth) -> Verdict {
-        let (on_credit, credit) = (self.on_credit.get(), FIRST_CREDIT + self.seen_dense.get() / CREDIT_DIVISOR);
+        let (on_credit, credit) =
+            (self.on_credit.get(), FIRST_CREDIT + self.seen_dense.get() / CREDIT_DIVISOR);
         // A table that doubles is always larger than all that came before it, so one object may overdraw the credit.
         let may_overdraw = on_credit <= credit / 2 && growth.bytes <= 2 * self.largest_dense.get();
-        let has_credit = growth.bytes <= growth.headroom && (on_credit + growth.bytes <= credit || may_overdraw);
+        let has_credit =
+            growth.bytes <= growth.headroom && (on_credit + growth.bytes <= credit || may_overdraw);
         let is_unknown = self.density(group).is_none();
         let may_sample = self.sample(group).is_none();
         if !(has_credit && (self.is_dense(group) || (is_unknown && growth.has_parts))) {
@@ -233,17 +236,27 @@ mod tests {
 
         /// Returns how many of `count` more objects got hugepages.
         fn grow(&mut self, count: usize, percent: impl Fn(usize) -> usize) -> usize {
-            let (group, now, before) = (Group::of_large(self.size / BLOCK, false), Tick::at_ms(0), self.on_hugepages);
+            let (group, now, before) =
+                (Group::of_large(self.size / BLOCK, false), Tick::at_ms(0), self.on_hugepages);
             for number in 0..count {
                 if let Some(sample) = self.predictor.sample(group)
                     && (self.predictor.count_scan(group, now) || self.sampled >= DENSE_PERCENT)
                 {
                     self.predictor.record(group, sample, self.sampled, self.on_hugepages);
                 }
-                let growth = Growth { bytes: self.size, headroom: self.headroom, has_parts: self.size >= 4 * MIB, now };
+                let growth = Growth {
+                    bytes: self.size,
+                    headroom: self.headroom,
+                    has_parts: self.size >= 4 * MIB,
+                    now,
+                };
                 let verdict = self.predictor.decide(group, growth);
                 if let Verdict::Sample(method) = verdict {
-                    self.predictor.begin(group, Sample { object: Blocks::new(1, self.size / BLOCK), method }, now);
+                    self.predictor.begin(
+                        group,
+                        Sample { object: Blocks::new(1, self.size / BLOCK), method },
+                        now,
+                    );
                     self.sampled = percent(number);
                 }
                 if matches!(verdict, Verdict::Dense | Verdict::Sample(Method::Part)) {

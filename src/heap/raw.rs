@@ -12,9 +12,7 @@ impl Heap {
         let (home, bytes) = (&Home::default(), shape.0 * MBLOCK);
         let order = Order { backing: self.shared.backing, placement: Placement::Dense, shape, home };
         let first = node.unwrap_or_else(|| self.arenas.current_node().node);
-        let grow = |node: &Node| {
-            node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth())
-        };
+        let grow = |node: &Node| node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth());
         let last_resort = || {
             let others = self.mblocks.nodes().iter().filter(|other| node.is_none() && other.id != first.id);
             self.scavenger.make_room_for(bytes).then(|| [first].into_iter().chain(others).find_map(grow))?

@@ -69,7 +69,8 @@ impl Sampler<'_> {
             self.scan(group, true);
         }
         let has_parts = may_measure && bytes >= 2 * thp_size;
-        let growth = Growth { bytes: bytes.max(thp_size), headroom: shared.guidance.headroom(), has_parts, now };
+        let growth =
+            Growth { bytes: bytes.max(thp_size), headroom: shared.guidance.headroom(), has_parts, now };
         match predictor.decide(group, growth) {
             Verdict::Sample(_) if !may_measure => Verdict::Sparse,
             verdict => verdict,

@@ -120,7 +120,8 @@ impl Shared {
 
     /// How many bytes of a range have a page. A small program may be in a sandbox that kills it for asking.
     pub fn resident(&self, extent: Extent) -> Option<usize> {
-        let may_ask = self.kernel.allows_queries() || self.mblocks.total(|hints| hints.in_use()) >= SMALL_HEAP;
+        let may_ask =
+            self.kernel.allows_queries() || self.mblocks.total(|hints| hints.in_use()) >= SMALL_HEAP;
         if may_ask { self.kernel.resident(extent) } else { None }
     }
 
@@ -151,7 +152,8 @@ impl Shared {
     pub fn note_growth(&self) {
         self.pacer.ask_for(Check::Grew);
         self.pacer.notice_if(self.mblocks.page_heaps().any(|page_heap| {
-            let has_much_unused = page_heap.context.is_coarse() && page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING;
+            let has_much_unused =
+                page_heap.context.is_coarse() && page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING;
             page_heap.hints.split.get() > 0 || (page_heap.context.backing == Backing::Thp && has_much_unused)
         }));
     }

@@ -13,7 +13,8 @@ use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sync::SlowMutex;
 use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 use crate::tuning::{
-    MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STARTER, STEP_DIVISOR, WORTH_UNMAPPING,
+    MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STARTER, STEP_DIVISOR,
+    WORTH_UNMAPPING,
 };
 
 /// Where there are no windows, as under valgrind, the heap lies low. The profile node must not lie inside it.
@@ -108,11 +109,7 @@ impl AddressSpace {
     }
 
     /// Maps at least `len` MBlocks. They are retained; or if they are hugetlb, returned as by `map`.
-    pub fn map_step(
-        &mut self,
-        len: usize,
-        place: Place,
-    ) -> Result<Option<Run>, FallbackCause> {
+    pub fn map_step(&mut self, len: usize, place: Place) -> Result<Option<Run>, FallbackCause> {
         let (granule, kernel) = (self.context.granule, self.context.kernel());
         let least = round_up(len, granule);
         let starting = self.may_start(len);
@@ -201,7 +198,8 @@ impl AddressSpace {
     /// maps free hugepages that have had small pages afresh. If that fails, they stay split.
     fn drop_page_tables(&mut self, run: Run) {
         let (context, kernel) = (self.context, self.context.kernel());
-        let with_tables = || context.hugepages(run).filter(|(_, one)| one.is_split() || one.has_page_table.get());
+        let with_tables =
+            || context.hugepages(run).filter(|(_, one)| one.is_split() || one.has_page_table.get());
         let Some(((first, _), (last, _))) = with_tables().next().zip(with_tables().last()) else { return };
         let part = Run::between(first.start, last.end());
         // Libraries that register memory with a device see the discard, and would miss the new mapping.

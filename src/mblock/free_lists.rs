@@ -146,7 +146,8 @@ impl FreeLists {
         for (hugepage, record) in
             context.hugepages(freed).filter(|(run, _)| whole.indices().contains(&run.start))
         {
-            let target = if record.is_split() && record.placement() != Placement::Dense { SPARSE } else { DENSE };
+            let target =
+                if record.is_split() && record.placement() != Placement::Dense { SPARSE } else { DENSE };
             if target != list {
                 self.lists[list].cut(merged, hugepage);
                 merged = Run::between(hugepage.end(), merged.end());
@@ -171,7 +172,8 @@ impl FreeLists {
             let end = (start..limit).step_by(granule).find(is_offered).unwrap_or(limit);
             Some((run, Run::between(start, end)))
         };
-        let in_list = |list: usize| Some((list, self.lists[list].with_whole_granules().find_map(unoffered_in)?));
+        let in_list =
+            |list: usize| Some((list, self.lists[list].with_whole_granules().find_map(unoffered_in)?));
         let (list, (run, piece)) = in_list(DENSE).or_else(|| in_list(SPARSE))?;
         self.lists[list].cut(run, piece);
         Some(self.mark_used(piece))

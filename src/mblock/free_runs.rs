@@ -126,7 +126,10 @@ impl FreeRuns {
 
     /// The runs that have a whole hugepage.
     pub fn with_whole_granules(&self) -> impl Iterator<Item = Run> {
-        [Shape::Ragged, Shape::Whole].into_iter().flat_map(|shape| self.by_shape[shape as usize].iter()).map(run_of)
+        [Shape::Ragged, Shape::Whole]
+            .into_iter()
+            .flat_map(|shape| self.by_shape[shape as usize].iter())
+            .map(run_of)
     }
 
     /// One of the shortest runs that have a whole hugepage.

@@ -218,8 +218,9 @@ impl Node {
         self.fallbacks.record_failure(&refusals);
         // The kernel has nothing, so the shards that were passed over are worth waiting for, and a hugepage that
         // serves another placement is better than none.
-        let others =
-            [Placement::Dense, Placement::Spans, Placement::Sparse].into_iter().filter(|&other| other != Placement::Spans || order.shape.0 == 1);
+        let others = [Placement::Dense, Placement::Spans, Placement::Sparse]
+            .into_iter()
+            .filter(|&other| other != Placement::Spans || order.shape.0 == 1);
         core::iter::once(order.placement).chain(others).find_map(|placement| {
             let mut all = backings().flat_map(|backing| self.page_heaps(backing));
             all.find_map(|page_heap| page_heap.take_listed(placement, order.shape, Wait::Forever))

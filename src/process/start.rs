@@ -38,6 +38,7 @@ pub(super) fn start(settings: &Settings) -> Option<&'static Heap> {
 }
 
 pub(super) fn policy(settings: &Settings) -> Policy {
+    Policy { may_split: settings.split, start_helper: helper::wake, ..Policy::DEFAULT }
 }
 
 pub(super) fn detect_kernel(settings: &Settings) -> Linux {

@@ -11,8 +11,8 @@ use super::scheduling::Rank;
 use super::syscall::syscall;
 use super::windows::Windows;
 use super::{
-    Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, fork_canary, memory, names, process,
-    remap, residency, sandbox, thp, thread,
+    Access, Backing, Errno, Extent, FallbackCause, Kernel, ThreadWord, cgroup, file, fork_canary, memory,
+    names, process, remap, residency, sandbox, thp, thread,
 };
 
 const DEFAULT_MAX_MAPPINGS: usize = 65_530;
@@ -317,7 +317,9 @@ unsafe impl Kernel for Linux {
 
     fn written(&self, extent: Extent) -> usize {
         let exactly = || self.read(|files| residency::written(files, extent));
-        self.pagemap_ration.spend(thread::now_us, exactly).unwrap_or_else(|| residency::written_by_reading(extent))
+        self.pagemap_ration
+            .spend(thread::now_us, exactly)
+            .unwrap_or_else(|| residency::written_by_reading(extent))
     }
 
     fn note_fork(&self) {

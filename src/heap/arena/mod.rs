@@ -24,9 +24,9 @@ use super::chunk::Chunk;
 use super::class::Class;
 use super::large_stacks::LargeStacks;
 use super::pacer::Check;
-use super::totals::Cache;
 use super::shared::Shared;
 use super::span::Span;
+use super::totals::Cache;
 use crate::mblock::{Home, Node, Placement};
 use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Slot, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
@@ -125,7 +125,8 @@ impl Arena {
 
     /// The free bytes that the heap's gauges lack, and the released ones among them. It takes no lock.
     pub fn unreported(&self) -> [isize; 2] {
-        let aside = self.deferred.bytes.get() + self.large_stacks.get().map_or(0, |stacks| stacks.bytes.get());
+        let aside =
+            self.deferred.bytes.get() + self.large_stacks.get().map_or(0, |stacks| stacks.bytes.get());
         [self.unreported.get().wrapping_add(aside), self.unreported_released.get()].map(usize::cast_signed)
     }
 

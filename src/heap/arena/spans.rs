@@ -69,7 +69,9 @@ impl Arena {
             return false;
         }
         let thp = self.node.page_heap(Backing::Thp);
-        !thp.fits_starter(len) && thp.hints.free_in_reserve.get() < len && !self.node.is_too_small_for_thp(len)
+        !thp.fits_starter(len)
+            && thp.hints.free_in_reserve.get() < len
+            && !self.node.is_too_small_for_thp(len)
     }
 }
 
@@ -307,7 +309,9 @@ impl LockedArena<'_> {
             // SAFETY: the caller's promise, and all of the span's objects are free.
             free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
             // A page that this process has just written is its own, while a write to any other would copy that.
-            free if self.shared.guidance.is_sharing_pages() => self.span_list(class, shape.list_for(free)).push_front(span),
+            free if self.shared.guidance.is_sharing_pages() => {
+                self.span_list(class, shape.list_for(free)).push_front(span)
+            }
             // At the back, the span gathers more free objects before its next turn.
             free => self.span_list(class, shape.list_for(free)).push_back(span),
         }

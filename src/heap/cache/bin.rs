@@ -118,7 +118,15 @@ impl Bins {
                 (&raw mut (*place).all[index]).write(Bin::closed());
             }
             // A new field must be written above too.
-            let Self { start: _, len: _, until_poll: _, window: _, countdown: _, reported_capacity: _, all: _ } = &*place;
+            let Self {
+                start: _,
+                len: _,
+                until_poll: _,
+                window: _,
+                countdown: _,
+                reported_capacity: _,
+                all: _,
+            } = &*place;
             Some(&*place)
         }
     }

@@ -59,8 +59,7 @@ impl CacheRegistry {
         let mut spare = self.spare.try_lock(Wait::Long)?;
         let reused = spare.or_else(|| self.unowned.take_all().next());
         *spare = reused.and_then(|cache| Stacked::<Unowned>::below(cache).get());
-        let create =
-            || ThreadCache::new(self.arenas, self.in_use).inspect(|cache| self.all.push(cache));
+        let create = || ThreadCache::new(self.arenas, self.in_use).inspect(|cache| self.all.push(cache));
         reused.or_else(create).inspect(|_| self.owners.add(1))
     }
 

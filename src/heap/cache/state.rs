@@ -12,7 +12,9 @@ use crate::heap::totals::Cache;
 use crate::mblock::Reach;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
-use crate::tuning::{FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, OVERFLOWS_TO_EMPTY, SPAN_BYTES};
+use crate::tuning::{
+    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, OVERFLOWS_TO_EMPTY, SPAN_BYTES,
+};
 
 /// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
 /// those that bypass the cache.

@@ -95,10 +95,7 @@ stacked!(All => 0, InUse => 1, Unowned => 2);
 impl ThreadCache {
     /// Its bins are closed.
     #[inline(never)]
-    pub(super) fn new(
-        arenas: &'static Arenas,
-        in_use: &'static Stack<Self, InUse>,
-    ) -> Option<&'static Self> {
+    pub(super) fn new(arenas: &'static Arenas, in_use: &'static Stack<Self, InUse>) -> Option<&'static Self> {
         let window = arenas.shared.page_map.classes().map_or(Window::unused(), Window::on);
         let metadata = arenas.shared.mblocks.metadata();
         let bins = Bins::place(metadata, window)?;
@@ -364,7 +361,11 @@ impl ThreadCache {
         let mut gap = 32 * FREES_PER_POLL;
         if shared.pacer.is_left_to_callers() {
             let now_ms = shared.kernel.now_ms() as u32;
-            gap = if now_ms == self.polled_ms.get() { (2 * self.poll_gap.get() + 1).min(FREES_PER_POLL) } else { 0 };
+            gap = if now_ms == self.polled_ms.get() {
+                (2 * self.poll_gap.get() + 1).min(FREES_PER_POLL)
+            } else {
+                0
+            };
             self.polled_ms.set(now_ms);
         }
         self.poll_gap.set(gap);

@@ -50,7 +50,8 @@ pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: Blocks) -> bool 
     let all = Run::between(blocks.mblock(), extent.end().div_ceil(MBLOCK));
     // SAFETY: the hugepages lie in the caller's blocks, and so does what is written.
     unsafe {
-        let is_discarded = whole.len > 0 && page_heap.may_discard(all) && shared.kernel.discard(whole.extent()).is_ok();
+        let is_discarded =
+            whole.len > 0 && page_heap.may_discard(all) && shared.kernel.discard(whole.extent()).is_ok();
         if is_discarded {
             write_zeroes(Extent::new(extent.addr, whole.extent().addr - extent.addr));
             write_zeroes(Extent::new(whole.extent().end(), extent.end() - whole.extent().end()));

@@ -26,7 +26,9 @@ use super::shared::Shared;
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::sync::Wait;
 use crate::sys::Extent;
-use crate::tuning::{ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT};
+use crate::tuning::{
+    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT,
+};
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;
@@ -93,7 +95,11 @@ impl LargeObjects {
     #[inline]
     fn is_rounded(&self, len: usize) -> bool {
         large_class::ROUNDED.contains(&len)
-            && self.shared.predictor.density(Group::of_large(len, false)).is_some_and(|percent| percent < SPARSE_PERCENT)
+            && self
+                .shared
+                .predictor
+                .density(Group::of_large(len, false))
+                .is_some_and(|percent| percent < SPARSE_PERCENT)
     }
 
     /// Whether an object that is being freed may go on its arena's stacks.
@@ -134,7 +140,10 @@ impl LargeObjects {
             // The gaps that such alignment leaves would make any hugepage sparse.
             return take(sparse(request), Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
         }
-        let group = Group::of_large(request.len - usize::from(is_rounded && request.len.is_power_of_two()), is_zeroed);
+        let group = Group::of_large(
+            request.len - usize::from(is_rounded && request.len.is_power_of_two()),
+            is_zeroed,
+        );
         // So large an object is zeroed by replacing its pages, which makes it new memory wherever it lies.
         let is_renewed = is_zeroed && request.len * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
         if !is_renewed && let Some(percent) = self.shared.predictor.density(group) {
@@ -158,7 +167,11 @@ impl LargeObjects {
         let (shared, sampler) = (self.shared, Sampler(self.shared));
         let verdict = sampler.decide(group, request.len * BLOCK);
         let is_dense = matches!(verdict, Verdict::Dense | Verdict::Sample(Method::Part));
-        let taken = self.arenas.take_blocks(client, if is_dense { request } else { sparse(request) }, Reach::Kernel)?;
+        let taken = self.arenas.take_blocks(
+            client,
+            if is_dense { request } else { sparse(request) },
+            Reach::Kernel,
+        )?;
         // SAFETY: the blocks were just taken, and a discard leaves zeroes.
         if verdict == Verdict::Sample(Method::Whole) && unsafe { self.empty_small_pages(taken) } {
             sampler.begin(group, taken.blocks, Method::Whole);
@@ -201,7 +214,9 @@ impl LargeObjects {
             let is_renewed = object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
             // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
             unsafe {
-                if !(is_renewed && (contents::discard(shared, object) || contents::discard_hugepages(shared, object))) {
+                if !(is_renewed
+                    && (contents::discard(shared, object) || contents::discard_hugepages(shared, object)))
+                {
                     contents::zero(shared, taken);
                 }
             }

@@ -6,8 +6,8 @@ use crate::heap::pacer::Check;
 use crate::meta::{MBLOCK, TICK_MS, Ticks};
 use crate::sync::{SlowGuard, Wait};
 use crate::tuning::{
-    ARENAS_PER_SHARD, COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, LIMIT_REFRESH_MS, RELEASE_STALL_MS, REST_FACTOR,
-    SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
+    ARENAS_PER_SHARD, COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, LIMIT_REFRESH_MS, RELEASE_STALL_MS,
+    REST_FACTOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
 };
 
 /// The holes that were left when the walker found no more pages to release. Frees may empty pages without adding to the
@@ -66,7 +66,8 @@ impl Scavenger {
             state.controller.note_release(released.min(unwanted), Ticks::ZERO, reading.now);
         }
         if self.shared.mblocks.total(|hints| hints.unoffered.get()) > keep.unoffered {
-            let offers = self.shared.mblocks.page_heaps().map(|page_heap| page_heap.offer_surplus(Wait::Long));
+            let offers =
+                self.shared.mblocks.page_heaps().map(|page_heap| page_heap.offer_surplus(Wait::Long));
             state.controller.note_offers(offers.sum(), reading.now);
         }
         if reading.footprint.holes > keep.holes && self.policy.may_split {

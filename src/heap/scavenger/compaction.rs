@@ -42,8 +42,7 @@ impl Compaction {
                 Self::Paused(now)
             }
             Self::Paused(start)
-                if now.holes < start.holes + start.holes / 4
-                    && now.now < start.now + COMPACTION_PAUSE =>
+                if now.holes < start.holes + start.holes / 4 && now.now < start.now + COMPACTION_PAUSE =>
             {
                 *self
             }
@@ -74,7 +73,12 @@ mod tests {
             (75, 150, 6 + u64::from(COMPACTION_PAUSE.0) * crate::meta::TICK_MS, true),
         ];
         for (holes, bypassed, now_ms, expected) in steps {
-            let reading = Progress { holes: holes * MIB, used: 100 * MIB, bypassed: bypassed * MIB, now: Tick::at_ms(now_ms) };
+            let reading = Progress {
+                holes: holes * MIB,
+                used: 100 * MIB,
+                bypassed: bypassed * MIB,
+                now: Tick::at_ms(now_ms),
+            };
             assert_eq!(compaction.update(reading), expected, "at {now_ms} ms");
         }
     }

@@ -12,8 +12,8 @@
 use crate::heap::shared::Footprint;
 use crate::meta::{Tick, Ticks};
 use crate::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR, SMALL_HEAP,
-    UNOFFERED,
+    ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR,
+    SMALL_HEAP, UNOFFERED,
 };
 
 /// The decay time is made of this many periods, so memory stays at most one period longer.
@@ -201,7 +201,8 @@ impl Controller {
     /// Notes that memory has gone back that was unused for `idle`, though no bound demanded that.
     pub fn note_release(&mut self, bytes: usize, idle: Ticks, now: Tick) {
         if bytes > 0 {
-            self.episode.get_or_insert(Episode { started: now, idle, released: 0, refaulted: 0 }).released += bytes;
+            self.episode.get_or_insert(Episode { started: now, idle, released: 0, refaulted: 0 }).released +=
+                bytes;
         }
     }
 
@@ -259,8 +260,10 @@ mod tests {
         fn use_now(&mut self, mib: usize) -> usize {
             let footprint = &mut self.reading.footprint;
             let grown = (mib * MIB).saturating_sub(footprint.resident());
-            *footprint = Footprint { used: mib * MIB, surplus: footprint.resident() + grown - mib * MIB, holes: 0 };
-            self.reading = Reading { dense: mib * MIB, faulted: self.reading.faulted + grown, ..self.reading };
+            *footprint =
+                Footprint { used: mib * MIB, surplus: footprint.resident() + grown - mib * MIB, holes: 0 };
+            self.reading =
+                Reading { dense: mib * MIB, faulted: self.reading.faulted + grown, ..self.reading };
             self.controller.update(&self.reading);
             let keep = self.controller.keep(&self.reading, grown > 0);
             self.release(self.reading.footprint.surplus.saturating_sub(keep.surplus), Ticks::ZERO);

@@ -159,7 +159,11 @@ impl Visit<'_> {
         }
         for chunk in self.chunks().filter(|chunk| chunk.has_idle.get()) {
             let released = chunk.released.count();
-            add(chunk.idle.count().saturating_sub(released) * BLOCK, self.has_expired(chunk), released * BLOCK);
+            add(
+                chunk.idle.count().saturating_sub(released) * BLOCK,
+                self.has_expired(chunk),
+                released * BLOCK,
+            );
         }
         Survey { has_changed: self.chunks().any(|chunk| chunk.has_changed.get()), ..survey }
     }
@@ -174,8 +178,10 @@ impl Visit<'_> {
             .filter(|&mblock| self.has_mblock_expired(mblock))
             .map(|mblock| page_heap.release_mblock(mblock, releaser))
             .sum();
-        let of_chunks =
-            self.chunks().filter(|chunk| self.has_expired(chunk)).filter_map(|chunk| self.release_from(chunk));
+        let of_chunks = self
+            .chunks()
+            .filter(|chunk| self.has_expired(chunk))
+            .filter_map(|chunk| self.release_from(chunk));
         of_mblocks + of_chunks.sum::<usize>()
     }
 

@@ -96,7 +96,11 @@ fn default_limit(shared: &Shared) -> Option<usize> {
 
 impl Scavenger {
     #[inline(never)]
-    pub(super) fn new(arenas: &'static Arenas, caches: &'static CacheRegistry, policy: Policy) -> Option<Self> {
+    pub(super) fn new(
+        arenas: &'static Arenas,
+        caches: &'static CacheRegistry,
+        policy: Policy,
+    ) -> Option<Self> {
         let shared = arenas.shared;
         let state = shared.mblocks.metadata().place(|| {
             SlowMutex::new(State {
@@ -143,7 +147,9 @@ impl Scavenger {
     pub fn set_delay(&self, delay: Option<Duration>) {
         self.choices.choose_delay(delay);
         let footprint = self.shared.footprint();
-        self.shared.pacer.notice_if(footprint.surplus + footprint.holes >= self.shared.scaled(WORTH_RELEASING / 2));
+        self.shared
+            .pacer
+            .notice_if(footprint.surplus + footprint.holes >= self.shared.scaled(WORTH_RELEASING / 2));
         self.shared.pacer.ask_for(Check::Changed);
     }
 
@@ -203,7 +209,10 @@ impl Scavenger {
             now: Tick::at_ms(now_ms),
             footprint: shared.footprint(),
             dense: shared.in_use_on_hugepages(),
-            faulted: shared.mblocks.total(|hints| hints.opened.get()).wrapping_add(shared.arena_totals.refaulted()),
+            faulted: shared
+                .mblocks
+                .total(|hints| hints.opened.get())
+                .wrapping_add(shared.arena_totals.refaulted()),
             limit: self.choices.limit(shared.kernel),
             delay: self.choices.delay(),
         }

@@ -61,7 +61,8 @@ impl Scavenger {
             self.walk(state, &reading, wait, started_ms + budget_ms);
         }
         let surplus = shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
-        let has_surplus = surplus >= shared.scaled(WORTH_RELEASING / 2) && reading.delay != Some(Ticks::NEVER);
+        let has_surplus =
+            surplus >= shared.scaled(WORTH_RELEASING / 2) && reading.delay != Some(Ticks::NEVER);
         has_more || has_surplus || !state.timer.is_off()
     }
 
@@ -113,7 +114,8 @@ impl Scavenger {
         let (kernel, started_ms) = (self.shared.kernel, self.shared.kernel.now_ms());
         let age = Age { now: reading.now, needed: state.controller.decay(reading) };
         let may_go_on = || !self.is_wanted.get() && kernel.now_ms() < deadline_ms;
-        let (released, findings) = state.walker.walk(self.worker(&state.pending_restore, wait), age, &may_go_on);
+        let (released, findings) =
+            state.walker.walk(self.worker(&state.pending_restore, wait), age, &may_go_on);
         state.controller.note_release(released, age.needed, reading.now);
         let now_ms = kernel.now_ms();
         state.timer.charge(now_ms - started_ms, now_ms);

@@ -80,7 +80,8 @@ impl Timer {
     pub fn charge(&mut self, cost_ms: u64, now_ms: u64) {
         self.cost_ms += cost_ms;
         let started_ms = now_ms - cost_ms;
-        self.paid_at_ms = self.paid_at_ms.max(started_ms.saturating_sub(TICK_MS)) + cost_ms * WORK_SHARE_DIVISOR;
+        self.paid_at_ms =
+            self.paid_at_ms.max(started_ms.saturating_sub(TICK_MS)) + cost_ms * WORK_SHARE_DIVISOR;
     }
 
     /// When the program's own calls should next do the scavenger's work.
@@ -95,7 +96,8 @@ impl Timer {
             Outlook::Watch => Ticks(2 * self.pause.0).clamp(Ticks(1), MAX_WATCH_PAUSE),
             Outlook::Done | Outlook::Wait | Outlook::GoOn => Ticks::ZERO,
         };
-        self.rest_until = now + if outlook == Outlook::GoOn { Ticks(1) } else { rest(REST_FACTOR / 10).max(Ticks(1)) };
+        self.rest_until =
+            now + if outlook == Outlook::GoOn { Ticks(1) } else { rest(REST_FACTOR / 10).max(Ticks(1)) };
         self.phase = match outlook {
             Outlook::Done => Phase::Off,
             Outlook::Watch => Phase::Due(now + self.pause.max(rest(REST_FACTOR))),

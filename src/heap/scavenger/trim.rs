@@ -7,7 +7,9 @@ use super::timer::Timer;
 use super::{Scavenger, State};
 use crate::heap::pacer::Ticker;
 use crate::sync::Wait;
-use crate::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, WORTH_RELEASING};
+use crate::tuning::{
+    COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, WORTH_RELEASING,
+};
 
 impl Scavenger {
     fn trimming<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {

@@ -59,7 +59,12 @@ impl Walker {
     }
 
     /// Walks on while `may_go_on`. Returns the bytes released, and the findings if the walk has ended.
-    pub fn walk(&mut self, worker: Worker<'_>, age: Age, may_go_on: &dyn Fn() -> bool) -> (usize, Option<Findings>) {
+    pub fn walk(
+        &mut self,
+        worker: Worker<'_>,
+        age: Age,
+        may_go_on: &dyn Fn() -> bool,
+    ) -> (usize, Option<Findings>) {
         let mut released = 0;
         while let Some(visit) = self.next_visit(worker, age) {
             released += self.visit(&visit);
@@ -148,7 +153,8 @@ impl Walker {
             return;
         }
         // Where the kernel will not say, the records must do. They cannot know how much of a sparse object is used.
-        let by_records = || if is_sparse { shared.kernel.written(extent) } else { extent.len - survey.released };
+        let by_records =
+            || if is_sparse { shared.kernel.written(extent) } else { extent.len - survey.released };
         let resident = shared.resident(extent).unwrap_or_else(by_records);
         let missing = extent.len.saturating_sub(resident);
         // Near the limit, a collapse must add nothing to the footprint.
@@ -158,7 +164,8 @@ impl Walker {
             return;
         }
         // Pages that were only read cost nothing until they are collapsed.
-        let is_written = || !is_sparse || is_dense(visit, extent.len.saturating_sub(shared.kernel.written(extent)));
+        let is_written =
+            || !is_sparse || is_dense(visit, extent.len.saturating_sub(shared.kernel.written(extent)));
         if is_fit && is_written() && visit.collapse() {
             self.findings.expect(Outlook::GoOn);
             return;

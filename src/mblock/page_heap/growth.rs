@@ -110,12 +110,7 @@ impl PageHeap {
         Run::new(whole.start, len)
     }
 
-    fn map_step(
-        &self,
-        space: &mut AddressSpace,
-        len: usize,
-        place: Place,
-    ) -> Result<(), FallbackCause> {
+    fn map_step(&self, space: &mut AddressSpace, len: usize, place: Place) -> Result<(), FallbackCause> {
         if let Some(hugetlb) = space.map_step(len, place)? {
             self.open(space, hugetlb, Placement::Dense, 0);
         }

@@ -210,7 +210,8 @@ impl PageHeap {
             Placement::Dense => true,
             Placement::SparseSpans => return self.effective(Placement::Sparse),
             Placement::Spans => {
-                self.context.granule > 1 && !self.context.is_coarse()
+                self.context.granule > 1
+                    && !self.context.is_coarse()
                     && !self.hints.is_starting.get()
                     && !self.context.shared.terms.is_tight()
             }
@@ -333,7 +334,8 @@ impl PageHeap {
         let hugepages = core::iter::successors(first, |&start| next(start + context.granule));
         assert_eq!(hugepages.filter(|&start| context.hugepage(start).is_split()).count(), space.advice.split);
         let hugepages = core::iter::successors(first, |&start| next(start + context.granule));
-        let forked = hugepages.map(|start| context.hugepage(start)).filter(|one| one.is_forked() && !one.is_split());
+        let forked =
+            hugepages.map(|start| context.hugepage(start)).filter(|one| one.is_forked() && !one.is_split());
         assert_eq!(forked.count(), space.advice.forked);
         let mblocks = core::iter::successors(first, |&mblock| next(mblock + 1));
         assert_eq!(

@@ -41,7 +41,8 @@ impl PageHeap {
         let unused = self.with_lists(releaser.wait, |lists| lists.least_surplus()).unwrap_or_default();
         let mut released = 0;
         for (list, unused) in RELEASABLE.into_iter().zip(unused) {
-            released += self.release_from(list, unused.min(bytes.saturating_sub(released) / MBLOCK), releaser);
+            released +=
+                self.release_from(list, unused.min(bytes.saturating_sub(released) / MBLOCK), releaser);
         }
         released
     }

@@ -19,15 +19,16 @@ impl PageHeap {
 
     fn is_open_thp(&self, hugepages: Run) -> bool {
         let is_open = |mblock| self.context.owns(mblock) && self.context.state(mblock) != State::Retained;
-        self.context.backing == Backing::Thp
-            && hugepages.indices().step_by(self.context.granule).all(is_open)
+        self.context.backing == Backing::Thp && hugepages.indices().step_by(self.context.granule).all(is_open)
     }
 
     /// Marks whole hugepages as split, so that from now on they get only small pages.
     pub fn make_small(&self, hugepages: Run, wait: Wait) -> bool {
         self.with_space(wait, |space| {
             let before = space.advice.split;
-            let is_small = self.is_open_thp(hugepages) && self.may_discard(hugepages) && space.advice.make_small(hugepages).is_ok();
+            let is_small = self.is_open_thp(hugepages)
+                && self.may_discard(hugepages)
+                && space.advice.make_small(hugepages).is_ok();
             self.context.shared.splits.add((space.advice.split - before) as isize);
             is_small
         }) == Some(true)
