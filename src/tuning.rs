@@ -131,6 +131,9 @@ pub(crate) const FIRST_BATCH: usize = if cfg!(loom) { 1 } else { 8 };
 pub(crate) const FIRST_BATCH_BYTES: usize = 2 * KIB;
 /// Batches double with use up to this many objects, which sets the speed of producer-consumer.
 pub(crate) const MAX_BATCH: usize = if cfg!(loom) { 2 } else { 128 };
+/// While the bins of all threads are at their limit, one must miss this often to grow. So a thousand threads that each
+/// pass once through every class keep nothing.
+pub(crate) const MISSES_TO_GROW: u8 = 32;
 /// A bin that runs full this often in a row belongs to a thread that only frees, and then keeps nothing back.
 pub(crate) const OVERFLOWS_TO_EMPTY: u8 = 8;
 /// The bytes of the largest object that is cached. Beyond that, filling a buffer dwarfs getting it.

@@ -398,11 +398,9 @@ pub(super) unsafe fn dealloc_large((heap, cache): Context, addr: usize, len: usi
     page_map.set_large(Blocks::new(object.start, 0));
     // SAFETY: the caller gives up the object, and the cache is this thread's.
     unsafe {
-        heap.large.retire(object);
         let cache = cache.filter(|_| large_class::CACHED.contains(&object.len()));
-        if !cache.is_some_and(|cache| cache.keep_large(object, heap.large.is_recyclable(object))) {
-            heap.arenas.give_blocks(object);
-        }
+        let keep = || cache.is_some_and(|cache| cache.keep_large(object, heap.large.is_recyclable(object)));
+        heap.large.free_unless(object, keep);
     }
 }
 

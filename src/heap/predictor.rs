@@ -9,7 +9,9 @@
 
 use super::blocks::{BLOCK, Blocks};
 use crate::meta::{Tick, TickField, U8, Word, Zeroable};
-use crate::tuning::{CREDIT_DIVISOR, DENSE_PERCENT, EVIDENCE_LIFE, FIRST_CREDIT, SCANS_OF_A_SAMPLE};
+use crate::tuning::{
+    CREDIT_DIVISOR, DENSE_PERCENT, EVIDENCE_LIFE, FIRST_CREDIT, SCANS_OF_A_SAMPLE, SPARSE_PERCENT,
+};
 
 /// Sizes have a group for each doubling from one block, and all from 4 GiB share the last.
 const DOUBLINGS: usize = 21;
@@ -83,8 +85,8 @@ struct Evidence {
     method: U8,
     scans: U8,
     sampled_at: TickField,
-    /// How many more objects are zeroed by hand before one is sampled.
-    zeroings_left: U8,
+    /// How many more objects are passed over, where not all are sampled.
+    skips_left: U8,
 }
 
 pub(super) struct Predictor {
@@ -143,7 +145,10 @@ impl Predictor {
         let is_unknown = self.density(group).is_none();
         let may_sample = self.sample(group).is_none();
         if !(has_credit && (self.is_dense(group) || (is_unknown && growth.has_parts))) {
-            return if may_sample { Verdict::Sample(Method::Whole) } else { Verdict::Sparse };
+            // A group that is far from dense would otherwise spend more on scans than on faults.
+            let is_clear = self.density(group).is_some_and(|percent| percent < SPARSE_PERCENT);
+            let is_sample = may_sample && (!is_clear || self.is_one_in(group, 4 * SCANS_OF_A_SAMPLE));
+            return if is_sample { Verdict::Sample(Method::Whole) } else { Verdict::Sparse };
         }
         // The next sample starts at half of the credit, so that the rest lasts until its result is in.
         let has_expired = growth.now.since(self.evidence(group).sampled_at.get()) >= EVIDENCE_LIFE;
@@ -159,9 +164,9 @@ impl Predictor {
         Verdict::Dense
     }
 
-    /// Counts an object that is zeroed by hand, and says whether one in `gap` is due to be a sample.
-    pub fn is_zeroing_sampled(&self, group: Group, gap: u8) -> bool {
-        let left = &self.evidence(group).zeroings_left;
+    /// Counts an object of which only one in about `gap` is sampled, and says whether this is the one.
+    pub fn is_one_in(&self, group: Group, gap: u8) -> bool {
+        let left = &self.evidence(group).skips_left;
         let is_due = left.get() == 0;
         left.set(if is_due { gap } else { left.get() - 1 });
         is_due

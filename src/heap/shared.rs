@@ -158,16 +158,17 @@ impl Shared {
         }));
     }
 
-    /// Whether all caches of a kind may hold `more` bytes than they may now. Little of a sparse object is resident, so
-    /// the limit is higher for those.
-    pub fn has_cache_room(&self, cache: Cache, more: usize, is_sparse: bool) -> bool {
-        let limit = if is_sparse { self.cache_limit / SPARSE_PERCENT * 100 } else { self.cache_limit };
+    /// Whether all caches of a kind may hold `more` bytes than they may now. A *favoured* one may go on to four times
+    /// the limit: a busy bin, or a cache of sparse objects, of which less than a quarter is resident.
+    pub fn has_cache_room(&self, cache: Cache, more: usize, is_favoured: bool) -> bool {
+        let limit = if is_favoured { self.cache_limit / SPARSE_PERCENT * 100 } else { self.cache_limit };
         self.cache_totals.capacity(cache) + more <= limit
     }
 
-    /// Lets a cache hold `more` bytes, if `has_cache_room`. Threads that race may each exceed the limit once.
+    /// Lets a cache hold `more` bytes, if `has_cache_room` and the heap's limit allow. Threads that race may each exceed the limit once.
     pub fn try_grow_cache(&self, cache: Cache, more: usize, is_sparse: bool) -> bool {
-        let has_room = self.has_cache_room(cache, more, is_sparse);
+        let has_room =
+            self.has_cache_room(cache, more, is_sparse) && (is_sparse || more <= self.guidance.headroom());
         if has_room {
             self.resize_cache(cache, more as isize);
         }

@@ -197,29 +197,60 @@ impl AddressSpace {
     /// A fault gives a THP only where there is no page table, and before Linux 6.14 only a new mapping has none. So this
     /// maps free hugepages that have had small pages afresh. If that fails, they stay split.
     fn drop_page_tables(&mut self, run: Run) {
-        let (context, kernel) = (self.context, self.context.kernel());
-        let with_tables =
-            || context.hugepages(run).filter(|(_, one)| one.is_split() || one.has_page_table.get());
-        let Some(((first, _), (last, _))) = with_tables().next().zip(with_tables().last()) else { return };
-        let part = Run::between(first.start, last.end());
-        // Libraries that register memory with a device see the discard, and would miss the new mapping.
+        let context = self.context;
+        let mut with_tables =
+            context.hugepages(run).filter(|(_, one)| one.is_split() || one.has_page_table.get());
+        let Some((first, _)) = with_tables.next() else { return };
+        let last = with_tables.last().map_or(first, |(last, _)| last);
         // SAFETY: the hugepages are free, and the caller has taken them off their list.
-        if unsafe { kernel.discard(part.extent()).and_then(|()| kernel.map_afresh(part.extent())) }.is_err() {
-            return;
+        if unsafe { self.map_afresh(Run::between(first.start, last.end()), false) } {
+            self.advice.rejoin(first);
+            self.advice.rejoin(last);
         }
-        let _ = kernel.set_policy(part.extent(), context.node);
-        for descriptor in context.descriptors(part) {
+    }
+
+    /// Replaces whole THPs by a new mapping, which has the advice for small pages or not. Says whether it did.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the run, and has no use for its contents.
+    unsafe fn map_afresh(&mut self, run: Run, is_small: bool) -> bool {
+        let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
+        // Libraries that register memory with a device see the discard, and would miss the new mapping.
+        // SAFETY: the caller has no use for the contents.
+        if unsafe { kernel.discard(extent).and_then(|()| kernel.map_afresh(extent)) }.is_err() {
+            return false;
+        }
+        let _ = kernel.set_policy(extent, context.node);
+        // Without advice, the pages are small or the kernel's choice. They count as small, so advice is given again.
+        let is_advised = kernel.advise_thp(extent, !is_small).is_ok();
+        for descriptor in context.descriptors(run) {
             descriptor.zeroed.set(true);
         }
-        // A new mapping has no advice, so it must be given again.
-        let is_advised = kernel.advise_thp(part.extent(), true).is_ok();
-        for (_, hugepage) in context.hugepages(part) {
+        for (_, hugepage) in context.hugepages(run) {
             hugepage.has_page_table.set(false);
-            hugepage.is_advised_small.set(false);
-            self.advice.set_split(hugepage, !is_advised);
+            hugepage.is_advised_small.set(is_small || !is_advised);
+            self.advice.set_split(hugepage, false);
         }
-        self.advice.rejoin(first);
-        self.advice.rejoin(last);
+        true
+    }
+
+    /// Like `retain`, for sparse THPs that still have their pages. It says whether it could. The addresses stay mapped,
+    /// since a program that frees such an object soon takes another.
+    ///
+    /// # Safety
+    ///
+    /// As for `map_afresh`.
+    pub unsafe fn retain_afresh(&mut self, run: Run) -> bool {
+        // SAFETY: the caller has no use for the contents.
+        if !unsafe { self.map_afresh(run, true) } {
+            return false;
+        }
+        for descriptor in self.context.descriptors(run) {
+            descriptor.set_state(State::Retained);
+        }
+        self.retained.insert(run);
+        true
     }
 
     /// Takes whole hugepages whose pages were just freed, and which the caller holds.

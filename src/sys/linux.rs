@@ -55,6 +55,8 @@ pub(crate) struct Linux {
     /// The last known limits of the cgroup and on addresses, or `usize::MAX`.
     memory_limit: AtomicUsize,
     address_limit: AtomicUsize,
+    /// The last answer of `locks_new_mappings`.
+    was_locking: AtomicBool,
     cpus: usize,
     queries: Queries,
 }
@@ -101,6 +103,7 @@ impl Linux {
             is_thp_off_for_process: thp::is_disabled_for_process().into(),
             memory_limit: cgroup::memory_limit(files).unwrap_or(usize::MAX).into(),
             address_limit: process::address_limit().unwrap_or(usize::MAX).into(),
+            was_locking: AtomicBool::new(false),
             cpus: count_cpus(),
             queries: Queries::WithHelper,
         }
@@ -155,6 +158,7 @@ impl Linux {
             is_thp_off_for_process: self.is_thp_off_for_process.load(Relaxed).into(),
             memory_limit: self.memory_limit.load(Relaxed).into(),
             address_limit: self.address_limit.load(Relaxed).into(),
+            was_locking: AtomicBool::new(false),
             is_first_mapping: [true, true].map(AtomicBool::new),
             pagemap_ration: Ration::default(),
             ..*self
@@ -214,7 +218,9 @@ unsafe impl Kernel for Linux {
     }
 
     fn locks_new_mappings(&self) -> bool {
-        memory::locks_future_mappings()
+        let is_locking = memory::locks_future_mappings();
+        self.was_locking.store(is_locking, Relaxed);
+        is_locking
     }
 
     fn could_map(&self, len: usize) -> bool {
@@ -250,8 +256,9 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn map_afresh(&self, extent: Extent) -> Result<(), Errno> {
-        // Under strict overcommit the call may fail after it has unmapped the range.
-        if self.is_overcommit_strict || memory::locks_future_mappings() {
+        // Under strict overcommit the call may fail after it has unmapped the range. Under `mlockall` it
+        // would fault the range in.
+        if self.is_overcommit_strict || self.was_locking.load(Relaxed) {
             return Err(Errno(libc::EPERM));
         }
         // SAFETY: the caller owns the range, which holds nothing.

@@ -99,8 +99,9 @@ impl LockedArena<'_> {
     fn take_from_chunk(&mut self, Request { len, align, placement }: Request) -> Option<Taken> {
         let chunks =
             Some(&self.state.chunks[placement as usize]).filter(|_| len.max(align) < BLOCKS_PER_MBLOCK)?;
+        // The gaps between aligned objects are long enough and never fit, so this asks for a run that is sure to.
         let (chunk, (blocks, longest)) =
-            chunks.find(len, |chunk| Some((chunk, chunk.take_first_fit(len, align)?)))?;
+            chunks.find(len + align - 1, |chunk| Some((chunk, chunk.take_first_fit(len, align)?)))?;
         Some(Taken { blocks, fresh: [self.note_taken(chunk, blocks, longest); 2] })
     }
 

@@ -126,12 +126,6 @@ impl CacheRegistry {
         self.iter().for_each(|cache| cache.bins.accept_nothing());
     }
 
-    /// Frees the large objects that threads keep.
-    pub(super) fn empty_large(&self) {
-        let _sweeping = self.sweeping.lock();
-        self.in_use.iter().for_each(|cache| cache.empty_large());
-    }
-
     pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
         held.hold(&self.sweeping);
         held.hold(&self.spare);

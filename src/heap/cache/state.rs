@@ -13,7 +13,8 @@ use crate::mblock::Reach;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
 use crate::tuning::{
-    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, OVERFLOWS_TO_EMPTY, SPAN_BYTES,
+    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, MISSES_TO_GROW, OVERFLOWS_TO_EMPTY,
+    SPAN_BYTES,
 };
 
 /// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
@@ -34,6 +35,8 @@ struct BinState {
     is_open: bool,
     /// How often the bin has run full since it last ran empty.
     overflows: u8,
+    /// How often it has run full or empty since its batch last grew.
+    misses: u8,
 }
 
 impl BinState {
@@ -211,9 +214,14 @@ impl BinStates {
             unsafe { self.empty_closed_bin(bins, index) };
         }
         let (state, (first, longest)) = (&mut self.all[index], batch_limits(object_size(index)));
-        // Once all threads' bins together may hold enough, batches stay as they are.
-        let factor = if shared.has_cache_room(Cache::Bins, 0, false) { 2 } else { 1 };
-        let batch = (factor * usize::from(state.batch)).clamp(first, longest.max(first));
+        // Once all threads' bins together may hold enough, only a bin that keeps missing grows, and in the end none.
+        state.misses = state.misses.saturating_add(1);
+        let is_busy = state.misses >= MISSES_TO_GROW;
+        let mut batch = usize::from(state.batch);
+        if shared.has_cache_room(Cache::Bins, 0, is_busy) {
+            batch = (2 * batch).clamp(first, longest.max(first));
+            state.misses = 0;
+        }
         let objects = state.objects(bin);
         if state.slots.len() < 2 * batch {
             // Most bins stay small, so they start with few slots.

@@ -20,6 +20,7 @@ use super::arenas::Arenas;
 use super::binding::Client;
 use super::blocks::{BLOCK, Blocks};
 use super::large_class::{self, LargeClass};
+use super::pacer::Check;
 use super::predictor::{Group, Method, Verdict};
 use super::sampler::{self, Sampler};
 use super::shared::Shared;
@@ -236,34 +237,58 @@ impl LargeObjects {
             return object;
         }
         self.zero_if(true, taken);
-        if self.shared.predictor.is_zeroing_sampled(group, FAULT_TO_ZEROING_PRICE as u8) {
+        if self.shared.predictor.is_one_in(group, FAULT_TO_ZEROING_PRICE as u8) {
             sampler.begin(group, object, Method::Contents);
         }
         object
     }
 
-    /// The first step of a free, before any cache may keep the object.
+    /// Frees an object, unless `keep` says that a cache has taken it.
     ///
     /// # Safety
     ///
     /// The caller holds the large object, and nothing uses it again.
     #[inline]
-    pub unsafe fn retire(&self, object: Blocks) {
+    pub unsafe fn free_unless(&self, object: Blocks, keep: impl FnOnce() -> bool) {
         // SAFETY: the caller gives up the object.
         unsafe {
-            self.reset_attributes(object, object);
+            if object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC {
+                return self.free_mapped_apart(object);
+            }
             Sampler(self.shared).finish(object);
+            if !keep() {
+                self.arenas.give_blocks(object);
+            }
         }
     }
 
     /// # Safety
     ///
-    /// As for `retire`.
-    #[inline]
+    /// As for `free_unless`.
     unsafe fn free(&self, object: Blocks) {
         // SAFETY: the caller gives up the object.
+        unsafe { self.free_unless(object, || false) };
+    }
+
+    /// Frees an object that glibc would have unmapped. A sparse one goes back to the kernel as it would there: it has few
+    /// pages to keep warm, and many page tables to search for guard pages. It is never read, since it may have those.
+    ///
+    /// # Safety
+    ///
+    /// As for `free_unless`.
+    #[inline(never)]
+    unsafe fn free_mapped_apart(&self, object: Blocks) {
+        let shared = self.shared;
+        // SAFETY: the caller gives up the object. No sample of this size is judged by its contents.
         unsafe {
-            self.retire(object);
+            Sampler(shared).finish(object);
+            let page_heap = shared.mblocks.page_heap_of(object.mblock());
+            let is_whole = object.head().or(object.tail()).is_none();
+            if is_whole && page_heap.is_some_and(|page_heap| page_heap.release_if_sparse(object.whole())) {
+                // The addresses may count against a limit.
+                return shared.pacer.ask_for(Check::Changed);
+            }
+            self.reset_attributes(object, object);
             self.arenas.give_blocks(object);
         }
     }

@@ -50,13 +50,8 @@ impl Scavenger {
     }
 
     fn enforce(&self, state: &mut State, has_grown: bool, now_ms: u64) {
-        let mut reading = self.read(now_ms);
+        let reading = self.read(now_ms);
         state.controller.update(&reading);
-        if reading.limit.room(reading.footprint.used) == 0 && has_grown {
-            self.caches.empty_large();
-            self.arenas.empty_large_stacks(Wait::Long);
-            reading = self.read(now_ms);
-        }
         let keep = state.controller.keep(&reading, has_grown);
         let surplus = self.shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
         if surplus > keep.surplus {

@@ -69,8 +69,8 @@ impl Hints {
 pub(crate) struct PageHeap {
     pub context: Context,
     older: Link<Self>,
-    /// The bytes that were given back so far. Only the one thread that may release writes it.
-    returned: Word,
+    /// The bytes that were given back so far.
+    returned: Gauge,
     /// This keeps the fields above, which every thread reads, off the cache lines that change.
     _next_line: [NextLine; 0],
     pub hints: Hints,
@@ -106,7 +106,7 @@ impl PageHeap {
         context.shared.metadata.place(|| Self {
             context,
             older: Link::new(),
-            returned: Word::default(),
+            returned: Gauge::default(),
             _next_line: [],
             hints: Hints::default(),
             deferred: Stack::empty(),

@@ -121,6 +121,25 @@ impl PageHeap {
         is_gone
     }
 
+    /// Gives a run of sparse hugepages back at once, with its page tables and any attributes, and says whether it did.
+    /// Any thread may call this, since it holds the address space's lock throughout.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the run. After success nothing uses it again, and otherwise its contents are lost.
+    pub unsafe fn release_if_sparse(&self, run: Run) -> bool {
+        let is_sparse = run.whole_granules(self.context.granule) == run
+            && self
+                .context
+                .hugepages(run)
+                .all(|(_, one)| one.placement() == Placement::Sparse && one.is_split());
+        // SAFETY: the caller holds the run, and has no use for its contents.
+        let is_gone = is_sparse
+            && self.with_space(Wait::Long, |space| unsafe { space.retain_afresh(run) }) == Some(true);
+        self.count_returned(if is_gone { run.len * MBLOCK } else { 0 });
+        is_gone
+    }
+
     /// For how long the scavenger has seen an MBlock dirty.
     pub fn ticks_idle(&self, mblock: usize, now: Tick) -> Ticks {
         let since = &self.context.descriptor(mblock).idle_since;
@@ -156,7 +175,7 @@ impl PageHeap {
 
     /// Adds to the statistics, also for pages that a layer above has released.
     pub fn count_returned(&self, bytes: usize) -> usize {
-        self.returned.set(self.returned.get().wrapping_add(bytes));
+        self.returned.add(bytes as isize);
         bytes
     }
 
