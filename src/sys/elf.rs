@@ -62,8 +62,11 @@ pub fn find_image<R>(mut visit: impl FnMut(Image<'_>) -> Option<R>) -> Option<R>
 #[derive(Clone, Copy)]
 pub(crate) struct ImageFinder {
     /// `_dl_find_object`, which takes no lock. glibc has it from 2.35.
-    find_object: Option<unsafe extern "C" fn(usize, *mut FoundObject) -> libc::c_int>,
+    find_object: Option<FindObject>,
 }
+
+#[cfg(feature = "profile")]
+type FindObject = unsafe extern "C" fn(usize, *mut FoundObject) -> libc::c_int;
 
 /// glibc's `struct dl_find_object`, and the public start of its `struct link_map`.
 #[cfg(feature = "profile")]
@@ -88,10 +91,10 @@ impl ImageFinder {
     /// This takes a lock of the loader's.
     pub fn new() -> Self {
         let found = find_image(|image| image.is_glibc().then(|| image.address_of(c"_dl_find_object")));
-        // SAFETY: the function has the field's type, and zero is `None`.
-        Self {
-            find_object: unsafe { core::mem::transmute::<usize, Option<_>>(found.flatten().unwrap_or(0)) },
-        }
+        let address = found.flatten().unwrap_or(0);
+        // SAFETY: the function has this type, and zero is `None`.
+        let find_object = unsafe { core::mem::transmute::<usize, Option<FindObject>>(address) };
+        Self { find_object }
     }
 
     /// Calls `visit` with the file. For the program itself, and with an older C library, this takes the loader's lock.

@@ -64,6 +64,7 @@ fn a_profile_names_the_programs_functions() {
             std::process::Command::new("gzip").arg("-dc").arg(FOLDER.join(file)).output().unwrap().stdout;
         let profile = String::from_utf8_lossy(&profile);
         assert!(profile.contains("keep_rows") && !profile.contains("alloc_slowly"), "{file}");
+        assert!(profile.contains("on_another_thread"), "{file}");
     }
     // Samples are taken inside the loader and `pthread_getattr_np` too.
     profiling(PROCESS.case("loader"), "loader.pb.gz");

@@ -1,6 +1,7 @@
 /* Each function's contract. The cases before `only_ours` hold on glibc too. */
 #include "cases.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -182,7 +183,17 @@ void *keep_rows(void) {
     return NULL;
 }
 
+/* Its caller shows in a profile only if the walk may go beyond the stack's last page. */
+__attribute__((noinline)) void below_a_long_frame(void) {
+    volatile char room[200000];
+    room[0] = 0, keep_rows(), room[1] = 0;
+}
+
+void *on_another_thread(void *unused) { return below_a_long_frame(), unused; }
+
 static void profiled(void) {
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, on_another_thread, NULL) == 0 && pthread_join(thread, NULL) == 0);
     contents();
     alignments();
     keep_rows();
