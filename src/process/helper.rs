@@ -38,6 +38,8 @@ const LONGEST_WAIT_MS: u64 = 2000;
 static DUTY: Duty = Duty::new();
 /// The kernel's id of the newest helper, which may have ended, or zero.
 static ID: AtomicU32 = AtomicU32::new(0);
+/// Set from the start of a helper until it has its name, without which a census takes it for one of the program's.
+static IS_UNNAMED: AtomicBool = AtomicBool::new(false);
 /// Set while the helper may be inside a heap.
 static IS_WORKING: AtomicBool = AtomicBool::new(false);
 
@@ -76,8 +78,10 @@ fn start_if(has_threads: impl FnOnce() -> bool) {
     if is_wanted {
         DUTY.summon(|| {
             sandbox::set_has_helper(true);
+            IS_UNNAMED.store(true, SeqCst);
             let has_started = at_load.scheduling.spawn(run);
             if !has_started {
+                IS_UNNAMED.store(false, SeqCst);
                 sandbox::set_has_helper(false);
             }
             has_started
@@ -105,7 +109,11 @@ fn has_had_a_large_heap() -> bool {
 /// The program's threads by the kernel's account, up to `census::MANY`.
 fn program_threads() -> Option<usize> {
     let most = census::upper_bound()?;
-    if most <= 1 { Some(most) } else { census::count() }
+    if most <= 1 {
+        return Some(most);
+    }
+    wait_while(|| IS_UNNAMED.load(SeqCst));
+    census::count()
 }
 
 /// For the exit hook of a user, which no longer counts as one.
@@ -180,6 +188,7 @@ pub(super) fn wait_until_paused() {
 pub(super) fn forget() {
     DUTY.forget();
     ID.store(0, Relaxed);
+    IS_UNNAMED.store(false, Relaxed);
     IS_WORKING.store(false, Relaxed);
     sandbox::set_has_helper(false);
 }
@@ -188,6 +197,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     if let Some(at_load) = AT_LOAD.get() {
         at_load.scheduling.settle_in(census::HELPER_NAME);
     }
+    IS_UNNAMED.store(false, SeqCst);
     // A trim waits only for the newest helper, so that one outlives the one before.
     let before = ID.swap(thread::id(), Relaxed);
     if before != thread::id() {
