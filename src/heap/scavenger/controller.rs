@@ -45,11 +45,12 @@ impl Limit {
     /// The holes that may stay. The rest of the process may need the other half of the room. A heap at its limit still
     /// has a few, or it would split a hugepage for every free.
     pub fn most_holes(self, used: usize) -> usize {
-        (self.room(used) / 2).max(self.least_kept())
+        (self.room(used) / 2).max(self.floor(16))
     }
 
-    fn least_kept(self) -> usize {
-        self.bytes().map_or(UNOFFERED, |bytes| UNOFFERED.min(bytes / 16))
+    /// `UNOFFERED`, or under a small limit, a fraction of that.
+    fn floor(self, divisor: usize) -> usize {
+        self.bytes().map_or(UNOFFERED, |bytes| UNOFFERED.min(bytes / divisor))
     }
 }
 
@@ -173,7 +174,8 @@ impl Controller {
             holes: limit.most_holes(used),
         };
         if let Limit::Chosen(_) = limit {
-            keep.surplus = keep.surplus.min(limit.room(used).saturating_sub(holes).max(limit.least_kept()));
+            // Even at the limit, a temporary buffer stays warm.
+            keep.surplus = keep.surplus.min(limit.room(used).saturating_sub(holes).max(limit.floor(2)));
         }
         if has_grown {
             // The free memory did not suit the request, so it only adds to the peak.
