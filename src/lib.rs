@@ -37,7 +37,6 @@
 // The layers. Each uses only those above it.
 //
 //   base        the kinds of page; texts that are built on the stack
-//   tuning      the tunables of `mblock` and `heap`, with their reasons
 //   sys, sync   system calls and kernel facts; the loom switch and futex locks
 //   meta        the allocator's own records and lists
 //   mblock      address space, the state of each hugepage, free lists for each node, release
@@ -118,7 +117,6 @@ cfg_if! {
         #[cfg(any(test, fuzzing))]
         #[doc(hidden)]
         pub mod testing;
-        mod tuning;
 
         #[cfg(not(loom))]
         pub use explicit::{Heap, HeapBuilder, HeapError, HeapErrorKind};

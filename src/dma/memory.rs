@@ -15,8 +15,8 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, UsageWho, getrlimit, getrusage
 use super::error::Error;
 use super::fork::{DontFork, Generation};
 use super::stats::PoolFallback;
-use crate::mblock::{MBlocks, Node, PageHeap, Run};
-use crate::meta::{Link, MBLOCK};
+use crate::mblock::{MBlockLayer, Node, PageHeap, Run};
+use crate::meta::{Link, MBLOCK, Record};
 use crate::sys::{Backing, Extent, FallbackCause, Linux, file, numa, smaps};
 
 /// Regions are multiples of this, whatever their backing.
@@ -63,19 +63,21 @@ pub(crate) unsafe trait Supplier: Send + Sync {
 
 struct Layer {
     generation: Generation,
-    mblocks: &'static MBlocks,
+    mblocks: &'static MBlockLayer,
 }
 
 /// A forked child makes its own, since another thread may have held a lock of its parent's.
-fn layer() -> Result<&'static MBlocks, Error> {
+fn layer() -> Result<&'static MBlockLayer, Error> {
     static LAYER: Link<Layer> = Link::new();
     let generation = Generation::current();
     if let Some(layer) = LAYER.get().filter(|layer| layer.generation == generation) {
         return Ok(layer.mblocks);
     }
-    let mblocks = MBlocks::new(Box::leak(Box::new(Linux::detect().for_pools())))
+    let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect().for_pools())))
         .ok_or(Error::System { action: "map the pool's records", source: Errno::ENOMEM.into() })?;
-    LAYER.set(Some(Box::leak(Box::new(Layer { generation, mblocks }))));
+    // SAFETY: this layer is never destroyed.
+    let mblocks = unsafe { Record::borrow(mblocks) };
+    LAYER.set(Some(Record::from_static(Box::leak(Box::new(Layer { generation, mblocks })))));
     Ok(mblocks)
 }
 
@@ -97,7 +99,7 @@ impl Drop for Mapped {
 }
 
 pub(super) struct Pages {
-    pub mblocks: &'static MBlocks,
+    pub mblocks: &'static MBlockLayer,
     node: &'static Node,
     demands_node: bool,
     backings: Vec<Backing>,

@@ -5,12 +5,12 @@ use core::marker::PhantomData;
 use core::time::Duration;
 
 use super::HeapError;
+use crate::mblock::RunShape;
 use crate::meta::MBLOCK;
-use crate::process::explicit::{Handle, HeapSpec};
+use crate::process::explicit::{Handle, HeapSpec, METERED_LIMIT};
 use crate::stats::Size;
 use crate::sys::numa::{self, NodePolicy, PolicyError};
 use crate::sys::{Backing, FallbackCause, Kernel};
-use crate::tuning::METERED_LIMIT;
 
 /// The settings of a [`Heap`](crate::Heap), or of an [`MBlockAllocator`](crate::mblock::MBlockAllocator).
 /// All are optional, and a later call replaces an earlier one of the same kind.
@@ -107,7 +107,7 @@ impl<T> HeapBuilder<T> {
     /// `has_objects` is false for an allocator of MBlocks, whose owner decides how dense they are.
     pub(super) fn build_handle(&self, has_objects: bool) -> Result<Handle, HeapError> {
         let needs_hugepages = self.is_required && self.pages != Backing::Small;
-        let plan = HeapSpec {
+        let spec = HeapSpec {
             backing: self.pages,
             is_required: self.is_required,
             may_use_small_pages: has_objects && !needs_hugepages,
@@ -117,7 +117,7 @@ impl<T> HeapBuilder<T> {
                 && self.limit.is_some_and(|limit| limit < METERED_LIMIT),
             release_delay: self.release_delay,
         };
-        let handle = Handle::new(self.nodes, plan).map_err(|error| match error {
+        let handle = Handle::new(self.nodes, spec).map_err(|error| match error {
             PolicyError::NoSuchNode(node) => {
                 HeapError::NoSuchNode { node, usable: numa::usable_nodes().collect() }
             }
@@ -130,20 +130,22 @@ impl<T> HeapBuilder<T> {
         })?;
         let mblocks = handle.heap.mblocks;
         let page = mblocks.nodes().first().map_or(1, |node| node.granule(self.pages)) * MBLOCK;
-        let least = if plan.is_metered {
+        let least = if spec.is_metered {
             1
         } else if self.is_required {
             page
         } else {
             MBLOCK
         };
-        self.check_sizes(least, handle.kernel).map_err(|problem| HeapError::InvalidSettings { problem })?;
+        self.check_sizes(least, &*handle.kernel).map_err(|problem| HeapError::InvalidSettings { problem })?;
         if mblocks.reserve(self.reserve, self.pages) < self.reserve {
             return Err(HeapError::noted(&handle, self.reserve));
         }
         if self.is_required && self.reserve == 0 {
-            let trial =
-                handle.heap.take_mblocks(None, (1, 1)).ok_or_else(|| HeapError::noted(&handle, page))?;
+            let trial = handle
+                .heap
+                .take_mblocks(None, RunShape::new(1, 1))
+                .ok_or_else(|| HeapError::noted(&handle, page))?;
             // SAFETY: the run was just taken. It is scavenged like any free memory.
             unsafe { handle.heap.give_mblocks(trial) };
         }

@@ -49,9 +49,9 @@ pub enum HeapError {
 
 impl HeapError {
     pub(super) fn of_failure(instance: &Instance, bytes: usize, cause: FallbackCause) -> Self {
-        match instance.plan.limit {
+        match instance.spec.limit {
             Some(limit) if cause == FallbackCause::OverLimit => Self::OverLimit { bytes, limit },
-            _ => Self::NoPages { bytes, backing: instance.heap.mblocks.terms().lowest, cause },
+            _ => Self::NoPages { bytes, backing: instance.heap.mblocks.limits().lowest, cause },
         }
     }
 

@@ -80,7 +80,7 @@ impl Heap {
     /// Like [`trim`](Self::trim), and also gives back each free small page of a partly used THP, unless THPs
     /// are required.
     pub fn trim_splitting_hugepages(&self) {
-        self.0.trim(self.0.plan.may_use_small_pages);
+        self.0.trim(self.0.spec.may_use_small_pages);
     }
 
     /// Why the latest allocation that failed did so, on any thread. An allocator's own error cannot say.
@@ -198,11 +198,11 @@ impl fmt::Debug for Heap {
 }
 
 pub(super) fn describe(name: &str, instance: &Instance, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let (plan, in_use) = (instance.plan, instance.counters().in_use);
+    let (spec, in_use) = (instance.spec, instance.counters().in_use);
     let mut fields = f.debug_struct(name);
     fields
-        .field("pages", &plan.backing)
-        .field("limit", &plan.limit)
+        .field("pages", &spec.backing)
+        .field("limit", &spec.limit)
         .field("in_use", &in_use)
         .finish_non_exhaustive()
 }

@@ -6,7 +6,7 @@ use core::{fmt, ptr, slice};
 
 use super::heap::describe;
 use super::{HeapBuilder, HeapError};
-use crate::mblock::{MAX_BYTES, Node, Run};
+use crate::mblock::{MAX_BYTES, Node, Run, RunShape};
 use crate::meta::MBLOCK;
 use crate::process::explicit::Handle;
 use crate::stats::{Counters, Size, Stats};
@@ -111,7 +111,7 @@ impl MBlockAllocator {
         } else if !align.is_power_of_two() || align > MOST {
             format!("the alignment is {align} MBlocks; choose a power of two up to {MOST}")
         } else {
-            let run = self.0.heap.take_mblocks(node, (count, align));
+            let run = self.0.heap.take_mblocks(node, RunShape::new(count, align));
             let run = run.ok_or_else(|| HeapError::noted(&self.0, count * MBLOCK))?;
             return Ok(MBlockRun { run, owner: self.clone() });
         };

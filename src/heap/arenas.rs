@@ -4,49 +4,54 @@
 use core::iter;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::arena::{Arena, Freed, LockedArena, Request, Taken};
+use super::arena::{Arena, BlockRequest, Freed, LockedArena, Taken};
 use super::binding::{Client, NodeArenas};
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::BlockRange;
 use super::chunk::Chunk;
 use super::class::Class;
 use super::predictor::{Group, Method, Verdict};
 use super::sampler::Sampler;
 use super::shared::Shared;
+use crate::heap::tuning::{MAX_ARENAS_PER_NODE, WORTH_RELEASING};
 use crate::mblock::{Placement, Reach, Run};
-use crate::meta::Slot;
+use crate::meta::{Record, Slot};
 use crate::sync::{AtomicUsize, HeldLocks, Wait};
 use crate::sys::OrAbort;
-use crate::tuning::{MAX_ARENAS_PER_NODE, PROFILE_ARENAS, WORTH_RELEASING};
+
+/// Samples are rare, so their node needs only enough arenas to get around a stalled thread.
+const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { 16 };
 
 pub(super) struct Arenas {
-    pub shared: &'static Shared,
-    nodes: &'static [NodeArenas],
-    first_node: &'static NodeArenas,
+    pub shared: Record<Shared>,
+    nodes: Record<[NodeArenas]>,
+    first_node: Record<NodeArenas>,
     /// Those of `nodes`, and then those of the profile node.
-    pub all: &'static [NodeArenas],
+    pub all: Record<[NodeArenas]>,
     /// Each node's slots in turn. An arena's id is its position plus one.
-    slots: &'static [Slot<Arena>],
+    slots: Record<[Slot<Arena>]>,
 }
 
 impl Arenas {
-    pub fn new(shared: &'static Shared) -> Option<&'static Self> {
-        let (metadata, nodes) = (shared.mblocks.metadata(), shared.mblocks.nodes());
-        let (profile_node, count) = (shared.mblocks.profile_node, nodes.len());
-        let per_node = MAX_ARENAS_PER_NODE.min((usize::from(u16::MAX) - PROFILE_ARENAS) / count);
-        let len = count * per_node + profile_node.map_or(0, |_| PROFILE_ARENAS.min(per_node));
-        let slots = metadata.place_slice(len, iter::repeat_with(Slot::empty), Reach::Kernel)?;
-        let all = nodes.iter().chain(profile_node).zip(slots.chunks(per_node)).enumerate().map_while(
-            |(position, (node, slots))| {
-                NodeArenas::new(shared, node, slots, (position * per_node + 1) as u16)
-            },
-        );
-        let len = len.div_ceil(per_node);
-        let all = metadata.place_slice(len, all, Reach::Kernel).filter(|all| all.len() == len)?;
-        let (nodes, first_node) = (all.get(..count)?, all.first()?);
+    pub fn new(shared: Record<Shared>) -> Option<Record<Self>> {
+        let metadata = shared.mblocks.metadata();
+        let ordinary = shared.mblocks.nodes().len();
+        let per_node = MAX_ARENAS_PER_NODE.min((usize::from(u16::MAX) - PROFILE_ARENAS) / ordinary);
+        let of_profile = shared.mblocks.profile_node.map_or(0, |_| PROFILE_ARENAS.min(per_node));
+        let slot_count = ordinary * per_node + of_profile;
+        let slots = metadata.place_slice(slot_count, iter::repeat_with(Slot::empty), Reach::Kernel)?;
+        let make = |(position, slots): (usize, _)| {
+            let node = Record::filter_map(shared.mblocks.all_nodes, |all| all.get(position))?;
+            NodeArenas::new(shared, node, slots, (position * per_node + 1) as u16)
+        };
+        let count = slot_count.div_ceil(per_node);
+        let all = Record::chunks(slots, per_node).enumerate().map_while(make);
+        let all = metadata.place_slice(count, all, Reach::Kernel).filter(|all| all.len() == count)?;
+        let nodes = Record::filter_map(all, |all| all.get(..ordinary))?;
+        let first_node = Record::filter_map(all, <[_]>::first)?;
         metadata.place(|| Self { shared, nodes, first_node, all, slots })
     }
 
-    pub fn on_profile_node(&self) -> Option<&'static NodeArenas> {
+    pub fn on_profile_node(&self) -> Option<&NodeArenas> {
         self.all.get(self.nodes.len())
     }
 
@@ -57,31 +62,31 @@ impl Arenas {
 
     /// The arenas of the node that the calling thread runs on.
     #[inline]
-    pub fn current_node(&self) -> &'static NodeArenas {
-        if self.is_numa() { self.on_node(self.shared.kernel.current_node()) } else { self.first_node }
+    pub fn current_node(&self) -> &NodeArenas {
+        if self.is_numa() { self.on_node(self.shared.kernel.current_node()) } else { &self.first_node }
     }
 
-    pub fn on_node(&self, id: u32) -> &'static NodeArenas {
-        self.nodes.iter().find(|node| node.node.id == id).unwrap_or(self.first_node)
+    pub fn on_node(&self, id: u32) -> &NodeArenas {
+        self.nodes.iter().find(|node| node.node.id == id).unwrap_or(&self.first_node)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &'static Arena> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arena> {
         self.all.iter().flat_map(NodeArenas::iter)
     }
 
     #[inline]
-    fn find(&self, chunk: &Chunk) -> Option<&'static Arena> {
+    fn find(&self, chunk: &Chunk) -> Option<&Arena> {
         self.slots.get(usize::from(chunk.arena.get()).wrapping_sub(1))?.get()
     }
 
     /// The arena of a chunk of which the caller holds a part.
     #[inline]
-    pub fn of(&self, chunk: &Chunk) -> &'static Arena {
+    pub fn of(&self, chunk: &Chunk) -> &Arena {
         self.find(chunk).or_abort("an object lies in a chunk")
     }
 
     /// Locks the arena of any chunk, unless the MBlock stops being that arena's chunk first.
-    pub fn lock_chunk(&self, chunk: &Chunk, wait: Wait) -> Option<LockedArena<'static>> {
+    pub fn lock_chunk(&self, chunk: &Chunk, wait: Wait) -> Option<LockedArena<'_>> {
         self.find(chunk)?.try_lock(wait).filter(|arena| arena.owns(chunk))
     }
 
@@ -100,18 +105,19 @@ impl Arenas {
         if client.serve(client.lock(), class.size(), |arena| arena.take_objects(class, &slot)).is_some() {
             return Some(slot[0].load(Relaxed));
         }
-        let (sampler, predicts) = (Sampler(self.shared), client.arena().predicts_for(class));
+        let sampler = Sampler(&self.shared);
+        let predicts = client.arena().predicts_for(class);
         let verdict = if predicts { sampler.decide(Group::SPANS, class.size()) } else { Verdict::Dense };
         let placement = if verdict == Verdict::Dense { Placement::Spans } else { Placement::SparseSpans };
-        let (object, taken) = self.start_span(client, class, Request::for_span(class, placement))?;
-        if matches!(verdict, Verdict::Sample(_)) && taken.is_fresh(self.shared) {
+        let (object, taken) = self.start_span(client, class, BlockRequest::for_span(class, placement))?;
+        if matches!(verdict, Verdict::Sample(_)) && taken.is_fresh(&self.shared) {
             sampler.begin(Group::SPANS, taken.blocks, Method::Whole);
         }
         Some(object)
     }
 
     /// Makes a new span, and takes its first object.
-    fn start_span(&self, client: Client<'_>, class: Class, request: Request) -> Option<(usize, Taken)> {
+    fn start_span(&self, client: Client<'_>, class: Class, request: BlockRequest) -> Option<(usize, Taken)> {
         let mut arena = client.lock();
         let taken = if let Some(taken) = arena.take_blocks(request) {
             taken
@@ -128,14 +134,15 @@ impl Arenas {
 
     /// With `Reach::Kernel`, the caller holds no lock.
     #[inline]
-    pub fn take_blocks(&self, client: Client<'_>, request: Request, reach: Reach) -> Option<Taken> {
-        let listed = client.serve(client.lock(), request.len * BLOCK, |arena| arena.take_blocks(request));
+    pub fn take_blocks(&self, client: Client<'_>, request: BlockRequest, reach: Reach) -> Option<Taken> {
+        let listed = client.serve(client.lock(), request.len.bytes(), |arena| arena.take_blocks(request));
         if listed.is_some() || reach == Reach::Lists { listed } else { self.grow_for_blocks(client, request) }
     }
 
     /// Takes MBlocks, and makes the records that they will need under the arena's lock.
-    fn grow(&self, arena: &Arena, request: Request) -> Option<Run> {
-        let (run, page_map) = (arena.take_mblocks(request, Reach::Kernel)?, &self.shared.page_map);
+    fn grow(&self, arena: &Arena, request: BlockRequest) -> Option<Run> {
+        let run = arena.take_mblocks(request, Reach::Kernel)?;
+        let page_map = &self.shared.page_map;
         self.shared.note_growth();
         // If there is no memory for them, the arena fails, and frees the run.
         if page_map.prepare(run).is_some() && request.placement.holds_spans() {
@@ -145,7 +152,7 @@ impl Arenas {
     }
 
     #[inline(never)]
-    fn grow_for_blocks(&self, client: Client<'_>, request: Request) -> Option<Taken> {
+    fn grow_for_blocks(&self, client: Client<'_>, request: BlockRequest) -> Option<Taken> {
         let run = self.grow(client.arena(), request)?;
         // SAFETY: the run was just taken, on this node, for this.
         unsafe { client.lock().take_blocks_with(request, run) }
@@ -155,11 +162,11 @@ impl Arenas {
     /// and then with a new run. It waits for locks.
     fn take_anywhere<R>(
         &self,
-        request: Request,
+        request: BlockRequest,
         attempt: impl Fn(&mut LockedArena<'_>, Option<Run>) -> Option<R>,
     ) -> Option<R> {
         let others = self.nodes.iter().flat_map(NodeArenas::iter);
-        [self.current_node().first].into_iter().chain(others).find_map(|arena| {
+        [&*self.current_node().first].into_iter().chain(others).find_map(|arena| {
             let listed = attempt(&mut arena.lock(), None);
             listed.or_else(|| self.grow(arena, request).and_then(|run| attempt(&mut arena.lock(), Some(run))))
         })
@@ -168,7 +175,7 @@ impl Arenas {
     pub fn take_object_anywhere(&self, class: Class) -> Option<usize> {
         let slot = [AtomicUsize::new(0)];
         let take = |placement| {
-            let request = Request::for_span(class, placement);
+            let request = BlockRequest::for_span(class, placement);
             self.take_anywhere(request, |arena, run| {
                 if run.is_none() && arena.take_objects(class, &slot).is_some() {
                     return Some(slot[0].load(Relaxed));
@@ -186,7 +193,7 @@ impl Arenas {
         take(Placement::Spans).or_else(|| self.shared.predicts.then(|| take(Placement::SparseSpans))?)
     }
 
-    pub fn take_blocks_anywhere(&self, request: Request) -> Option<Taken> {
+    pub fn take_blocks_anywhere(&self, request: BlockRequest) -> Option<Taken> {
         self.take_anywhere(request, |arena, run| match run {
             // SAFETY: the run was just taken, for this.
             Some(run) => unsafe { arena.take_blocks_with(request, run) },
@@ -196,7 +203,7 @@ impl Arenas {
 
     /// A free that has to wait counts as a collision for the threads that allocate there.
     #[inline]
-    fn lock_for_free(&self, arena: &'static Arena) -> Option<LockedArena<'static>> {
+    fn lock_for_free<'a>(&self, arena: &'a Arena) -> Option<LockedArena<'a>> {
         arena.try_lock(Wait::Never).or_else(|| {
             arena.last_user.set_if_changed(0);
             arena.try_lock(Wait::Long)
@@ -209,7 +216,7 @@ impl Arenas {
     unsafe fn defer(&self, arena: &Arena, all: impl Iterator<Item = Freed>) {
         // SAFETY: the caller's promise.
         unsafe { arena.deferred.push(all) };
-        self.shared.pacer.notice_if(arena.deferred.bytes.get() >= self.shared.scaled(WORTH_RELEASING));
+        self.shared.scheduler.notice_if(arena.deferred.bytes.get() >= self.shared.scaled(WORTH_RELEASING));
     }
 
     /// Frees small objects of any classes and arenas. The array is left in disorder.
@@ -227,7 +234,7 @@ impl Arenas {
                     None => self.defer_own_objects(arena, objects),
                 }
             };
-            self.shared.pacer.notice_if(self.shared.has_new_holes());
+            self.shared.scheduler.notice_if(self.shared.has_new_holes());
         }
     }
 
@@ -257,12 +264,12 @@ impl Arenas {
     /// The caller holds the blocks, and nothing uses them again. They are a large object, or an end
     /// of one whose new end lies in a chunk or on a boundary.
     #[inline]
-    pub unsafe fn give_blocks(&self, blocks: Blocks) {
+    pub unsafe fn give_blocks(&self, blocks: BlockRange) {
         for end in [blocks.head(), blocks.tail()].into_iter().flatten() {
             // SAFETY: the caller's promise.
             unsafe { self.give_to_chunk(end) };
         }
-        self.shared.pacer.notice_if(self.shared.has_new_holes());
+        self.shared.scheduler.notice_if(self.shared.has_new_holes());
         // SAFETY: the caller's promise.
         unsafe { self.shared.free_mblocks(blocks.whole()) };
     }
@@ -271,7 +278,7 @@ impl Arenas {
     ///
     /// The caller holds the blocks, which lie in one chunk, and nothing uses them again.
     #[inline]
-    pub unsafe fn give_to_chunk(&self, blocks: Blocks) {
+    pub unsafe fn give_to_chunk(&self, blocks: BlockRange) {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let arena = self.of(chunk);
         // SAFETY: the caller's promise.
@@ -288,9 +295,10 @@ impl Arenas {
     /// # Safety
     ///
     /// The caller holds the objects, each of which has the rounded length of its class. Nothing uses them again.
-    pub unsafe fn recycle(&self, objects: impl Iterator<Item = Blocks>) {
+    pub unsafe fn recycle(&self, objects: impl Iterator<Item = BlockRange>) {
         // Most objects of a batch have one arena, so its lock is kept from one to the next.
-        let (mut locked, mut locked_id) = (None, 0);
+        let mut locked = None;
+        let mut locked_id = 0;
         for object in objects {
             let arena = self.of(self.shared.page_map.chunk_at(object.addr()));
             if locked.is_none() || locked_id != arena.id {
@@ -299,7 +307,7 @@ impl Arenas {
                 locked = stacks.and_then(|stacks| stacks.try_lock(Wait::Short));
                 locked_id = arena.id;
             }
-            if !locked.as_mut().is_some_and(|stacks| stacks.push(object, self.shared)) {
+            if !locked.as_mut().is_some_and(|stacks| stacks.push(object, &self.shared)) {
                 locked = None;
                 // SAFETY: the caller gives up the object, and no stack has taken it.
                 unsafe { self.give_blocks(object) };
@@ -312,7 +320,7 @@ impl Arenas {
         // SAFETY: the stacks hold only what `recycle` was given.
         let free = |object| unsafe { self.give_blocks(object) };
         let all = self.iter().filter_map(|arena| arena.large_stacks.get());
-        all.filter(|stacks| !stacks.empty(wait, self.shared, free)).count() == 0
+        all.filter(|stacks| !stacks.empty(wait, &self.shared, free)).count() == 0
     }
 
     /// Empties those stacks and settles every arena. Says whether that left nothing behind.
@@ -322,7 +330,9 @@ impl Arenas {
         are_empty && unsettled == 0
     }
 
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
-        self.all.iter().for_each(|node| node.hold_locks(held));
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
+        for node in self.all.iter() {
+            node.hold_locks(held);
+        }
     }
 }

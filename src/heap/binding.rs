@@ -9,25 +9,25 @@ use core::ptr;
 use super::arena::{Arena, LockedArena};
 use super::bitmap::Bitmap;
 use super::large_stacks::LargeStacks;
-use super::pacer::Check;
+use super::scheduler::Check;
 use super::shared::Shared;
-use crate::mblock::{Home, Node};
-use crate::meta::{Link, Slot, U32, Word};
-use crate::sync::{HeldLocks, SlowMutex, Wait};
-use crate::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_INTRUSION,
-    QUIET_MS, REQUESTS_PER_CLOCK, RETRY_MS,
+use crate::heap::tuning::{
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN, QUIET_MS,
+    REQUESTS_PER_CLOCK,
 };
+use crate::mblock::{Home, Node};
+use crate::meta::{Link, Record, Slot, U32, Word};
+use crate::sync::{HeldLocks, RETRY_MS, SlowMutex, Wait};
 
 /// CPUs are told apart modulo this.
 const CPUS: usize = 1024;
 
 pub(super) struct NodeArenas {
-    shared: &'static Shared,
-    pub node: &'static Node,
-    pub first: &'static Arena,
+    shared: Record<Shared>,
+    pub node: Record<Node>,
+    pub first: Record<Arena>,
     /// Filled from the front, and never emptied.
-    slots: &'static [Slot<Arena>],
+    slots: Record<[Slot<Arena>]>,
     count: Word,
     /// Held to make an arena or its stacks of large objects, so that `fork` knows of every lock.
     creating: SlowMutex<()>,
@@ -38,18 +38,19 @@ pub(super) struct NodeArenas {
 impl NodeArenas {
     /// An arena's id is `first_id` plus its position.
     pub fn new(
-        shared: &'static Shared,
-        node: &'static Node,
-        slots: &'static [Slot<Arena>],
+        shared: Record<Shared>,
+        node: Record<Node>,
+        slots: Record<[Slot<Arena>]>,
         first_id: u16,
     ) -> Option<Self> {
-        let (first, count) = (Arena::new(shared, first_id, node, Home::default())?, Word::default());
+        let first = Arena::new(shared, first_id, node, Home::default())?;
+        let count = Word::default();
         slots.first()?.publish(first);
         count.set(1);
         Some(Self { shared, node, first, slots, count, creating: SlowMutex::new(()), cpus: Bitmap::empty() })
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &'static Arena> + use<> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arena> {
         self.slots.iter().map_while(Slot::get)
     }
 
@@ -63,21 +64,22 @@ impl NodeArenas {
     }
 
     /// Gives `None` if there are `most` already, or if another thread is making one.
-    fn create(&self, most: usize) -> Option<&'static Arena> {
+    fn create(&self, most: usize) -> Option<&Arena> {
         if self.count.get() >= most {
             return None;
         }
         let _creating = self.creating.try_lock(Wait::Long)?;
         let position = Some(self.count.get()).filter(|&count| count < most)?;
-        let (slot, id) = (self.slots.get(position)?, self.first.id + position as u16);
+        let slot = self.slots.get(position)?;
+        let id = self.first.id + position as u16;
         let arena = Arena::new(self.shared, id, self.node, Home::new(position / ARENAS_PER_SHARD))?;
         slot.publish(arena);
         self.count.set(position + 1);
-        Some(arena)
+        slot.get()
     }
 
     /// The stacks of one of the node's arenas, made if need be.
-    pub fn large_stacks_of(&self, arena: &Arena) -> Option<&'static LargeStacks> {
+    pub fn large_stacks_of<'a>(&self, arena: &'a Arena) -> Option<&'a LargeStacks> {
         if arena.large_stacks.get().is_none() {
             let _creating = self.creating.try_lock(Wait::Never)?;
             if arena.large_stacks.get().is_none() {
@@ -87,9 +89,11 @@ impl NodeArenas {
         arena.large_stacks.get()
     }
 
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         held.hold(&self.creating);
-        self.iter().for_each(|arena| arena.hold_locks(held));
+        for arena in self.iter() {
+            arena.hold_locks(held);
+        }
     }
 }
 
@@ -100,35 +104,43 @@ pub(super) struct Binding {
     bytes_taken: Word,
     requests: U32,
     /// The bytes that it has taken from arenas that other threads were using.
-    intruded: Word,
+    stolen: Word,
     /// Where the next search starts.
     cursor: Word,
 }
 
 impl Binding {
     pub fn new() -> Self {
-        let ([collisions, requests], [bytes_taken, intruded, cursor]) = Default::default();
-        Self { arena: Link::new(), collisions, bytes_taken, requests, intruded, cursor }
+        Self {
+            arena: Link::new(),
+            collisions: U32::new(0),
+            bytes_taken: Word::new(0),
+            requests: U32::new(0),
+            stolen: Word::new(0),
+            cursor: Word::new(0),
+        }
     }
 
     /// For a thread that exits.
     pub fn end(&self) {
         self.leave();
-        self.intruded.set(0);
+        self.stolen.set(0);
     }
 
     fn leave(&self) {
-        self.arena.get().inspect(|arena| arena.users.add(-1));
+        if let Some(arena) = self.arena.get() {
+            arena.users.add(-1);
+        }
         self.arena.set(None);
         self.collisions.set(0);
         self.bytes_taken.set(0);
         self.requests.set(0);
     }
 
-    fn move_to(&self, arena: &'static Arena) -> &'static Arena {
+    fn move_to<'a>(&self, arena: &'a Arena) -> &'a Arena {
         self.leave();
         arena.users.add(1);
-        self.arena.set(Some(arena));
+        self.arena.set(Some(Record::of(arena)));
         arena
     }
 
@@ -140,24 +152,26 @@ impl Binding {
 /// The thread that asks for memory: the node that it runs on, and its binding.
 #[derive(Clone, Copy)]
 pub(super) struct Client<'a> {
-    pub arenas: &'static NodeArenas,
+    pub arenas: &'a NodeArenas,
     pub binding: &'a Binding,
 }
 
-impl Client<'_> {
+impl<'a> Client<'a> {
     /// The bound arena if that is on the node, and otherwise the node's first.
     #[inline]
-    pub fn arena(self) -> &'static Arena {
+    pub fn arena(self) -> &'a Arena {
         self.binding
             .arena
             .get()
-            .filter(|arena| ptr::eq(arena.node, self.arenas.node))
-            .unwrap_or(self.arenas.first)
+            .filter(|arena| ptr::eq(&*arena.node, &*self.arenas.node))
+            .unwrap_or(&self.arenas.first)
     }
 
     /// The next few arenas other than the thread's own.
-    fn others(self) -> impl Iterator<Item = &'static Arena> {
-        let (own, count, slots) = (self.arena(), self.arenas.count.get(), self.arenas.slots);
+    fn others(self) -> impl Iterator<Item = &'a Arena> {
+        let own = self.arena();
+        let count = self.arenas.count.get();
+        let slots = &self.arenas.slots;
         // Threads that have just started must not all look at the same few.
         let first =
             if count > ARENA_PROBES { self.binding.cursor.get() + self.binding.id() / 128 } else { 0 };
@@ -170,14 +184,15 @@ impl Client<'_> {
 
     /// Locks an arena of the node. The caller holds no lock.
     #[inline]
-    pub fn lock(self) -> LockedArena<'static> {
+    pub fn lock(self) -> LockedArena<'a> {
         self.choose().try_lock(Wait::Long).unwrap_or_else(|| self.lock_another())
     }
 
     /// Binds the thread, or moves it if it keeps meeting others. The caller holds no lock.
     #[inline]
-    pub fn choose(self) -> &'static Arena {
-        let (arena, binding) = (self.arena(), self.binding);
+    pub fn choose(self) -> &'a Arena {
+        let arena = self.arena();
+        let binding = self.binding;
         if !binding.arena.is(arena) {
             return binding.move_to(arena);
         }
@@ -191,21 +206,26 @@ impl Client<'_> {
     }
 
     #[cold]
-    fn move_away(self, from: &'static Arena) -> &'static Arena {
-        let (cpus, cpu) = (&self.arenas.cpus, self.arenas.shared.kernel.current_cpu() % CPUS);
+    fn move_away(self, from: &'a Arena) -> &'a Arena {
+        let cpus = &self.arenas.cpus;
+        let cpu = self.arenas.shared.kernel.current_cpu() % CPUS;
         if !cpus.contains(cpu..cpu + 1) {
             cpus.insert(cpu..cpu + 1);
         }
         let others_in = |arena: &&Arena| arena.users.get().saturating_sub(ptr::eq(*arena, from).into());
         let emptiest = [from].into_iter().chain(self.others()).min_by_key(others_in).unwrap_or(from);
-        let created = (others_in(&emptiest) > 0).then(|| self.arenas.create(cpus.count() * ARENAS_PER_CPU));
-        self.binding.move_to(created.flatten().unwrap_or(emptiest))
+        if others_in(&emptiest) > 0
+            && let Some(created) = self.arenas.create(cpus.count() * ARENAS_PER_CPU)
+        {
+            return self.binding.move_to(created);
+        }
+        self.binding.move_to(emptiest)
     }
 
     /// The holder of the thread's arena has stalled, or the process is forking.
     #[cold]
-    fn lock_another(self) -> LockedArena<'static> {
-        let at_once = |arena: &'static Arena| arena.try_lock(Wait::Never);
+    fn lock_another(self) -> LockedArena<'a> {
+        let at_once = |arena: &'a Arena| arena.try_lock(Wait::Never);
         loop {
             let locked = (self.others().find_map(|arena| arena.try_lock(Wait::Short)))
                 .or_else(|| self.arenas.create(usize::MAX).and_then(at_once))
@@ -227,7 +247,10 @@ impl Client<'_> {
         mut attempt: impl FnMut(&mut LockedArena<'_>) -> Option<R>,
     ) -> Option<R> {
         self.binding.bytes_taken.set(self.binding.bytes_taken.get().saturating_add(bytes));
-        let served = attempt(&mut own).inspect(|_| self.note_served(own.arena()));
+        let served = attempt(&mut own);
+        if served.is_some() {
+            self.note_served(own.arena());
+        }
         drop(own);
         if served.is_some() || self.arenas.count.get() == 1 {
             served
@@ -248,10 +271,10 @@ impl Client<'_> {
                 || arena.last_user.get() == self.binding.id()
                 || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS
         };
-        let intruded = &self.binding.intruded;
+        let stolen = &self.binding.stolen;
         self.others().find_map(|arena| {
             let is_quiet = is_quiet(&arena);
-            let may_try = is_quiet || (intruded.get() < MAX_INTRUSION && arena.has_room.get());
+            let may_try = is_quiet || (stolen.get() < MAX_STOLEN && arena.has_room.get());
             if !may_try {
                 return None;
             }
@@ -259,7 +282,7 @@ impl Client<'_> {
             if is_quiet {
                 self.note_served(self.binding.move_to(arena));
             } else {
-                intruded.set(intruded.get() + bytes);
+                stolen.set(stolen.get() + bytes);
             }
             Some(served)
         })
@@ -274,7 +297,7 @@ impl Client<'_> {
             let now_ms = self.arenas.shared.kernel.now_ms();
             arena.last_used_ms.set(now_ms);
             if self.arenas.shared.guidance.is_limit_due(now_ms) {
-                self.arenas.shared.pacer.ask_for(Check::Changed);
+                self.arenas.shared.scheduler.ask_for(Check::Changed);
             }
         }
     }

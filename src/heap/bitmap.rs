@@ -23,7 +23,9 @@ fn below(end: usize, word: usize) -> u64 {
 impl<const WORDS: usize> Bitmap<WORDS> {
     pub fn from_fn(mut word: impl FnMut(usize) -> u64) -> Self {
         let bitmap = Self(core::array::from_fn(|_| U64::default()));
-        bitmap.0.iter().enumerate().for_each(|(index, target)| target.set(word(index)));
+        for (index, target) in bitmap.0.iter().enumerate() {
+            target.set(word(index));
+        }
         bitmap
     }
 
@@ -33,7 +35,9 @@ impl<const WORDS: usize> Bitmap<WORDS> {
 
     /// Replaces each word with what `combine` makes of it and of the same word of `other`.
     pub fn update(&self, other: &Self, combine: impl Fn(u64, u64) -> u64) {
-        self.0.iter().zip(&other.0).for_each(|(word, other)| word.set(combine(word.get(), other.get())));
+        for (word, other) in self.0.iter().zip(&other.0) {
+            word.set(combine(word.get(), other.get()));
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -48,7 +52,9 @@ impl<const WORDS: usize> Bitmap<WORDS> {
     }
 
     pub fn insert(&self, range: Range<usize>) {
-        self.masks(range).for_each(|(word, mask)| word.set(word.get() | mask));
+        for (word, mask) in self.masks(range) {
+            word.set(word.get() | mask);
+        }
     }
 
     /// Clears the bits in `range`, and returns how many of them were set.
@@ -77,7 +83,9 @@ impl<const WORDS: usize> Bitmap<WORDS> {
 
     #[inline]
     pub fn flip(&self, range: Range<usize>) {
-        self.masks(range).for_each(|(word, mask)| word.set(word.get() ^ mask));
+        for (word, mask) in self.masks(range) {
+            word.set(word.get() ^ mask);
+        }
     }
 
     /// The first bit at or after `from` that equals `value`, or the number of bits.

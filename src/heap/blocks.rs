@@ -3,27 +3,32 @@
 use core::ops::Range;
 
 use crate::mblock::{Run, round_up};
-use crate::meta::MBLOCK;
+pub(super) use crate::meta::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use crate::sys::Extent;
-
-/// The unit of spans and large objects. It does not depend on the kernel's page size.
-pub(super) const BLOCK: usize = 4096;
-pub(super) const BLOCKS_PER_MBLOCK: usize = MBLOCK / BLOCK;
 
 /// Blocks are numbered through the whole address space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Blocks {
+pub(super) struct BlockRange {
     pub start: usize,
     pub end: usize,
 }
 
-impl Blocks {
-    pub const fn new(start: usize, len: usize) -> Self {
-        Self { start, end: start + len }
+impl BlockRange {
+    pub const fn new(start: usize, len: Blocks) -> Self {
+        Self { start, end: start + len.0 }
     }
 
-    pub const fn len(self) -> usize {
-        self.end - self.start
+    /// The range whose first block holds `addr`.
+    pub const fn at(addr: usize, len: Blocks) -> Self {
+        Self::new(addr / BLOCK, len)
+    }
+
+    pub const fn len(self) -> Blocks {
+        Blocks(self.end - self.start)
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.len().bytes()
     }
 
     pub const fn addr(self) -> usize {
@@ -31,7 +36,7 @@ impl Blocks {
     }
 
     pub const fn extent(self) -> Extent {
-        Extent::new(self.addr(), self.len() * BLOCK)
+        Extent::new(self.addr(), self.bytes())
     }
 
     /// The MBlock that the range starts in.
@@ -42,7 +47,7 @@ impl Blocks {
     /// The place of a range that lies in one MBlock.
     pub const fn within_mblock(self) -> Range<usize> {
         let start = self.start % BLOCKS_PER_MBLOCK;
-        start..start + self.len()
+        start..start + self.len().0
     }
 
     /// The MBlocks that the range covers fully.
@@ -75,10 +80,13 @@ mod tests {
         let edges = [256, 257, 300, 511, 512, 513, 768, 1000, 1024];
         for (start, end) in edges.into_iter().flat_map(|start| edges.map(|end| (start, end))) {
             if start <= end {
-                let blocks = Blocks { start, end };
+                let blocks = BlockRange { start, end };
                 let whole = blocks.whole().extent();
-                let parts =
-                    [blocks.head().map(Blocks::extent), Some(whole), blocks.tail().map(Blocks::extent)];
+                let parts = [
+                    blocks.head().map(BlockRange::extent),
+                    Some(whole),
+                    blocks.tail().map(BlockRange::extent),
+                ];
                 let reached = parts.into_iter().flatten().filter(|part| part.len > 0).fold(
                     blocks.addr(),
                     |at, part| {

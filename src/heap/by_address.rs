@@ -8,17 +8,17 @@
 use core::alloc::Layout;
 use core::ptr;
 
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::{BlockRange, Blocks};
 use super::cache::Bins;
 use super::class::{C_ALIGN, Class, MAX_SMALL};
 use super::class_map::Entry;
-use super::entry::{Caller, Context, alloc_large, dealloc_large, dealloc_slowly, poll, resize_large};
+use super::entry::{Caller, ThreadHeap, alloc_large, dealloc_large, dealloc_slowly, poll, resize_large};
 use super::large::{Contents, blocks_of};
 use super::{Heap, free_tag, wrong_free};
+use crate::heap::tuning::{REALLOC_SLACK_DIVISOR, REMAPPABLE};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
 use crate::sys::{Access, Backing, Extent};
-use crate::tuning::{REALLOC_SLACK_DIVISOR, REMAPPABLE};
 
 /// Every object's address is a multiple of this, even if Rust has asked for it.
 const MIN_ALIGN: usize = 8;
@@ -27,7 +27,7 @@ const MIN_ALIGN: usize = 8;
 enum Object {
     Small(Class),
     /// It may be a small object that is over-aligned or profiled.
-    Large(Blocks),
+    Large(BlockRange),
 }
 
 impl Object {
@@ -35,7 +35,7 @@ impl Object {
     fn size(self) -> usize {
         match self {
             Self::Small(class) => class.size(),
-            Self::Large(blocks) => blocks.len() * BLOCK,
+            Self::Large(blocks) => blocks.bytes(),
         }
     }
 
@@ -79,8 +79,10 @@ fn has_room_for_tag(class: Class) -> bool {
 
 /// Finds a live object, or ends the process. `call` is for the message.
 #[inline]
-fn find(caller: impl Caller, call: &str, addr: usize) -> (Context, Object, Option<Entry<'static>>) {
-    let Some(context @ (heap, _)) = caller.context() else { wrong_free::no_object(call, addr) };
+fn find<'a>(caller: &'a impl Caller, call: &str, addr: usize) -> (ThreadHeap<'a>, Object, Option<Entry<'a>>) {
+    let Some(context @ ThreadHeap { heap, .. }) = caller.thread_heap() else {
+        wrong_free::no_object(call, addr)
+    };
     let Some((object, entry)) = look_up_and_show(heap, addr) else { wrong_free::no_object(call, addr) };
     if let Object::Small(class) = object {
         // SAFETY: a span has the object, and the bins are this thread's.
@@ -134,7 +136,7 @@ fn is_free(heap: &Heap, addr: usize) -> bool {
 #[inline]
 fn can_record(caller: impl Caller, size: usize) -> bool {
     size <= MBLOCK / 2
-        || caller.context().is_some_and(|(heap, _)| {
+        || caller.thread_heap().is_some_and(|ThreadHeap { heap, .. }| {
             let keep_spare = || heap.shared.page_map.keep_spare().is_some();
             keep_spare() || (heap.scavenger.make_room_for(MBLOCK) && keep_spare())
         })
@@ -150,7 +152,7 @@ pub(crate) fn usable_size(heap: Option<&Heap>, object: *const u8) -> usize {
 /// The least that `usable_size` gives for a new object of this size and alignment, unless there can be none.
 pub(crate) fn size_taken(size: usize, align: usize) -> Option<usize> {
     let layout = Layout::from_size_align(size.max(1), align.max(C_ALIGN)).ok()?;
-    let of_blocks = || Some(blocks_of(0, layout).len() * BLOCK).filter(|&bytes| bytes > 0);
+    let of_blocks = || Some(blocks_of(0, layout).bytes()).filter(|&bytes| bytes > 0);
     Class::of(layout).map(Class::size).or_else(of_blocks)
 }
 
@@ -198,15 +200,16 @@ pub(crate) trait ByAddress: Caller {
     /// Like `alloc_findable`, with no lock. The object is zeroed, and has whole MBlocks that no page heap owns.
     #[cold]
     fn alloc_apart(self, size: usize, align: usize) -> *mut u8 {
-        let map = |(heap, _): Context| {
-            let (kernel, page_map) = (heap.shared.kernel, &heap.shared.page_map);
+        let map = |ThreadHeap { heap, .. }: ThreadHeap<'_>| {
+            let kernel = heap.shared.kernel;
+            let page_map = &heap.shared.page_map;
             let len = size_taken(size, align)?.next_multiple_of(MBLOCK);
             page_map.keep_spare()?;
             let addr = kernel.map(0, len, align.max(MBLOCK), Backing::Small, Access::Now).ok()?;
-            page_map.set_large(Blocks::new(addr / BLOCK, len / BLOCK));
+            page_map.set_large(BlockRange::at(addr, Blocks::within(len)));
             Some(addr as *mut u8)
         };
-        self.context().and_then(map).unwrap_or(ptr::null_mut())
+        self.thread_heap().and_then(map).unwrap_or(ptr::null_mut())
     }
 
     /// The fast path of `free`. It says whether it has freed the object.
@@ -288,8 +291,8 @@ pub(crate) trait ByAddress: Caller {
     /// The caller holds the object, and nothing uses it again. Most other addresses are caught.
     #[inline]
     unsafe fn free(self, object: *mut u8) {
-        let ((heap, cache), found, entry) = find(self, "free", object as usize);
-        // SAFETY: the caller's promise, the size is the object's, and the cache is this thread's.
+        let (context @ ThreadHeap { heap, .. }, found, entry) = find(&self, "free", object as usize);
+        // SAFETY: the caller gives up the object, and the size is the object's.
         unsafe {
             match found {
                 Object::Small(class) => {
@@ -304,9 +307,9 @@ pub(crate) trait ByAddress: Caller {
                 Object::Large(blocks) => {
                     let class = Class::of_size(found.size());
                     if !class.is_some_and(|class| heap.profiled.free_small(blocks.addr(), class)) {
-                        dealloc_large((heap, cache), blocks.addr(), blocks.len());
+                        dealloc_large(context, blocks.addr(), blocks.len());
                     }
-                    poll((heap, cache));
+                    poll(context);
                 }
             }
         }
@@ -319,7 +322,7 @@ pub(crate) trait ByAddress: Caller {
     /// As for `resize`.
     #[cold]
     unsafe fn resize_apart(self, object: *mut u8, size: usize) -> *mut u8 {
-        let had = find(self, "realloc", object as usize).1.size();
+        let had = find(&self, "realloc", object as usize).1.size();
         if size <= had {
             return object;
         }
@@ -341,7 +344,7 @@ pub(crate) trait ByAddress: Caller {
     /// As for `free`, except that the object lives on at the address that this returns.
     #[inline]
     unsafe fn resize(self, object: *mut u8, size: usize) -> *mut u8 {
-        let (_, found, _) = find(self, "realloc", object as usize);
+        let (_, found, _) = find(&self, "realloc", object as usize);
         let had = found.size();
         if found.suits(size) {
             return object;

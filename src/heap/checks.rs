@@ -6,7 +6,6 @@
 
 use core::alloc::Layout;
 
-use super::blocks::BLOCK;
 use super::class::Class;
 use super::large::blocks_of;
 use super::marks::free_mark;
@@ -34,7 +33,7 @@ pub(super) fn check_lent(page_map: &PageMap, profiled: &Profiled, object: usize,
                 && unsafe { (object as *const usize).read_volatile() } != free_mark(object)
         }
         None => {
-            let asked = blocks_of(object, layout).len() * BLOCK;
+            let asked = blocks_of(object, layout).bytes();
             found.is_some_and(|(is_small, size)| !is_small && page_map.may_take(asked, size))
                 || page_map.is_incomplete.get()
         }

@@ -9,11 +9,11 @@
 use core::ops::Range;
 
 use super::bitmap::Bitmap;
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use super::span::{Span, SpanTable};
 use super::wrong_free;
 use crate::mblock::{Placement, round_up};
-use crate::meta::{Flag, Link, Linked, Links, TickField, U8, U16, U32, U64, Zeroable};
+use crate::meta::{Flag, Link, Linked, Links, Placed, TickField, U8, U16, U32, U64, Zeroable};
 use crate::sys::{OrAbort, invariant};
 
 /// A set of one MBlock's blocks, or of the entries of its span table.
@@ -56,6 +56,9 @@ pub(super) struct Chunk {
     entries: [U8; BLOCKS_PER_MBLOCK],
 }
 
+// SAFETY: a chunk has no constructor, and exists only in the page map.
+unsafe impl Placed for Chunk {}
+
 // SAFETY: every field is.
 unsafe impl Zeroable for Chunk {}
 
@@ -77,15 +80,17 @@ impl Chunk {
         self.arena.get() != 0 && self.placement().holds_spans()
     }
 
-    pub fn blocks(&self, within: Range<usize>) -> Blocks {
-        Blocks::new(self.mblock.get() as usize * BLOCKS_PER_MBLOCK + within.start, within.len())
+    pub fn blocks(&self, within: Range<usize>) -> BlockRange {
+        BlockRange::new(self.mblock.get() as usize * BLOCKS_PER_MBLOCK + within.start, Blocks(within.len()))
     }
 
     /// Marks the lowest `len` free blocks at a multiple of `align` as used. Returns them, and the
     /// length of the longest free run after that. One pass over the runs finds both.
     #[inline]
-    pub fn take_first_fit(&self, len: usize, align: usize) -> Option<(Blocks, usize)> {
-        let (longest, mut runs, mut longest_before) = (self.longest.get().into(), self.free_blocks.runs(), 0);
+    pub fn take_first_fit(&self, Blocks(len): Blocks, Blocks(align): Blocks) -> Option<(BlockRange, usize)> {
+        let longest = self.longest.get().into();
+        let mut runs = self.free_blocks.runs();
+        let mut longest_before = 0;
         if longest < len {
             return None;
         }
@@ -104,13 +109,13 @@ impl Chunk {
         Some((self.blocks(start..start + len), longest))
     }
 
-    pub fn is_free(&self, blocks: Blocks) -> bool {
+    pub fn is_free(&self, blocks: BlockRange) -> bool {
         self.free_blocks.contains(blocks.within_mblock())
     }
 
     /// The number of free blocks at the end of the MBlock.
-    pub fn trailing_free(&self) -> usize {
-        self.free_blocks.run_around(BLOCKS_PER_MBLOCK..BLOCKS_PER_MBLOCK)
+    pub fn trailing_free(&self) -> Blocks {
+        Blocks(self.free_blocks.run_around(BLOCKS_PER_MBLOCK..BLOCKS_PER_MBLOCK))
     }
 
     /// Marks free blocks as used, and returns the length of the longest free run after that.
@@ -140,16 +145,18 @@ impl Chunk {
     }
 
     /// Gives `blocks` an entry in the span table.
-    pub fn add_span(&self, blocks: Blocks) -> &'static Span {
+    pub fn add_span(&self, blocks: BlockRange) -> &Span {
         let entry = self.used_entries.next(false, 0);
         let span = self.span(entry);
         self.used_entries.flip(entry..entry + 1);
         let slots = self.entries.get(blocks.within_mblock()).or_abort("a span lies in one MBlock");
-        slots.iter().for_each(|slot| slot.set(entry as u8));
+        for slot in slots.iter() {
+            slot.set(entry as u8);
+        }
         span
     }
 
-    pub fn remove_span(&self, blocks: Blocks) {
+    pub fn remove_span(&self, blocks: BlockRange) {
         let entry = self.entry_at(blocks.addr());
         invariant!(self.used_entries.contains(entry..entry + 1));
         self.used_entries.flip(entry..entry + 1);
@@ -158,22 +165,24 @@ impl Chunk {
     /// Readies a chunk that held spans for any other use.
     pub fn clear_entries(&self) {
         invariant!(self.used_entries.count() == 0);
-        self.entries.iter().for_each(|entry| entry.set(0));
+        for entry in self.entries.iter() {
+            entry.set(0);
+        }
     }
 
     /// The chunk's spans, each with its entry.
-    pub fn each_span(&self) -> impl Iterator<Item = (usize, &'static Span)> {
+    pub fn each_span(&self) -> impl Iterator<Item = (usize, &Span)> {
         self.used_entries.runs().flatten().map(|entry| (entry, self.span(entry)))
     }
 
     #[inline(always)]
-    pub fn span(&self, entry: usize) -> &'static Span {
+    pub fn span(&self, entry: usize) -> &Span {
         &self.spans.get().or_abort("a small object's chunk has spans")[entry % BLOCKS_PER_MBLOCK]
     }
 
     /// The span of a small object.
     #[inline(always)]
-    pub fn span_at(&self, object: usize) -> &'static Span {
+    pub fn span_at(&self, object: usize) -> &Span {
         self.span(self.entry_at(object))
     }
 
@@ -184,7 +193,7 @@ impl Chunk {
 
     /// Records the length of the large object that starts at a block, or with zero that none does.
     #[inline]
-    pub fn set_large_len(&self, start: usize, len: usize) {
+    pub fn set_large_len(&self, start: usize, Blocks(len): Blocks) {
         let block = start % BLOCKS_PER_MBLOCK;
         if len >= LONG.into() {
             self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].set_if_changed(len as u64);
@@ -194,16 +203,16 @@ impl Chunk {
 
     /// The length of a large object that is shorter than an MBlock.
     #[inline]
-    pub fn short_len(&self, start: usize) -> usize {
-        self.entries[start % BLOCKS_PER_MBLOCK].get().into()
+    pub fn short_len(&self, start: usize) -> Blocks {
+        Blocks(self.entries[start % BLOCKS_PER_MBLOCK].get().into())
     }
 
     /// The length of the large object that starts at a block, or zero.
-    pub fn large_len(&self, start: usize) -> usize {
+    pub fn large_len(&self, start: usize) -> Blocks {
         let block = start % BLOCKS_PER_MBLOCK;
         match self.entries[block].get() {
-            LONG => self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].get() as usize,
-            len => len.into(),
+            LONG => Blocks(self.long_lens[block * 2 / BLOCKS_PER_MBLOCK].get() as usize),
+            len => Blocks(len.into()),
         }
     }
 }

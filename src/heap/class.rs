@@ -6,8 +6,8 @@
 
 use core::alloc::Layout;
 
-use super::blocks::BLOCK;
-use crate::tuning::{MIN_SPAN_OBJECTS, SPAN_BYTES, SPAN_LISTS};
+use super::blocks::{BLOCK, Blocks};
+use crate::heap::tuning::{MIN_SPAN_OBJECTS, SPAN_BYTES, SPAN_LISTS};
 
 /// The largest object that has a class.
 pub(super) const MAX_SMALL: usize = 32 << 10;
@@ -200,6 +200,11 @@ impl Class {
     #[inline(always)]
     pub fn size(self) -> usize {
         self.shape().size as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn span_len(self) -> Blocks {
+        Blocks(self.shape().blocks.into())
     }
 }
 

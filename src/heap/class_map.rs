@@ -9,12 +9,15 @@
 
 use core::cell::Cell;
 
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use super::class::{C_ALIGN, Class, MAX_SMALL, MAX_TINY};
 use super::span::Span;
 use crate::mblock::Run;
 use crate::meta::{AddressMap, MBLOCK_SHIFT, MetadataAllocator, Root, U32, Word};
 use crate::sys::OrAbort;
+
+/// Whether the global heap has a class map. Only frees with no size need it.
+pub(super) const CLASS_MAP: bool = cfg!(any(feature = "malloc", all(test, not(loom)), fuzzing));
 
 /// For each block of a span, a result of `encode`. Otherwise zero.
 type Entries = [U32; BLOCKS_PER_MBLOCK];
@@ -119,7 +122,7 @@ impl ClassMap {
     }
 
     #[inline]
-    fn set(&self, blocks: Blocks, value: u32) {
+    fn set(&self, blocks: BlockRange, value: u32) {
         let entries = self.0.get(blocks.mblock()).and_then(|entries| entries.get(blocks.within_mblock()));
         for entry in entries.or_abort("a span's MBlock is in the class map") {
             entry.set_if_changed(value);
@@ -128,7 +131,7 @@ impl ClassMap {
 
     /// Lets frees in some of a span's blocks take the fast path. Their objects start with the freed bit set.
     #[inline]
-    pub fn show(&self, span: &Span, blocks: Blocks) {
+    pub fn show(&self, span: &Span, blocks: BlockRange) {
         if span.class().size() >= C_ALIGN {
             self.set(blocks, encode(span.blocks().addr(), span.class()));
         }
@@ -137,7 +140,7 @@ impl ClassMap {
     /// The entry of one of a span's objects, which is shown first if it is hidden.
     #[inline]
     pub fn shown_entry(&self, span: &Span, addr: usize) -> Entry<'_> {
-        let block = Blocks::new(addr / BLOCK, 1);
+        let block = BlockRange::at(addr, Blocks::ONE);
         let entries = self.0.get(block.mblock()).or_abort("a span's MBlock is in the class map");
         let word = &entries[block.start % BLOCKS_PER_MBLOCK];
         if word.get() == 0 {
@@ -148,14 +151,14 @@ impl ClassMap {
 
     /// For blocks that hold no object now.
     #[inline]
-    pub fn hide(&self, blocks: Blocks) {
+    pub fn hide(&self, blocks: BlockRange) {
         self.set(blocks, 0);
     }
 }
 
 /// One thread's view of a part of the map, in which an entry is one load away. It follows the thread's frees.
 #[repr(C)]
-pub(super) struct Window {
+pub(super) struct MapView {
     start: Cell<usize>,
     len: Word,
     /// Where the entry of address zero would be.
@@ -163,7 +166,7 @@ pub(super) struct Window {
     map: Option<Root<Entries>>,
 }
 
-impl Window {
+impl MapView {
     pub const fn unused() -> Self {
         Self { start: Cell::new(0), len: Word::new(0), entries: Cell::new(core::ptr::null()), map: None }
     }
@@ -183,10 +186,8 @@ impl Window {
         let Some((first, leaf)) = self.map.as_ref().and_then(|map| map.leaf(addr >> MBLOCK_SHIFT)) else {
             return;
         };
-        let (start, end) = (
-            addresses.start.max(first << MBLOCK_SHIFT),
-            addresses.end.min((first + leaf.len()) << MBLOCK_SHIFT),
-        );
+        let start = addresses.start.max(first << MBLOCK_SHIFT);
+        let end = addresses.end.min((first + leaf.len()) << MBLOCK_SHIFT);
         self.start.set(start);
         self.len.set(end.saturating_sub(start));
         self.entries.set(leaf.as_flattened().as_ptr().wrapping_sub(first * BLOCKS_PER_MBLOCK));

@@ -2,9 +2,8 @@
 
 use super::arenas::Arenas;
 use super::cache::{CacheRegistry, ThreadCache};
-use crate::meta::MBLOCK;
+use crate::heap::tuning::COUNTED_CACHES;
 use crate::sys::Backing;
-use crate::tuning::COUNTED_CACHES;
 
 /// Numbers of bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,25 +19,29 @@ pub(crate) struct Counts {
 }
 
 pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&ThreadCache>) -> Counts {
-    let (mut counts, mut held) = (Counts::default(), 0);
+    let mut counts = Counts::default();
+    let mut held = 0;
     let [holes, mut released] = arenas.shared.arena_totals.signed();
     let mut free = holes + released;
-    for node in arenas.all {
+    for node in arenas.all.iter() {
         let [more_free, more_released] = node.unreported((4 * COUNTED_CACHES / arenas.all.len()).max(4));
-        (free, released) = (free + more_free, released + more_released);
+        free += more_free;
+        released += more_released;
         for page_heap in Backing::ALL.into_iter().flat_map(|backing| node.node.page_heaps(backing)) {
-            let (hints, backing) = (&page_heap.hints, page_heap.context.backing);
-            let (unlisted, listed) = (hints.in_use(), hints.dirty.get() + hints.free_in_reserve.get());
-            let leaving = unlisted.min(hints.deferred.get() + hints.releasing.get());
-            held += (unlisted - leaving) * MBLOCK;
-            counts.cached += (listed + leaving) * MBLOCK;
+            let hints = &page_heap.hints;
+            let backing = page_heap.context.backing;
+            let unlisted = hints.in_use();
+            let listed = hints.dirty() + hints.free_in_reserve();
+            let leaving = unlisted.min(hints.deferred() + hints.releasing());
+            held += (unlisted - leaving).bytes();
+            counts.cached += (listed + leaving).bytes();
             counts.returned = counts.returned.wrapping_add(page_heap.returned());
             // Only split hugepages have free MBlocks with no pages.
             let on_small_pages =
-                if hints.is_starting.get() { usize::MAX } else { hints.split.get() + hints.forked.get() };
-            let whole = hints.open.get().saturating_sub(on_small_pages).min(unlisted + listed);
-            counts.on[backing as usize] += whole * MBLOCK;
-            counts.on[Backing::Small as usize] += (unlisted + listed - whole) * MBLOCK;
+                if hints.is_in_initial_region.get() { hints.open() } else { hints.split() + hints.forked() };
+            let whole = hints.open().saturating_sub(on_small_pages).min(unlisted + listed);
+            counts.on[backing as usize] += whole.bytes();
+            counts.on[Backing::Small as usize] += (unlisted + listed - whole).bytes();
         }
     }
     // Other threads go on meanwhile, so the parts may not add up.

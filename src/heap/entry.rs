@@ -7,43 +7,45 @@ use core::alloc::Layout;
 use core::ptr;
 use std::alloc::{GlobalAlloc, System};
 
-use super::Heap;
 use super::binding::{Binding, Client};
-use super::blocks::{BLOCK, Blocks};
-use super::cache::{Bins, ThreadCache};
+use super::blocks::{BlockRange, Blocks};
+use super::cache::{Bins, OwnCache};
 #[cfg(debug_assertions)]
 use super::checks;
 use super::class::Class;
 use super::large::{Contents, blocks_of};
-use super::large_class;
-use super::wrong_free;
+use super::{Heap, large_class, wrong_free};
+use crate::mblock::PROFILES;
 use crate::sync::AtomicUsize;
 use crate::sys::{Extent, OrAbort};
-use crate::tuning::PROFILES;
 
 /// A heap, and the calling thread's cache in it if it has one.
-pub(crate) type Context = (&'static Heap, Option<&'static ThreadCache>);
+#[derive(Clone, Copy)]
+pub(crate) struct ThreadHeap<'a> {
+    pub heap: &'a Heap,
+    pub cache: Option<OwnCache<'a>>,
+}
 
 /// How a thread finds its heap and its cache.
 ///
 /// # Safety
 ///
-/// The heap is always the same. The cache is that heap's, and the calling thread alone uses it.
-/// `bins` and `bins_inline` give that cache's bins, or bins that are never opened. After the first `context`,
+/// The heap is always the same. The cache is that heap's.
+/// `bins` and `bins_inline` give that cache's bins, or bins that are never opened. After the first `thread_heap`,
 /// `uses_system` does not change.
 pub(crate) unsafe trait Caller: Copy {
     /// This may keep a thread-local's address, so only functions that are never inlined into the program may call it.
     /// A fiber cannot move to another thread inside one of those.
-    fn bins(self) -> &'static Bins;
+    fn bins(&self) -> &Bins;
 
     /// The bins, unless finding them takes a call. The slow paths then ask `bins`.
     #[inline(always)]
-    fn bins_inline(self) -> Option<&'static Bins> {
+    fn bins_inline(&self) -> Option<&Bins> {
         Some(self.bins())
     }
 
     /// Sets up whatever is missing. `None` means that there is no memory even for that, or `uses_system`.
-    fn context(self) -> Option<Context>;
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>>;
 
     /// Whether all calls go to the system allocator. Then the bins are never opened, so only slow paths ask.
     fn uses_system(self) -> bool {
@@ -105,7 +107,7 @@ pub(crate) unsafe trait Caller: Copy {
     unsafe fn dealloc(self, object: *mut u8, layout: Layout) {
         let object = object as usize;
         #[cfg(debug_assertions)]
-        if let Some((heap, _)) = self.context() {
+        if let Some(ThreadHeap { heap, .. }) = self.thread_heap() {
             checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout);
             // SAFETY: the caller gives up the object.
             unsafe { checks::note_returned(object, layout) };
@@ -125,7 +127,7 @@ pub(crate) unsafe trait Caller: Copy {
     #[inline]
     unsafe fn realloc(self, object: *mut u8, old: Layout, size: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
-        if let Some((heap, _)) = self.context() {
+        if let Some(ThreadHeap { heap, .. }) = self.thread_heap() {
             checks::check_lent(&heap.shared.page_map, &heap.profiled, object as usize, old);
         }
         // SAFETY: the caller promises that this is a valid layout.
@@ -158,13 +160,12 @@ pub(crate) unsafe trait Caller: Copy {
 
 /// Ends a slow path by letting the scavenger act on what that has asked for. The caller holds no lock.
 #[inline]
-pub(super) fn poll((heap, cache): Context) {
-    if !heap.shared.pacer.wants_poll() {
+pub(super) fn poll(ThreadHeap { heap, cache }: ThreadHeap<'_>) {
+    if !heap.shared.scheduler.wants_poll() {
         return;
     }
     if let Some(cache) = cache {
-        // SAFETY: the cache is this thread's.
-        unsafe { cache.prepare_to_tick() };
+        cache.prepare_to_tick();
     }
     heap.scavenger.answer_poll();
 }
@@ -175,22 +176,21 @@ pub(super) fn poll((heap, cache): Context) {
 /// `last_resort` may then use any node.
 #[inline(always)]
 fn take_memory<R>(
-    (heap, cache): Context,
+    context @ ThreadHeap { heap, cache }: ThreadHeap<'_>,
     bytes: usize,
     attempt: impl FnOnce(Client<'_>) -> Option<R>,
     last_resort: impl FnOnce(Client<'_>) -> Option<R>,
 ) -> Option<R> {
     let mut binding = None;
     let client = match cache {
-        // SAFETY: the cache is this thread's.
-        Some(cache) => unsafe { cache.client() },
+        Some(cache) => cache.client(),
         None => Client { arenas: heap.arenas.current_node(), binding: binding.insert(Binding::new()) },
     };
     let taken = attempt(client).or_else(|| after_making_room(heap, bytes, || last_resort(client)));
     if let Some(binding) = binding {
         binding.end();
     }
-    poll((heap, cache));
+    poll(context);
     taken
 }
 
@@ -198,7 +198,7 @@ fn take_memory<R>(
 #[cold]
 #[inline(never)]
 fn after_making_room<R>(heap: &Heap, bytes: usize, last_resort: impl FnOnce() -> Option<R>) -> Option<R> {
-    heap.scavenger.make_room_for(bytes).then(last_resort)?
+    if heap.scavenger.make_room_for(bytes) { last_resort() } else { None }
 }
 
 #[cold]
@@ -240,31 +240,19 @@ fn alloc_without_heap(caller: impl Caller, layout: Layout, is_zeroed: bool) -> u
 
 /// Counts a small object whose pop has failed. It gives a profiled object if a sample is due, and
 /// otherwise leaves the bin empty or takes from it.
-///
-/// # Safety
-///
-/// The calling thread owns the cache.
 #[inline(never)]
-unsafe fn alloc_counted(heap: &Heap, cache: &ThreadCache, class: Class, size: usize) -> Option<usize> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let due = heap.profiled.count(cache.bins.countdown(), size);
-        // The pop may have failed only for its count.
-        due.and_then(|due| heap.profiled.take_small(due, class)).or_else(|| cache.bins.pop_uncounted(class))
-    }
+fn alloc_counted(heap: &Heap, cache: OwnCache<'_>, class: Class, size: usize) -> Option<usize> {
+    let due = heap.profiled.count(cache.countdown(), size);
+    // The pop may have failed only for its count.
+    due.and_then(|due| heap.profiled.take_small(due, class)).or_else(|| cache.pop_uncounted(class))
 }
 
 /// Counts a large object that the caller has just taken, and records it if a sample is due.
-///
-/// # Safety
-///
-/// The calling thread owns the cache.
 #[inline]
-unsafe fn count_large((heap, cache): Context, object: usize, size: usize) {
+fn count_large(ThreadHeap { heap, cache }: ThreadHeap<'_>, object: usize, size: usize) {
     if heap.profiled.interval() != 0
         && let Some(cache) = cache
-        // SAFETY: the caller's promise.
-        && let Some(due) = heap.profiled.count(unsafe { cache.bins.countdown() }, size)
+        && let Some(due) = heap.profiled.count(cache.countdown(), size)
     {
         heap.profiled.tag(due, object);
     }
@@ -272,16 +260,13 @@ unsafe fn count_large((heap, cache): Context, object: usize, size: usize) {
 
 #[inline(never)]
 extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize {
-    let Some(context @ (heap, cache)) = caller.context() else {
+    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
         return alloc_without_heap(caller, layout, false);
     };
-    // SAFETY: the cache is this thread's.
-    let take = |cache: &'static ThreadCache| unsafe {
-        let counts = PROFILES && (heap.profiled.interval() != 0 || cache.bins.countdown().is_spent());
-        counts
-            .then(|| alloc_counted(heap, cache, class, layout.size()))
-            .flatten()
-            .or_else(|| cache.refill(class))
+    let take = |cache: OwnCache<'_>| {
+        let counts = PROFILES && (heap.profiled.interval() != 0 || cache.countdown().is_spent());
+        let counted = if counts { alloc_counted(heap, cache, class, layout.size()) } else { None };
+        counted.or_else(|| cache.refill(class))
     };
     if let Some(object) = cache.and_then(take) {
         poll(context);
@@ -300,7 +285,7 @@ extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize
 #[inline(never)]
 pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
     let is_zeroed = contents == Contents::Zeroes;
-    let Some(context @ (heap, cache)) = caller.context() else {
+    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
         return alloc_without_heap(caller, layout, is_zeroed);
     };
     if heap.shared.is_beyond_the_machine(layout.size()) {
@@ -309,18 +294,15 @@ pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, conten
     let large = &heap.large;
     let Some(request) = large.request(layout, contents) else { return 0 };
     let may_be_cached = !is_zeroed && large_class::CACHED.contains(&request.len);
-    // SAFETY: the cache is this thread's.
-    let cached = cache
-        .filter(|_| may_be_cached)
-        .and_then(|cache| unsafe { cache.take_large(request.len, request.align) });
+    let cached =
+        cache.filter(|_| may_be_cached).and_then(|cache| cache.take_large(request.len, request.align));
     let object = cached.or_else(|| {
         let attempt = |client: Client<'_>| large.allocate(client, request, contents);
         take_memory(context, layout.size(), attempt, |_| large.allocate_anywhere(layout, is_zeroed))
     });
     let Some(object) = object else { return 0 };
     heap.shared.page_map.set_large(object);
-    // SAFETY: the cache is this thread's.
-    unsafe { count_large(context, object.addr(), layout.size()) };
+    count_large(context, object.addr(), layout.size());
     object.addr()
 }
 
@@ -365,38 +347,38 @@ unsafe fn dealloc_with(caller: impl Caller, bins: &Bins, object: usize, layout: 
 /// As for `GlobalAlloc::dealloc`.
 #[inline(never)]
 unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layout: Layout) {
-    let Some((heap, cache)) = caller.context() else {
+    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
         // SAFETY: the caller's promise.
         return unsafe { system(caller).dealloc(object as *mut u8, layout) };
     };
-    // SAFETY: the cache is this thread's, and the caller gives up the object.
+    // SAFETY: the caller gives up the object.
     unsafe {
         match (Class::of(layout), cache) {
             (Some(class), _) if heap.profiled.free_small(object, class) => {}
-            (Some(class), Some(cache)) if !cache.stash(class, object) => return,
+            (Some(class), Some(cache)) if !cache.dealloc_slow(class, object) => return,
             (Some(_), Some(_)) => {}
             (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => dealloc_large((heap, cache), object, blocks_of(object, layout).len()),
+            (None, _) => dealloc_large(context, object, blocks_of(object, layout).len()),
         }
     }
-    poll((heap, cache));
+    poll(context);
 }
 
 /// # Safety
 ///
-/// As for `GlobalAlloc::dealloc`. The cache is this thread's, and `len` is the blocks that the layout needs.
+/// As for `GlobalAlloc::dealloc`. `len` is the blocks that the layout needs.
 #[inline(never)]
-pub(super) unsafe fn dealloc_large((heap, cache): Context, addr: usize, len: usize) {
+pub(super) unsafe fn dealloc_large(ThreadHeap { heap, cache }: ThreadHeap<'_>, addr: usize, len: Blocks) {
     let page_map = &heap.shared.page_map;
     if page_map.has_no_object_at(addr) {
         wrong_free::not_lent(addr);
     }
-    let object = page_map.large_object(Blocks::new(addr / BLOCK, len));
+    let object = page_map.large_object(BlockRange::at(addr, len));
     if let Some(tag) = heap.profiled.untag(object.addr()) {
         tag.forget();
     }
-    page_map.set_large(Blocks::new(object.start, 0));
-    // SAFETY: the caller gives up the object, and the cache is this thread's.
+    page_map.set_large(BlockRange::new(object.start, Blocks::ZERO));
+    // SAFETY: the caller gives up the object.
     unsafe {
         let cache = cache.filter(|_| large_class::CACHED.contains(&object.len()));
         let keep = || cache.is_some_and(|cache| cache.keep_large(object, heap.large.is_recyclable(object)));
@@ -414,7 +396,7 @@ pub(super) unsafe extern "C" fn resize_large(
     old: Layout,
     size: usize,
 ) -> usize {
-    let Some(context @ (heap, _)) = caller.context() else {
+    let Some(context @ ThreadHeap { heap, .. }) = caller.thread_heap() else {
         // SAFETY: the caller's promise.
         return unsafe { system(caller).realloc(object as *mut u8, old, size) } as usize;
     };
@@ -422,10 +404,11 @@ pub(super) unsafe extern "C" fn resize_large(
     if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
         return 0;
     }
-    let (large, page_map) = (&heap.large, &heap.shared.page_map);
+    let large = &heap.large;
+    let page_map = &heap.shared.page_map;
     let blocks = page_map.large_object(blocks_of(object, old));
     // The page map lets go first, since the old addresses may be another thread's before this returns.
-    page_map.set_large(Blocks::new(blocks.start, 0));
+    page_map.set_large(BlockRange::new(blocks.start, Blocks::ZERO));
     let tag = heap.profiled.untag(object);
     // SAFETY: the caller's promise. A resize that fails leaves the object as it was.
     let resized = unsafe {
@@ -442,7 +425,6 @@ pub(super) unsafe extern "C" fn resize_large(
         None => {}
     }
     let Some(resized) = resized else { return 0 };
-    // SAFETY: the cache is this thread's.
-    unsafe { count_large(context, resized.addr(), size) };
+    count_large(context, resized.addr(), size);
     resized.addr()
 }

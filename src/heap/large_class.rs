@@ -2,25 +2,25 @@
 
 use core::ops::Range;
 
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
 use super::class::MAX_SMALL;
-use crate::tuning::MAX_CACHED_LARGE;
+use crate::heap::tuning::MAX_CACHED_LARGE;
 
-/// The lengths in blocks that have a class.
-pub(super) const CACHED: Range<usize> = MAX_SMALL / BLOCK + 1..MAX_CACHED_LARGE / BLOCK + 1;
+/// The lengths that have a class.
+pub(super) const CACHED: Range<Blocks> = Blocks(MAX_SMALL / BLOCK + 1)..Blocks(MAX_CACHED_LARGE / BLOCK + 1);
 /// Sparse objects of these lengths are rounded up to their class. They start in a chunk, which has their true length.
-pub(super) const ROUNDED: Range<usize> = CACHED.start..BLOCKS_PER_MBLOCK;
+pub(super) const ROUNDED: Range<Blocks> = CACHED.start..Blocks(BLOCKS_PER_MBLOCK);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LargeClass(usize);
 
 impl LargeClass {
-    pub const COUNT: usize = Self::of(CACHED.end - 1).0 + 1;
-    pub const ROUNDED_COUNT: usize = Self::of(ROUNDED.end - 1).0 + 1;
+    pub const COUNT: usize = Self::of(Blocks(CACHED.end.0 - 1)).0 + 1;
+    pub const ROUNDED_COUNT: usize = Self::of(Blocks(ROUNDED.end.0 - 1)).0 + 1;
 
     /// `len` is in `CACHED`.
     #[inline]
-    pub const fn of(len: usize) -> Self {
+    pub const fn of(Blocks(len): Blocks) -> Self {
         let shift = (len - 1).ilog2() - 3;
         Self(shift as usize * 8 + ((len - 1) >> shift) - 8)
     }
@@ -37,14 +37,14 @@ impl LargeClass {
 
     /// The length of the longest object of the class.
     #[inline]
-    pub const fn longest(self) -> usize {
-        (9 + self.0 % 8) << (self.0 / 8)
+    pub const fn longest(self) -> Blocks {
+        Blocks((9 + self.0 % 8) << (self.0 / 8))
     }
 
     /// The length that an object of the class is rounded up to.
     #[inline]
-    pub fn rounded(self) -> usize {
-        self.longest().min(ROUNDED.end - 1)
+    pub fn rounded(self) -> Blocks {
+        self.longest().min(Blocks(ROUNDED.end.0 - 1))
     }
 }
 
@@ -54,10 +54,11 @@ mod tests {
 
     #[test]
     fn each_length_gets_the_shortest_class_that_holds_it() {
-        for len in CACHED {
+        for len in (CACHED.start.0..CACHED.end.0).map(Blocks) {
             let class = LargeClass::of(len);
             assert!(
-                (len..=len + len / 8).contains(&class.longest()) && LargeClass::of(class.longest()) == class
+                (len..=len + Blocks(len.0 / 8)).contains(&class.longest())
+                    && LargeClass::of(class.longest()) == class
             );
             assert!(class.index() == 0 || LargeClass::from_index(class.index() - 1).longest() < len);
             assert!(

@@ -4,13 +4,13 @@
 //! the same few pages, where any other place would add new ones. Threads bring objects from their own `LargeBins`, in
 //! batches, so that a producer and a consumer rarely meet at the lock.
 
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::BlockRange;
 use super::large_class::LargeClass;
 use super::shared::Shared;
 use super::totals::Cache;
-use crate::meta::{MetadataAllocator, Word};
+use crate::heap::tuning::LARGE_STACK_DEPTH;
+use crate::meta::{MetadataAllocator, Record, Table, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
-use crate::tuning::LARGE_STACK_DEPTH;
 
 const CLASSES: usize = LargeClass::ROUNDED_COUNT;
 
@@ -19,7 +19,7 @@ struct Contents {
     capacity: usize,
     heights: [u8; CLASSES],
     /// Each object's first block.
-    stacks: &'static mut [[usize; LARGE_STACK_DEPTH]; CLASSES],
+    stacks: Table<[usize; LARGE_STACK_DEPTH], CLASSES>,
 }
 
 #[repr(C, align(128))]
@@ -36,7 +36,7 @@ pub(super) struct LockedStacks<'a> {
 
 impl LargeStacks {
     #[inline(never)]
-    pub fn new(metadata: &MetadataAllocator) -> Option<&'static Self> {
+    pub fn new(metadata: &MetadataAllocator) -> Option<Record<Self>> {
         let contents = Contents { capacity: 0, heights: [0; _], stacks: metadata.table(|| [0; _])? };
         metadata.place(|| Self { bytes: Word::new(0), contents: Mutex::new(contents) })
     }
@@ -47,7 +47,7 @@ impl LargeStacks {
     }
 
     /// Hands each object to `free`, with the lock dropped. Says whether the stacks are then empty.
-    pub fn empty(&self, wait: Wait, shared: &Shared, free: impl Fn(Blocks)) -> bool {
+    pub fn empty(&self, wait: Wait, shared: &Shared, free: impl Fn(BlockRange)) -> bool {
         // Threads that bring objects as fast as this frees them must not keep it here.
         for _ in 0..=CLASSES * LARGE_STACK_DEPTH {
             let Some(mut locked) = self.try_lock(wait) else { return false };
@@ -63,7 +63,7 @@ impl LargeStacks {
         false
     }
 
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         held.hold(&self.contents);
     }
 }
@@ -71,9 +71,10 @@ impl LargeStacks {
 impl LockedStacks<'_> {
     /// Says whether it has taken the object, whose length is the rounded one of its class.
     #[inline]
-    pub fn push(&mut self, object: Blocks, shared: &Shared) -> bool {
-        let (contents, class) = (&mut *self.contents, LargeClass::of(object.len()).index() % CLASSES);
-        let bytes = self.bytes.get() + object.len() * BLOCK;
+    pub fn push(&mut self, object: BlockRange, shared: &Shared) -> bool {
+        let contents = &mut *self.contents;
+        let class = LargeClass::of(object.len()).index() % CLASSES;
+        let bytes = self.bytes.get() + object.bytes();
         let Some(place) = contents.stacks[class].get_mut(usize::from(contents.heights[class])) else {
             return false;
         };
@@ -92,12 +93,12 @@ impl LockedStacks<'_> {
     }
 
     #[inline]
-    pub fn pop(&mut self, class: LargeClass) -> Option<Blocks> {
+    pub fn pop(&mut self, class: LargeClass) -> Option<BlockRange> {
         let contents = &mut *self.contents;
         let height = contents.heights.get(class.index())?.checked_sub(1)?;
         contents.heights[class.index()] = height;
-        self.bytes.set(self.bytes.get() - class.rounded() * BLOCK);
-        Some(Blocks::new(
+        self.bytes.set(self.bytes.get() - class.rounded().bytes());
+        Some(BlockRange::new(
             contents.stacks[class.index()][usize::from(height) % LARGE_STACK_DEPTH],
             class.rounded(),
         ))

@@ -26,7 +26,8 @@ impl Meter {
         new: Layout,
         call: impl FnOnce() -> *mut u8,
     ) -> Option<*mut u8> {
-        let (old, new) = (size_taken(old), size_taken(Some(new)));
+        let old = size_taken(old);
+        let new = size_taken(Some(new));
         let more = new.saturating_sub(old);
         self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).ok()?;
         let object = call();

@@ -18,7 +18,7 @@
 //! | `class_map`, `page_map` | from an address to its chunk, its object's size and its node |
 //! | `exclusion` | keeps frees of a profile's small objects off the fast path |
 //! | `predictor` | policy: whether new memory will be dense |
-//! | `pacer`, `totals`, `guidance`, `shared` | calls for the scavenger; what it is told, and what it tells; what every part is handed |
+//! | `scheduler`, `totals`, `guidance`, `shared` | calls for the scavenger; what it is told, and what it tells; what every part is handed |
 //! | `sampler` | measures the predictor's samples |
 //! | `large_class`, `large_stacks` | an arena's side of the cache of large objects |
 //! | `arena`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
@@ -62,7 +62,6 @@ mod meter;
 #[cfg(all(test, loom))]
 mod models;
 mod occupancy;
-mod pacer;
 mod page_map;
 mod predictor;
 #[cfg_attr(not(feature = "profile"), allow(dead_code, reason = "only the profiler starts it"))]
@@ -70,11 +69,13 @@ mod profiled;
 mod raw;
 mod sampler;
 mod scavenger;
+mod scheduler;
 mod shared;
 mod span;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod totals;
+pub(crate) mod tuning;
 mod usage;
 #[cfg_attr(not(feature = "malloc"), allow(dead_code, reason = "only C calls some of it"))]
 mod wrong_free;
@@ -83,11 +84,11 @@ use arenas::Arenas;
 #[cfg(any(feature = "malloc", test, fuzzing))]
 pub(crate) use by_address::{ByAddress, usable_size};
 use cache::CacheRegistry;
-pub(crate) use cache::{Bins, ThreadCache};
+pub(crate) use cache::{Bins, OwnCache, ThreadCache};
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use counts::Counts;
-pub(crate) use entry::{Caller, Context};
+pub(crate) use entry::{Caller, ThreadHeap};
 use large::LargeObjects;
 pub(crate) use meter::Meter;
 pub(crate) use occupancy::Occupancy;
@@ -100,25 +101,25 @@ pub(crate) use {by_address::size_taken, class::C_ALIGN};
 #[cfg(any(feature = "profile", test, fuzzing))]
 pub(crate) use {cache::Gaps, profiled::Hooks};
 
-use crate::mblock::{MBlocks, Node, PageHeap, Usage};
-use crate::meta::MBLOCK;
+use crate::mblock::{MBlockLayer, Node, PageHeap, Usage};
+use crate::meta::{MBLOCK, Record};
 use crate::sync::HeldLocks;
 use crate::sys::Backing;
 
 /// Puts the parts together.
 pub(crate) struct Heap {
-    pub mblocks: &'static MBlocks,
-    shared: &'static Shared,
-    arenas: &'static Arenas,
+    pub mblocks: Record<MBlockLayer>,
+    shared: Record<Shared>,
+    arenas: Record<Arenas>,
     large: LargeObjects,
-    pub caches: &'static CacheRegistry,
+    pub caches: Record<CacheRegistry>,
     pub profiled: Profiled,
     pub scavenger: Scavenger,
 }
 
 impl Heap {
     /// `backing` is the one to try first.
-    pub fn new(mblocks: &'static MBlocks, backing: Backing, policy: Policy) -> Option<&'static Self> {
+    pub fn new(mblocks: Record<MBlockLayer>, backing: Backing, policy: Policy) -> Option<Record<Self>> {
         let shared = Shared::new(mblocks, backing, policy.may_split)?;
         let arenas = Arenas::new(shared)?;
         let large = LargeObjects::new(arenas);
@@ -134,37 +135,31 @@ impl Heap {
     }
 
     pub fn usage(&self, node: &Node, backing: Backing) -> Usage {
-        usage::usage(self.arenas, self.caches, node, backing)
+        usage::usage(&self.arenas, &self.caches, node, backing)
     }
 
     /// `own` is the calling thread's cache.
     pub fn counts(&self, own: Option<&ThreadCache>) -> Counts {
-        counts::count(self.arenas, self.caches, own)
+        counts::count(&self.arenas, &self.caches, own)
     }
 
     /// The address maps are sparse, so of those only the mapped MBlocks' records count.
     pub fn metadata_bytes(&self) -> usize {
         let classes = self.shared.page_map.classes().map_or(0, |_| class_map::BYTES_PER_MBLOCK);
-        let for_each = MBlocks::RECORD_BYTES
+        let for_each = MBlockLayer::RECORD_BYTES
             + classes
             + size_of::<chunk::Chunk>()
             + self.profiled.tag_bytes_per_mblock();
         self.mblocks.metadata().taken.get() + self.mblocks.mapped() / MBLOCK * for_each
     }
 
-    /// About how much is resident or may be, without a lock.
-    #[cfg(feature = "malloc")]
-    pub fn size(&self) -> usize {
-        self.shared.footprint().resident() + self.shared.untouched()
-    }
-
     /// Fills in a new `Occupancy`.
     pub fn measure(&self, occupancy: &mut Occupancy) {
-        occupancy.measure(self.arenas, self.caches);
+        occupancy.measure(&self.arenas, &self.caches);
     }
 
     /// Takes every lock of the heap and of the layers below it, for `fork`.
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         self.scavenger.hold_locks(held);
         self.caches.hold_locks(held);
         self.arenas.hold_locks(held);
@@ -192,9 +187,12 @@ impl Heap {
 impl Heap {
     /// Checks the invariants of every part. No other thread may be using the heap.
     pub fn audit(&self) {
-        self.arenas.iter().for_each(|arena| drop(arena.lock()));
+        for arena in self.arenas.iter() {
+            drop(arena.lock());
+        }
         self.mblocks.audit();
-        let (mut dirty, mut released) = (0usize, 0usize);
+        let mut dirty = 0usize;
+        let mut released = 0usize;
         for reported in self.arenas.iter().map(|arena| arena.lock().audit()) {
             dirty = dirty.wrapping_add(reported.all.wrapping_sub(reported.released));
             released = released.wrapping_add(reported.released);

@@ -3,7 +3,7 @@
 //! It holds an arena's lock for one chunk at a time. Other threads go on meanwhile, so parts may not add up.
 
 use super::arenas::Arenas;
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK};
+use super::blocks::{BLOCKS_PER_MBLOCK, Blocks};
 use super::cache::CacheRegistry;
 use super::class::{Class, MAX_SMALL};
 use crate::mblock::{PageHeap, Run, State};
@@ -46,8 +46,9 @@ impl Occupancy {
         }
         for cache in caches.iter() {
             cache.for_each_object(|object| {
-                let class = arenas.shared.page_map.class_hint(object);
-                class.inspect(|class| self.sizes[class.index()].cached += 1);
+                if let Some(class) = arenas.shared.page_map.class_hint(object) {
+                    self.sizes[class.index()].cached += 1;
+                }
             });
         }
     }
@@ -71,7 +72,7 @@ impl Occupancy {
         let context = page_heap.context;
         let held = run.indices().filter(|&mblock| context.state(mblock) == State::InUse);
         let used: usize = held.map(|mblock| self.visit_mblock(arenas, mblock)).sum();
-        let is_split = context.hugepage(run.start).is_split() || page_heap.hints.is_starting.get();
+        let is_split = context.hugepage(run.start).is_split() || page_heap.hints.is_in_initial_region.get();
         let tenths = used * 10 / (run.len << MBLOCK_SHIFT);
         self.hugepages[context.backing as usize][usize::from(is_split)][tenths.min(9)] += 1;
     }
@@ -80,21 +81,24 @@ impl Occupancy {
     fn visit_mblock(&mut self, arenas: &Arenas, mblock: usize) -> usize {
         let Some(record) = arenas.shared.page_map.record(mblock) else { return MBLOCK };
         let arena = arenas.lock_chunk(record, Wait::Forever);
-        let mut free = arena.as_ref().map_or(0, |_| record.free_blocks.count() * BLOCK);
+        let mut free = arena.as_ref().map_or(0, |_| Blocks(record.free_blocks.count()).bytes());
         if arena.is_some() && record.holds_spans() {
             for (_, span) in record.each_span() {
-                let (class, unused) = (span.class(), span.free_count());
-                let (tally, lent) =
-                    (&mut self.sizes[class.index()], usize::from(class.shape().objects) - unused);
-                (tally.objects, tally.bytes) = (tally.objects + lent, tally.bytes + lent * class.size());
+                let class = span.class();
+                let unused = span.free_count();
+                let tally = &mut self.sizes[class.index()];
+                let lent = usize::from(class.shape().objects) - unused;
+                tally.objects += lent;
+                tally.bytes += lent * class.size();
                 (tally.free, free) = (tally.free + unused * class.size(), free + unused * class.size());
             }
         } else {
             // An MBlock that is no chunk holds a part of one object at most.
             let starts = 0..if arena.is_some() { BLOCKS_PER_MBLOCK } else { 1 };
-            for len in starts.map(|block| record.large_len(block)).filter(|&len| len > 0) {
-                let tally = self.tally_of(len * BLOCK);
-                (tally.objects, tally.bytes) = (tally.objects + 1, tally.bytes + len * BLOCK);
+            for bytes in starts.map(|block| record.large_len(block).bytes()).filter(|&bytes| bytes > 0) {
+                let tally = self.tally_of(bytes);
+                tally.objects += 1;
+                tally.bytes += bytes;
             }
         }
         MBLOCK - free

@@ -1,19 +1,19 @@
 //! From any address to its chunk, and so to an object's size and node, with no lock.
 #![allow(unsafe_code, reason = "discards span tables")]
 
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::{BLOCK, BlockRange, Blocks};
 use super::chunk::Chunk;
 use super::class::Class;
 use super::class_map::ClassMap;
 use super::large_class;
 use super::span::{Span, SpanTable};
-use crate::mblock::{MBlocks, Reach, Run};
-use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT};
+use crate::heap::class_map::CLASS_MAP;
+use crate::mblock::{MBlockLayer, Reach, Run};
+use crate::meta::{AddressMap, Flag, MBLOCK_SHIFT, Record};
 use crate::sys::{Extent, OrAbort};
-use crate::tuning::CLASS_MAP;
 
 pub(super) struct PageMap {
-    mblocks: &'static MBlocks,
+    mblocks: Record<MBlockLayer>,
     records: AddressMap<Chunk>,
     /// Only a heap that serves C has one.
     classes: Option<ClassMap>,
@@ -34,8 +34,8 @@ pub(crate) struct Object {
 }
 
 impl PageMap {
-    pub fn new(mblocks: &'static MBlocks) -> Option<Self> {
-        let serves_c = CLASS_MAP && !mblocks.terms().is_explicit;
+    pub fn new(mblocks: Record<MBlockLayer>) -> Option<Self> {
+        let serves_c = CLASS_MAP && !mblocks.limits().is_explicit;
         Some(Self {
             mblocks,
             classes: if serves_c { Some(ClassMap::new(mblocks.metadata())?) } else { None },
@@ -47,7 +47,7 @@ impl PageMap {
 
     /// The record of an MBlock, unless `prepare` has yet to make it.
     #[inline]
-    pub fn record(&self, mblock: usize) -> Option<&'static Chunk> {
+    pub fn record(&self, mblock: usize) -> Option<&Chunk> {
         self.records.get(mblock)
     }
 
@@ -70,21 +70,22 @@ impl PageMap {
 
     /// The span table of a chunk, or of an MBlock that the caller holds, made if need be.
     #[inline]
-    pub fn span_table(&self, chunk: &Chunk, reach: Reach) -> Option<&'static SpanTable> {
-        chunk.spans.get().or_else(|| {
-            self.mblocks.metadata().zeroed_pages(reach).inspect(|&table| chunk.spans.set(Some(table)))
-        })
+    pub fn span_table<'a>(&self, chunk: &'a Chunk, reach: Reach) -> Option<&'a SpanTable> {
+        if chunk.spans.get().is_none() {
+            chunk.spans.set(self.mblocks.metadata().zeroed_pages(reach));
+        }
+        chunk.spans.get()
     }
 
     /// The MBlock's record, if it is a chunk. A hint, unless the caller holds a part of it.
     #[inline]
-    pub fn chunk(&self, mblock: usize) -> Option<&'static Chunk> {
+    pub fn chunk(&self, mblock: usize) -> Option<&Chunk> {
         self.records.get(mblock).filter(|chunk| chunk.arena.get() != 0)
     }
 
     /// The chunk of an address that the caller holds, in a span or in an end of a large object.
     #[inline(always)]
-    pub fn chunk_at(&self, addr: usize) -> &'static Chunk {
+    pub fn chunk_at(&self, addr: usize) -> &Chunk {
         self.records.get(addr >> MBLOCK_SHIFT).or_abort("an object lies in the heap")
     }
 
@@ -97,7 +98,7 @@ impl PageMap {
     /// Records a large object that the program is given, or with `len` zero that it has given it up.
     /// The caller holds no lock.
     #[inline]
-    pub fn set_large(&self, object: Blocks) {
+    pub fn set_large(&self, object: BlockRange) {
         let first = object.mblock();
         match self.record(first).or_else(|| self.records.get_or_make(first, self.mblocks.metadata())) {
             Some(record) => record.set_large_len(object.start, object.len()),
@@ -107,9 +108,9 @@ impl PageMap {
 
     /// The blocks that a large object really has. `asked` are those that its layout needs.
     #[inline]
-    pub fn large_object(&self, asked: Blocks) -> Blocks {
+    pub fn large_object(&self, asked: BlockRange) -> BlockRange {
         if self.has_rounded.get() && large_class::ROUNDED.contains(&asked.len()) {
-            Blocks::new(asked.start, self.chunk_at(asked.addr()).short_len(asked.start))
+            BlockRange::new(asked.start, self.chunk_at(asked.addr()).short_len(asked.start))
         } else {
             asked
         }
@@ -123,25 +124,27 @@ impl PageMap {
 
     /// The span of the small object that starts at an address, which may be any, unless the span has that object free.
     #[inline]
-    pub fn span_that_lent(&self, addr: usize) -> Option<&'static Span> {
+    pub fn span_that_lent(&self, addr: usize) -> Option<&Span> {
         let chunk = self.record(addr >> MBLOCK_SHIFT).filter(|record| record.holds_spans())?;
         Some(chunk.span_at(addr)).filter(|span| span.has_lent(addr))
     }
 
     /// The large object that starts at an address, which may be any.
     #[inline]
-    pub fn large_at(&self, addr: usize) -> Option<Blocks> {
+    pub fn large_at(&self, addr: usize) -> Option<BlockRange> {
         let record = self.record(addr >> MBLOCK_SHIFT).filter(|record| !record.holds_spans())?;
-        Some(Blocks::new(addr / BLOCK, record.large_len(addr / BLOCK)))
-            .filter(|object| object.len() > 0 && object.addr() == addr)
+        Some(BlockRange::at(addr, record.large_len(addr / BLOCK)))
+            .filter(|object| object.len() > Blocks::ZERO && object.addr() == addr)
     }
 
     /// Whether an object that needs `asked` bytes may take `taken`.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn may_take(&self, asked: usize, taken: usize) -> bool {
-        let may_be_rounded = self.has_rounded.get() && large_class::ROUNDED.contains(&(asked / BLOCK));
+        let may_be_rounded =
+            self.has_rounded.get() && large_class::ROUNDED.contains(&(Blocks::within(asked)));
         taken == asked
-            || (may_be_rounded && taken == large_class::LargeClass::of(asked / BLOCK).rounded() * BLOCK)
+            || (may_be_rounded
+                && taken == large_class::LargeClass::of(Blocks::within(asked)).rounded().bytes())
     }
 
     /// The object that starts at an address. One that lies in a thread's bin counts as held.
@@ -153,7 +156,7 @@ impl PageMap {
         let size = if is_small {
             self.span_that_lent(addr)?.class().size()
         } else {
-            Some(record.large_len(addr / BLOCK) * BLOCK)
+            Some(record.large_len(addr / BLOCK).bytes())
                 .filter(|&size| size > 0 && addr.is_multiple_of(BLOCK))?
         };
         Some(Object { is_small, size, node })

@@ -7,11 +7,11 @@
 //! All of this is a hint, so threads share it with no lock. A race costs at worst a sample.
 #![allow(unsafe_code, reason = "declares the records zeroable")]
 
-use super::blocks::{BLOCK, Blocks};
-use crate::meta::{Tick, TickField, U8, Word, Zeroable};
-use crate::tuning::{
+use super::blocks::{BlockRange, Blocks};
+use crate::heap::tuning::{
     CREDIT_DIVISOR, DENSE_PERCENT, EVIDENCE_LIFE, FIRST_CREDIT, SCANS_OF_A_SAMPLE, SPARSE_PERCENT,
 };
+use crate::meta::{Tick, TickField, U8, Word, Zeroable};
 
 /// Sizes have a group for each doubling from one block, and all from 4 GiB share the last.
 const DOUBLINGS: usize = 21;
@@ -25,10 +25,10 @@ impl Group {
     /// The small objects that cover more than a page.
     pub const SPANS: Self = Self(GROUPS as u8 - 1);
 
-    /// Large objects of about `len` blocks. Zeroed ones are used differently, so they have groups of their own.
+    /// Large objects of about this length. Zeroed ones are used differently, so they have groups of their own.
     #[inline]
-    pub fn of_large(len: usize, is_zeroed: bool) -> Self {
-        let doubling = (len.max(1).ilog2() as usize).min(DOUBLINGS - 1);
+    pub fn of_large(len: Blocks, is_zeroed: bool) -> Self {
+        let doubling = (len.0.max(1).ilog2() as usize).min(DOUBLINGS - 1);
         Self((2 * doubling + usize::from(is_zeroed)) as u8)
     }
 
@@ -59,7 +59,7 @@ pub(super) enum Verdict {
 /// An object whose use is being measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Sample {
-    pub object: Blocks,
+    pub object: BlockRange,
     pub method: Method,
 }
 
@@ -127,7 +127,7 @@ impl Predictor {
         let start = Some(evidence.start.get()).filter(|&start| start != 0)?;
         let method =
             [Method::Whole, Method::Part, Method::Contents][usize::from(evidence.method.get()).min(2)];
-        Some(Sample { object: Blocks::new(start, evidence.len.get().max(1)), method })
+        Some(Sample { object: BlockRange::new(start, Blocks(evidence.len.get().max(1))), method })
     }
 
     /// The group whose sample would renew the credit, if any of that is used.
@@ -136,8 +136,8 @@ impl Predictor {
     }
 
     pub fn decide(&self, group: Group, growth: Growth) -> Verdict {
-        let (on_credit, credit) =
-            (self.on_credit.get(), FIRST_CREDIT + self.seen_dense.get() / CREDIT_DIVISOR);
+        let on_credit = self.on_credit.get();
+        let credit = FIRST_CREDIT + self.seen_dense.get() / CREDIT_DIVISOR;
         // A table that doubles is always larger than all that came before it, so one object may overdraw the credit.
         let may_overdraw = on_credit <= credit / 2 && growth.bytes <= 2 * self.largest_dense.get();
         let has_credit =
@@ -174,7 +174,7 @@ impl Predictor {
 
     pub fn begin(&self, group: Group, sample: Sample, now: Tick) {
         let evidence = self.evidence(group);
-        evidence.len.set(sample.object.len());
+        evidence.len.set(sample.object.len().0);
         evidence.method.set(sample.method as u8);
         evidence.scans.set(0);
         evidence.sampled_at.set(now);
@@ -204,7 +204,7 @@ impl Predictor {
         self.evidence(group).density.set(mean.min(100) as u8 + 1);
         self.abandon(group);
         if percent >= DENSE_PERCENT {
-            let bytes = sample.object.len() * BLOCK;
+            let bytes = sample.object.bytes();
             self.seen_dense.raise_to(on_hugepages.max(bytes));
             self.largest_dense.raise_to(bytes);
             self.on_credit.set_if_changed(0);
@@ -242,7 +242,7 @@ mod tests {
         /// Returns how many of `count` more objects got hugepages.
         fn grow(&mut self, count: usize, percent: impl Fn(usize) -> usize) -> usize {
             let (group, now, before) =
-                (Group::of_large(self.size / BLOCK, false), Tick::at_ms(0), self.on_hugepages);
+                (Group::of_large(Blocks::within(self.size), false), Tick::at_ms(0), self.on_hugepages);
             for number in 0..count {
                 if let Some(sample) = self.predictor.sample(group)
                     && (self.predictor.count_scan(group, now) || self.sampled >= DENSE_PERCENT)
@@ -259,7 +259,7 @@ mod tests {
                 if let Verdict::Sample(method) = verdict {
                     self.predictor.begin(
                         group,
-                        Sample { object: Blocks::new(1, self.size / BLOCK), method },
+                        Sample { object: BlockRange::new(1, Blocks::within(self.size)), method },
                         now,
                     );
                     self.sampled = percent(number);

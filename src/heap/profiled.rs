@@ -5,16 +5,15 @@
 //! free is inline.
 #![allow(unsafe_code, reason = "takes and frees objects, and calls the profiler")]
 
-use super::arena::Request;
+use super::arena::BlockRequest;
 use super::arenas::Arenas;
 use super::binding::{Binding, Client};
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use super::cache::{CacheRegistry, Countdown, Gaps};
 use super::class::Class;
 use super::shared::Shared;
-use crate::mblock::{Placement, Reach};
-use crate::meta::{AddressMap, Link, MBLOCK, MBLOCK_SHIFT, Word};
-use crate::tuning::PROFILES;
+use crate::mblock::{PROFILES, Placement, Reach};
+use crate::meta::{AddressMap, Link, MBLOCK, MBLOCK_SHIFT, Record, Word};
 
 /// The profiler. Each hook is called with no lock held, and must not unwind.
 pub(crate) struct Hooks {
@@ -33,7 +32,7 @@ struct Profiler {
 
 impl Profiler {
     #[inline]
-    fn slot(&self, object: usize) -> Option<&'static Word> {
+    fn slot(&self, object: usize) -> Option<&Word> {
         Some(&self.tags.get(object >> MBLOCK_SHIFT)?[object / BLOCK % BLOCKS_PER_MBLOCK])
     }
 }
@@ -41,20 +40,20 @@ impl Profiler {
 /// An allocation that has been chosen as a sample.
 #[derive(Clone, Copy)]
 pub(super) struct Due<'a> {
-    profiler: &'static Profiler,
+    profiler: &'a Profiler,
     countdown: &'a Countdown,
     size: usize,
     interval: usize,
 }
 
 /// A tag that was taken off its object.
-pub(super) struct Tag {
-    profiler: &'static Profiler,
-    slot: &'static Word,
+pub(super) struct Tag<'a> {
+    profiler: &'a Profiler,
+    slot: &'a Word,
     value: usize,
 }
 
-impl Tag {
+impl Tag<'_> {
     pub fn forget(self) {
         // SAFETY: the tag came from `record`, and was in only one place.
         unsafe { (self.profiler.hooks.forget)(self.value) };
@@ -66,18 +65,18 @@ impl Tag {
 }
 
 pub(crate) struct Profiled {
-    shared: &'static Shared,
-    arenas: &'static Arenas,
-    caches: &'static CacheRegistry,
+    shared: Record<Shared>,
+    arenas: Record<Arenas>,
+    caches: Record<CacheRegistry>,
     profiler: Link<Profiler>,
 }
 
-fn blocks_for(class: Class) -> usize {
-    class.size().div_ceil(BLOCK)
+fn blocks_for(class: Class) -> Blocks {
+    Blocks::covering(class.size())
 }
 
 impl Profiled {
-    pub(super) fn new(arenas: &'static Arenas, caches: &'static CacheRegistry) -> Self {
+    pub(super) fn new(arenas: Record<Arenas>, caches: Record<CacheRegistry>) -> Self {
         Self { shared: arenas.shared, arenas, caches, profiler: Link::new() }
     }
 
@@ -106,8 +105,9 @@ impl Profiled {
 
     /// Counts an allocation that has taken a slow path.
     #[inline]
-    pub(super) fn count<'a>(&self, countdown: &'a Countdown, size: usize) -> Option<Due<'a>> {
-        let (profiler, interval) = (self.profiler.get()?, self.interval());
+    pub(super) fn count<'a>(&'a self, countdown: &'a Countdown, size: usize) -> Option<Due<'a>> {
+        let profiler = self.profiler.get()?;
+        let interval = self.interval();
         let is_due = countdown.is_due(size, interval, &profiler.hooks.gaps);
         is_due.then_some(Due { profiler, countdown, size, interval })
     }
@@ -119,17 +119,22 @@ impl Profiled {
         Due { profiler, countdown, size, interval }: Due<'_>,
         object: usize,
     ) -> Option<()> {
-        let (mblock, metadata) = (object >> MBLOCK_SHIFT, self.shared.mblocks.metadata());
+        let mblock = object >> MBLOCK_SHIFT;
+        let metadata = self.shared.mblocks.metadata();
         profiler.tags.cover(mblock, mblock, metadata)?;
-        let (slot, _paused) = (profiler.slot(object)?, countdown.pause());
+        let slot = profiler.slot(object)?;
+        let _paused = countdown.pause();
         slot.set((profiler.hooks.record)(size, interval));
         (slot.get() != 0).then_some(())
     }
 
     /// Takes the tag off an object that starts on a block, and that the caller holds.
     #[inline]
-    pub(super) fn untag(&self, object: usize) -> Option<Tag> {
-        let profiler = PROFILES.then(|| self.profiler.get())??;
+    pub(super) fn untag(&self, object: usize) -> Option<Tag<'_>> {
+        if !PROFILES {
+            return None;
+        }
+        let profiler = self.profiler.get()?;
         let slot = profiler.slot(object).filter(|slot| slot.get() != 0)?;
         let value = slot.get();
         slot.set(0);
@@ -138,11 +143,14 @@ impl Profiled {
 
     /// Takes and records a small object. The caller holds no lock.
     pub(super) fn take_small(&self, due: Due<'_>, class: Class) -> Option<usize> {
-        let (arenas, binding) = (self.arenas.on_profile_node()?, Binding::new());
-        let request = Request { len: blocks_for(class), align: 1, placement: Placement::Dense };
+        let arenas = self.arenas.on_profile_node()?;
+        let binding = Binding::new();
+        let request =
+            BlockRequest { len: blocks_for(class), align: Blocks::ONE, placement: Placement::Dense };
         let taken = self.arenas.take_blocks(Client { arenas, binding: &binding }, request, Reach::Kernel);
         binding.end();
-        let (blocks, exclusion) = (taken?.blocks, &self.shared.exclusion);
+        let blocks = taken?.blocks;
+        let exclusion = &self.shared.exclusion;
         if !exclusion.covers(blocks.addr()) {
             let hull = arenas.node.hull();
             exclusion.enforce(hull.start * MBLOCK..hull.end * MBLOCK, || self.caches.accept_nothing());
@@ -174,9 +182,9 @@ impl Profiled {
     unsafe fn free_if_tagged(&self, object: usize, class: Class) -> bool {
         // Other nodes' spans may lie within the bounds too, and no block of a span has a tag.
         let Some(tag) = self.untag(object) else { return false };
-        self.shared.page_map.set_large(Blocks::new(object / BLOCK, 0));
+        self.shared.page_map.set_large(BlockRange::at(object, Blocks::ZERO));
         // SAFETY: the caller's promise, and `take_small` took these blocks.
-        unsafe { self.arenas.give_blocks(Blocks::new(object / BLOCK, blocks_for(class))) };
+        unsafe { self.arenas.give_blocks(BlockRange::at(object, blocks_for(class))) };
         tag.forget();
         true
     }
@@ -184,6 +192,6 @@ impl Profiled {
     /// The bytes that a small object takes if it is profiled.
     #[cfg(any(debug_assertions, test, fuzzing))]
     pub fn size_of_small(&self, object: usize, class: Class) -> Option<usize> {
-        self.profiler.get()?.slot(object).filter(|slot| slot.get() != 0).map(|_| blocks_for(class) * BLOCK)
+        self.profiler.get()?.slot(object).filter(|slot| slot.get() != 0).map(|_| blocks_for(class).bytes())
     }
 }

@@ -2,24 +2,28 @@
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 use super::Heap;
-use crate::mblock::{Home, Node, Order, Placement, Reach, Run};
-use crate::meta::MBLOCK;
+use crate::mblock::{Home, Node, Order, Placement, Reach, Run, RunShape};
 
 impl Heap {
     /// Takes a run of this length and alignment. With no `node` it is the calling thread's, or as a last resort
     /// any other.
-    pub fn take_mblocks(&self, node: Option<&Node>, shape: (usize, usize)) -> Option<Run> {
-        let (home, bytes) = (&Home::default(), shape.0 * MBLOCK);
+    pub fn take_mblocks(&self, node: Option<&Node>, shape: RunShape) -> Option<Run> {
+        let home = &Home::default();
+        let bytes = shape.len.bytes();
         let order = Order { backing: self.shared.backing, placement: Placement::Dense, shape, home };
-        let first = node.unwrap_or_else(|| self.arenas.current_node().node);
-        let grow = |node: &Node| node.allocate(order, Reach::Kernel).inspect(|_| self.shared.note_growth());
-        let last_resort = || {
-            let others = self.mblocks.nodes().iter().filter(|other| node.is_none() && other.id != first.id);
-            self.scavenger.make_room_for(bytes).then(|| [first].into_iter().chain(others).find_map(grow))?
-        };
-        let run = first.allocate(order, Reach::Lists).or_else(|| {
-            (!self.shared.is_beyond_the_machine(bytes)).then(|| grow(first).or_else(last_resort))?
-        });
+        let first = node.unwrap_or_else(|| &self.arenas.current_node().node);
+        let mut run = first.allocate(order, Reach::Lists);
+        if run.is_none() && !self.shared.is_beyond_the_machine(bytes) {
+            run = first.allocate(order, Reach::Kernel);
+            if run.is_none() && self.scavenger.make_room_for(bytes) {
+                let others =
+                    self.mblocks.nodes().iter().filter(|other| node.is_none() && other.id != first.id);
+                run = [first].into_iter().chain(others).find_map(|node| node.allocate(order, Reach::Kernel));
+            }
+            if run.is_some() {
+                self.shared.note_growth();
+            }
+        }
         self.scavenger.poll();
         run
     }

@@ -4,14 +4,14 @@
 //! wholly or with one part. The exception is an object that its holder is freeing or resizing, which may be read.
 #![allow(unsafe_code, reason = "reads and discards objects that the caller holds")]
 
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::{BLOCK, BlockRange};
 use super::predictor::{Group, Growth, Method, Sample, Verdict};
 use super::shared::Shared;
+use crate::heap::tuning::{DENSE_PERCENT, PROBES, SAMPLED_PART};
 use crate::mblock::Run;
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
 use crate::sys::{Backing, Extent, memory};
-use crate::tuning::{DENSE_PERCENT, PROBES, SAMPLED_PART};
 
 #[derive(Clone, Copy)]
 pub(super) struct Sampler<'a>(pub &'a Shared);
@@ -21,7 +21,8 @@ pub(super) struct Sampler<'a>(pub &'a Shared);
 fn spread_over(len: usize, seed: usize) -> impl ExactSizeIterator<Item = usize> {
     let count = len.min(PROBES);
     (0..count).map(move |index| {
-        let (start, end) = (index * len / count, (index + 1) * len / count);
+        let start = index * len / count;
+        let end = (index + 1) * len / count;
         start + scramble(seed + index) % (end - start)
     })
 }
@@ -59,8 +60,10 @@ impl Sampler<'_> {
     /// The heap must grow by `bytes` for an object of a group. The caller holds no lock.
     #[inline(never)]
     pub fn decide(self, group: Group, bytes: usize) -> Verdict {
-        let (shared, predictor) = (self.0, self.0.predictor);
-        let (now, thp_size) = (shared.now(), shared.kernel.thp_size());
+        let shared = self.0;
+        let predictor = self.0.predictor;
+        let now = shared.now();
+        let thp_size = shared.kernel.thp_size();
         let may_measure = shared.may_measure();
         if may_measure {
             if let Some(borrower) = predictor.last_borrower().filter(|&borrower| borrower != group) {
@@ -79,7 +82,8 @@ impl Sampler<'_> {
 
     /// Looks at a group's sample, and ends it if it is dense or has had its last scan.
     fn scan(self, group: Group, counts: bool) {
-        let (shared, predictor) = (self.0, self.0.predictor);
+        let shared = self.0;
+        let predictor = self.0.predictor;
         let Some(sample) = predictor.sample(group) else { return };
         // A span's end is not reported, so it shows only here.
         let has_gone = group == Group::SPANS && shared.page_map.class_hint(sample.object.addr()).is_none();
@@ -94,7 +98,8 @@ impl Sampler<'_> {
 
     /// Of a large sample, only the hugepages that are touched at all count, since the others would cost nothing.
     fn percent_touched(self, group: Group, sample: Sample) -> usize {
-        let (object, thp_size) = (sample.object.extent(), self.0.kernel.thp_size());
+        let object = sample.object.extent();
+        let thp_size = self.0.kernel.thp_size();
         let touched = |extent| self.bytes_touched(group, extent);
         if sample.method == Method::Part {
             return self.sampled_part(sample.object).map_or(0, |part| touched(part) * 100 / part.len);
@@ -104,7 +109,8 @@ impl Sampler<'_> {
         }
         // The first counts in any case, so that a prefix shows.
         let others = spread_over(object.len / thp_size - 1, object.addr / MBLOCK).map(|index| index + 1);
-        let (mut bytes, mut hugepages) = (0, 0);
+        let mut bytes = 0;
+        let mut hugepages = 0;
         for index in core::iter::once(0).chain(others) {
             let in_hugepage = touched(Extent::new(object.addr + index * thp_size, thp_size));
             bytes += in_hugepage;
@@ -125,7 +131,7 @@ impl Sampler<'_> {
     }
 
     /// The part of an object on hugepages that is sampled: the end of one of them, which its address chooses.
-    fn sampled_part(self, object: Blocks) -> Option<Extent> {
+    fn sampled_part(self, object: BlockRange) -> Option<Extent> {
         let thp_size = self.0.kernel.thp_size();
         let hugepages = object.extent().aligned_within(thp_size)?;
         let chosen = scramble(object.start + object.end) % (hugepages.len / thp_size);
@@ -133,7 +139,7 @@ impl Sampler<'_> {
     }
 
     /// Makes a sample of an object that lies on small pages, none of which is resident, or that was zeroed by hand.
-    pub fn begin(self, group: Group, object: Blocks, method: Method) {
+    pub fn begin(self, group: Group, object: BlockRange, method: Method) {
         self.0.predictor.begin(group, Sample { object, method }, self.0.now());
     }
 
@@ -143,7 +149,7 @@ impl Sampler<'_> {
     /// # Safety
     ///
     /// The caller has just taken the object, and wants nothing but zeroes in it.
-    pub unsafe fn begin_with_part(self, group: Group, object: Blocks) {
+    pub unsafe fn begin_with_part(self, group: Group, object: BlockRange) {
         let kernel = self.0.kernel;
         let Some(part) = self.sampled_part(object) else { return };
         let Some(page_heap) = self.0.mblocks.page_heap_of(part.addr / MBLOCK) else { return };
@@ -167,7 +173,7 @@ impl Sampler<'_> {
     ///
     /// The caller holds the object, and is freeing or resizing it.
     #[inline]
-    pub unsafe fn finish(self, object: Blocks) {
+    pub unsafe fn finish(self, object: BlockRange) {
         for is_zeroed in [false, true] {
             let group = Group::of_large(object.len(), is_zeroed);
             if let Some(sample) = self.0.predictor.sample(group).filter(|sample| sample.object == object) {

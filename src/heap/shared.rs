@@ -4,14 +4,14 @@
 
 use super::exclusion::Exclusion;
 use super::guidance::Guidance;
-use super::pacer::{Check, Pacer};
 use super::page_map::PageMap;
 use super::predictor::Predictor;
+use super::scheduler::{Check, Scheduler};
 use super::totals::{ArenaTotals, Cache, CacheTotals};
-use crate::mblock::{MBlocks, PageHeap, Reach, Run};
-use crate::meta::{MBLOCK, Tick, Word};
+use crate::heap::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, SMALL_HEAP, SPARSE_PERCENT, WORTH_RELEASING};
+use crate::mblock::{Hints, MBlockLayer, PageHeap, Reach, Run};
+use crate::meta::{MBlocks, Record, Tick, Word};
 use crate::sys::{Backing, Extent, Kernel};
-use crate::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, SMALL_HEAP, SPARSE_PERCENT, WORTH_RELEASING};
 
 /// The heap's resident bytes, by its own records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,8 +31,8 @@ impl Footprint {
 }
 
 pub(super) struct Shared {
-    pub kernel: &'static dyn Kernel,
-    pub mblocks: &'static MBlocks,
+    pub kernel: Record<dyn Kernel>,
+    pub mblocks: Record<MBlockLayer>,
     /// The backing to try first.
     pub backing: Backing,
     /// The machine's memory and swap.
@@ -44,19 +44,19 @@ pub(super) struct Shared {
     pub page_map: PageMap,
     /// Whether objects get small pages where they are expected to stay mostly untouched.
     pub predicts: bool,
-    pub predictor: &'static Predictor,
+    pub predictor: Record<Predictor>,
     /// The mean bytes between a profile's samples, or zero while none are taken.
     pub profile_interval: Word,
     pub exclusion: Exclusion,
-    pub pacer: Pacer,
+    pub scheduler: Scheduler,
     pub arena_totals: ArenaTotals,
     pub cache_totals: CacheTotals,
     pub guidance: Guidance,
 }
 
 impl Shared {
-    pub fn new(mblocks: &'static MBlocks, backing: Backing, may_predict: bool) -> Option<&'static Self> {
-        let kernel = mblocks.kernel();
+    pub fn new(mblocks: Record<MBlockLayer>, backing: Backing, may_predict: bool) -> Option<Record<Self>> {
+        let kernel = mblocks.kernel_record();
         let page_map = PageMap::new(mblocks)?;
         let predictor = mblocks.metadata().zeroed_pages(Reach::Kernel)?;
         mblocks.metadata().place(|| Self {
@@ -65,14 +65,14 @@ impl Shared {
             backing,
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
             cache_limit: SMALL_HEAP.max(kernel.cpus() * CACHE_PER_CPU),
-            shift: if mblocks.terms().is_explicit { EXPLICIT_SHIFT } else { 0 },
+            shift: if mblocks.limits().is_explicit { EXPLICIT_SHIFT } else { 0 },
             page_map,
             // A program makes an explicit heap for tables that it will fill, often only after making several.
-            predicts: may_predict && backing == Backing::Thp && !mblocks.terms().is_explicit,
+            predicts: may_predict && backing == Backing::Thp && !mblocks.limits().is_explicit,
             predictor,
             profile_interval: Word::default(),
             exclusion: Exclusion::new(),
-            pacer: Pacer::default(),
+            scheduler: Scheduler::default(),
             arena_totals: ArenaTotals::default(),
             cache_totals: CacheTotals::default(),
             guidance: Guidance::new(),
@@ -91,11 +91,13 @@ impl Shared {
 
     /// This takes no lock, and its time does not depend on the heap's size.
     pub fn footprint(&self) -> Footprint {
-        let (mut held, mut dirty, mut surplus) = (0, 0, 0);
+        let mut held = 0;
+        let mut dirty = 0;
+        let mut surplus = 0;
         for hints in self.mblocks.page_heaps().map(|page_heap| &page_heap.hints) {
-            held += (hints.in_use() + hints.free_in_reserve.get()) * MBLOCK;
-            dirty += hints.dirty.get() * MBLOCK;
-            surplus += hints.surplus.get().min(hints.dirty.get()) * MBLOCK;
+            held += (hints.in_use() + hints.free_in_reserve()).bytes();
+            dirty += hints.dirty().bytes();
+            surplus += hints.surplus().min(hints.dirty()).bytes();
         }
         let in_arenas = self.arena_totals.holes();
         Footprint {
@@ -109,19 +111,18 @@ impl Shared {
         // The objects that were measured may have gone since.
         match self.guidance.untouched() {
             0 => 0,
-            measured => measured.min(self.mblocks.total(|hints| hints.split.get())),
+            measured => measured.min(self.mblocks.total(Hints::split)),
         }
     }
 
     /// About how many bytes are in use on hugepages that are whole.
     pub fn in_use_on_hugepages(&self) -> usize {
-        self.mblocks.total(|hints| hints.in_use().saturating_sub(hints.split.get()))
+        self.mblocks.total(|hints| hints.in_use().saturating_sub(hints.split()))
     }
 
     /// How many bytes of a range have a page. A small program may be in a sandbox that kills it for asking.
     pub fn resident(&self, extent: Extent) -> Option<usize> {
-        let may_ask =
-            self.kernel.allows_queries() || self.mblocks.total(|hints| hints.in_use()) >= SMALL_HEAP;
+        let may_ask = self.kernel.allows_queries() || self.mblocks.total(Hints::in_use) >= SMALL_HEAP;
         if may_ask { self.kernel.resident(extent) } else { None }
     }
 
@@ -150,11 +151,12 @@ impl Shared {
     /// Asks for a check. It also calls for the scavenger if there are hugepages to collapse, or if THPs are so large
     /// that the unused rest of one is worth releasing.
     pub fn note_growth(&self) {
-        self.pacer.ask_for(Check::Grew);
-        self.pacer.notice_if(self.mblocks.page_heaps().any(|page_heap| {
+        self.scheduler.ask_for(Check::Grew);
+        self.scheduler.notice_if(self.mblocks.page_heaps().any(|page_heap| {
             let has_much_unused =
-                page_heap.context.is_coarse() && page_heap.hints.dirty.get() * MBLOCK >= WORTH_RELEASING;
-            page_heap.hints.split.get() > 0 || (page_heap.context.backing == Backing::Thp && has_much_unused)
+                page_heap.context.is_coarse() && page_heap.hints.dirty().bytes() >= WORTH_RELEASING;
+            page_heap.hints.split() > MBlocks::ZERO
+                || (page_heap.context.backing == Backing::Thp && has_much_unused)
         }));
     }
 
@@ -181,7 +183,7 @@ impl Shared {
 
     pub fn resize_cache(&self, cache: Cache, change: isize) {
         self.cache_totals.report(cache, change);
-        self.pacer.notice_if(change > 0 && self.are_caches_large());
+        self.scheduler.notice_if(change > 0 && self.are_caches_large());
     }
 
     /// Whether the caches may hold enough for a sweep to be worth its while.
@@ -199,10 +201,11 @@ impl Shared {
         }
         // SAFETY: the caller gives up the run, which came from the MBlock layer.
         let Some(page_heap) = (unsafe { self.mblocks.free(run) }) else { return };
-        let (hints, deferred) = (&page_heap.hints, page_heap.hints.deferred.get());
-        self.pacer.notice_if((hints.dirty.get() + deferred) * MBLOCK >= self.scaled(WORTH_RELEASING));
-        if hints.unoffered.get() + deferred > hints.check_above.get() {
-            self.pacer.ask_for(Check::Changed);
+        let hints = &page_heap.hints;
+        let deferred = page_heap.hints.deferred();
+        self.scheduler.notice_if((hints.dirty() + deferred).bytes() >= self.scaled(WORTH_RELEASING));
+        if hints.unoffered() + deferred > hints.check_above() {
+            self.scheduler.ask_for(Check::Changed);
         }
     }
 }

@@ -7,10 +7,10 @@
 use core::ops::Range;
 
 use super::bitmap::Bitmap;
-use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange};
 use super::class::{Class, MAX_OBJECTS, Shape};
 use super::wrong_free;
-use crate::meta::{Linked, Links, U8, U16, Word, Zeroable};
+use crate::meta::{Linked, Links, Placed, U8, U16, Word, Zeroable};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::{OrAbort, invariant};
 
@@ -34,6 +34,9 @@ pub(super) struct Span {
     free_words: U8,
     free: Objects,
 }
+
+// SAFETY: a span has no constructor, and exists only in a span table.
+unsafe impl Placed for Span {}
 
 // SAFETY: every field is.
 unsafe impl Zeroable for Span {}
@@ -61,8 +64,8 @@ impl Span {
         Class::from_index(self.class.get().into()).or_abort("a span has a class")
     }
 
-    pub fn blocks(&self) -> Blocks {
-        Blocks::new(self.addr.get() / BLOCK, self.class().shape().blocks.into())
+    pub fn blocks(&self) -> BlockRange {
+        BlockRange::at(self.addr.get(), self.class().span_len())
     }
 
     #[inline(always)]
@@ -96,10 +99,12 @@ impl Span {
     #[inline]
     pub fn take(&self, size: usize, slots: &[AtomicUsize]) -> usize {
         let count = slots.len().min(self.free_count());
-        let (mut slots, mut words) = (slots, self.free_words.get());
+        let mut slots = slots;
+        let mut words = self.free_words.get();
         while words != 0 && !slots.is_empty() {
             let word = words.trailing_zeros() as usize;
-            let (first, mut bits) = (self.word_addr(word * 64, size), self.free.0[word].get());
+            let first = self.word_addr(word * 64, size);
+            let mut bits = self.free.0[word].get();
             if bits == u64::MAX
                 && let Some((rest, all)) = slots.split_last_chunk::<64>()
             {
@@ -108,13 +113,15 @@ impl Span {
                     .rev()
                     .enumerate()
                     .for_each(|(index, slot)| slot.store(first + index * size, Relaxed));
-                (slots, bits) = (rest, 0);
+                slots = rest;
+                bits = 0;
             }
             while bits != 0
                 && let Some((slot, rest)) = slots.split_last()
             {
                 slot.store(first + bits.trailing_zeros() as usize * size, Relaxed);
-                (slots, bits) = (rest, bits & (bits - 1));
+                slots = rest;
+                bits = bits & (bits - 1);
             }
             if bits == 0 {
                 words &= words - 1;
@@ -134,7 +141,8 @@ impl Span {
 
     #[inline(always)]
     fn index_if_start(&self, object: usize) -> Option<usize> {
-        let (index, shape) = (self.index_of(object), self.class().shape());
+        let index = self.index_of(object);
+        let shape = self.class().shape();
         (index < shape.objects.into() && object == self.addr.get() + index * shape.size as usize)
             .then_some(index)
     }
@@ -187,7 +195,9 @@ impl Span {
     pub fn objects_where(&self, is_chosen: impl Fn(usize) -> bool) -> Objects {
         let objects = Objects::empty();
         let blocks = (0..self.class().shape().blocks.into()).filter(|&block| is_chosen(block));
-        blocks.for_each(|block| objects.insert(self.objects_on(block..block + 1)));
+        for block in blocks {
+            objects.insert(self.objects_on(block..block + 1));
+        }
         objects
     }
 

@@ -16,7 +16,9 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backin
     // The profile node counts as part of the node whose id it has.
     let parts = || arenas.all.iter().filter(|part| part.node.id == node.id);
     let own_arenas = || parts().flat_map(NodeArenas::iter);
-    own_arenas().filter(|arena| arena.deferred.bytes.get() > 0).for_each(|arena| drop(arena.lock()));
+    for arena in own_arenas().filter(|arena| arena.deferred.bytes.get() > 0) {
+        drop(arena.lock());
+    }
     let page_heaps = parts().flat_map(|part| part.node.page_heaps(backing));
     let usage = page_heaps.map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
         in_use: sum.in_use + one.in_use,
@@ -26,9 +28,11 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backin
     if usage.in_use == 0 {
         return usage;
     }
-    let (mut free, mut released) = (bytes_in_caches(arenas, caches, node, backing), 0);
+    let mut free = bytes_in_caches(arenas, caches, node, backing);
+    let mut released = 0;
     for in_arena in own_arenas().map(|arena| arena.lock().free_bytes(backing)) {
-        (free, released) = (free + in_arena.all, released + in_arena.released);
+        free += in_arena.all;
+        released += in_arena.released;
     }
     // Other threads go on meanwhile, so the parts may not add up.
     let free = free.min(usage.in_use);

@@ -9,13 +9,13 @@ use super::context::Context;
 use super::descriptor::{Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
-use crate::meta::{MBLOCK, MBLOCK_SHIFT};
-use crate::sync::SlowMutex;
-use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
-use crate::tuning::{
-    MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STARTER, STEP_DIVISOR,
+use crate::mblock::tuning::{
+    INITIAL_REGION, MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STEP_DIVISOR,
     WORTH_UNMAPPING,
 };
+use crate::meta::{MBLOCK, MBLOCK_SHIFT, Record};
+use crate::sync::SlowMutex;
+use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 
 /// Where there are no windows, as under valgrind, the heap lies low. The profile node must not lie inside it.
 const SPARE_WINDOW: usize = 48 << 30;
@@ -29,7 +29,7 @@ pub(super) enum Place {
 
 /// The first few MiB of THP memory, which lie on small pages until the program outgrows them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Starter {
+enum InitialRegion {
     Due,
     InUse(Run),
     Over,
@@ -47,15 +47,19 @@ pub(super) struct AddressSpace {
     window: Option<usize>,
     /// No MBlock of the window below this one is unmapped.
     first_gap: usize,
-    starter: Starter,
+    initial_region: InitialRegion,
 }
 
 impl AddressSpace {
     #[inline(never)]
-    pub fn new(context: Context, id: u32, has_starter: bool) -> Option<&'static SlowMutex<Self>> {
-        let starter =
-            if has_starter && context.backing == Backing::Thp { Starter::Due } else { Starter::Over };
-        let (retained, advice) = (FreeRuns::new(id, context)?, Advice::new(context));
+    pub fn new(context: Context, id: u32, has_initial_region: bool) -> Option<Record<SlowMutex<Self>>> {
+        let initial_region = if has_initial_region && context.backing == Backing::Thp {
+            InitialRegion::Due
+        } else {
+            InitialRegion::Over
+        };
+        let retained = FreeRuns::new(id, context)?;
+        let advice = Advice::new(context);
         context.shared.metadata.place(|| {
             SlowMutex::new(Self {
                 context,
@@ -65,13 +69,13 @@ impl AddressSpace {
                 charged: 0,
                 window: None,
                 first_gap: 0,
-                starter,
+                initial_region,
             })
         })
     }
 
-    pub fn is_starting(&self) -> bool {
-        self.starter != Starter::Over
+    pub fn is_in_initial_region(&self) -> bool {
+        self.initial_region != InitialRegion::Over
     }
 
     /// The MBlocks that may have pages.
@@ -84,18 +88,23 @@ impl AddressSpace {
         let Context { shared, backing, .. } = self.context;
         let Some(budget) = &shared.budget else { return Ok(()) };
         let more = (self.open_len() + len).saturating_sub(self.charged);
-        let is_allowed = shared.terms.allows_hugepages || backing == Backing::Small;
-        (is_allowed && budget.try_take(more)).then(|| self.charged += more).ok_or(FallbackCause::OverLimit)
+        let is_allowed = shared.limits.allows_hugepages || backing == Backing::Small;
+        if !(is_allowed && budget.try_take(more)) {
+            return Err(FallbackCause::OverLimit);
+        }
+        self.charged += more;
+        Ok(())
     }
 
     /// Like `make_sure_of`, but holds nothing. Room that was held for hugetlb pages that then cannot be had
     /// would fail another thread's request meanwhile.
     fn check_room_for(&self, len: usize) -> Result<(), FallbackCause> {
-        let (shared, more) = (self.context.shared, (self.open_len() + len).saturating_sub(self.charged));
+        let shared = self.context.shared;
+        let more = (self.open_len() + len).saturating_sub(self.charged);
         let fits = shared
             .budget
             .as_ref()
-            .is_none_or(|budget| shared.terms.allows_hugepages && more <= budget.left());
+            .is_none_or(|budget| shared.limits.allows_hugepages && more <= budget.left());
         fits.then_some(()).ok_or(FallbackCause::OverLimit)
     }
 
@@ -110,13 +119,15 @@ impl AddressSpace {
 
     /// Maps at least `len` MBlocks. They are retained; or if they are hugetlb, returned as by `map`.
     pub fn map_step(&mut self, len: usize, place: Place) -> Result<Option<Run>, FallbackCause> {
-        let (granule, kernel) = (self.context.granule, self.context.kernel());
+        let granule = self.context.granule;
+        let kernel = self.context.shared.kernel;
         let least = round_up(len, granule);
-        let starting = self.may_start(len);
-        let is_tiny = self.context.backing == Backing::Small && self.mapped + least <= STARTER / MBLOCK;
+        let starting = self.may_extend_initial_region(len);
+        let is_tiny =
+            self.context.backing == Backing::Small && self.mapped + least <= INITIAL_REGION / MBLOCK;
         let step = if starting || is_tiny {
             // A heap begins with one granule, since `mlockall` counts address space.
-            self.mapped.min(STARTER / MBLOCK)
+            self.mapped.min(INITIAL_REGION / MBLOCK)
         } else if self.context.is_hugetlb() || kernel.locks_new_mappings() {
             (self.mapped / RESIDENT_STEP_DIVISOR) & !(granule - 1)
         } else {
@@ -129,12 +140,15 @@ impl AddressSpace {
             Err(_) if generous > least => self.map(least, place, starting),
             result => result,
         }?;
-        let before =
-            if let Starter::InUse(starter) = self.starter { starter } else { Run::new(run.start, 0) };
+        let before = if let InitialRegion::InUse(initial_region) = self.initial_region {
+            initial_region
+        } else {
+            Run::new(run.start, 0)
+        };
         if starting && before.end() == run.start {
-            self.starter = Starter::InUse(Run::between(before.start, run.end()));
+            self.initial_region = InitialRegion::InUse(Run::between(before.start, run.end()));
         } else if self.context.backing == Backing::Thp {
-            self.end_starter();
+            self.end_initial_region();
             // If this fails, the memory counts as split once it is opened.
             let _ = self.advice.set(run, false);
             // SAFETY: the run was just mapped.
@@ -143,26 +157,32 @@ impl AddressSpace {
         if self.context.is_hugetlb() {
             return Ok(Some(run));
         }
-        self.context.descriptors(run).for_each(|descriptor| descriptor.set_state(State::Retained));
+        for descriptor in self.context.descriptors(run) {
+            descriptor.set_state(State::Retained);
+        }
         self.retained.insert(run);
         Ok(None)
     }
 
-    /// Whether the starter may grow for `len` more MBlocks.
-    fn may_start(&self, len: usize) -> bool {
+    /// Whether the initial region may grow for `len` more MBlocks.
+    fn may_extend_initial_region(&self, len: usize) -> bool {
         let more = round_up(len, self.context.granule);
-        match self.starter {
-            Starter::Due => more <= STARTER / MBLOCK,
-            Starter::InUse(starter) => starter.len + more <= STARTER / MBLOCK,
-            Starter::Over => false,
+        match self.initial_region {
+            InitialRegion::Due => more <= INITIAL_REGION / MBLOCK,
+            InitialRegion::InUse(initial_region) => initial_region.len + more <= INITIAL_REGION / MBLOCK,
+            InitialRegion::Over => false,
         }
     }
 
-    /// From now on the starter's hugepages count as split, so the scavenger collapses those that are dense.
-    pub fn end_starter(&mut self) {
-        let Starter::InUse(starter) = core::mem::replace(&mut self.starter, Starter::Over) else { return };
+    /// From now on the initial region's hugepages count as split, so the scavenger collapses those that are dense.
+    pub fn end_initial_region(&mut self) {
+        let InitialRegion::InUse(initial_region) =
+            core::mem::replace(&mut self.initial_region, InitialRegion::Over)
+        else {
+            return;
+        };
         let context = self.context;
-        for (run, hugepage) in context.hugepages(starter) {
+        for (run, hugepage) in context.hugepages(initial_region) {
             if context.state(run.start) == State::Retained {
                 hugepage.has_page_table.set(true);
             } else {
@@ -177,11 +197,12 @@ impl AddressSpace {
         for descriptor in context.descriptors(run) {
             descriptor.set_state(State::InUse);
         }
-        let is_avoiding = || !self.is_starting() && context.shared.stalls.is_avoiding(context.kernel());
+        let is_avoiding =
+            || !self.is_in_initial_region() && context.shared.stalls.is_avoiding(context.kernel());
         if placement == Placement::Sparse || (context.backing == Backing::Thp && is_avoiding()) {
             // If that fails, the memory merely gets hugepages.
             let _ = self.advice.make_small(run);
-        } else if !self.is_starting() {
+        } else if !self.is_in_initial_region() {
             self.drop_page_tables(run);
             self.advice.make_huge(run);
             for (_, one) in context.hugepages(run) {
@@ -215,7 +236,9 @@ impl AddressSpace {
     ///
     /// The caller holds the run, and has no use for its contents.
     unsafe fn map_afresh(&mut self, run: Run, is_small: bool) -> bool {
-        let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
+        let context = self.context;
+        let kernel = self.context.kernel();
+        let extent = run.extent();
         // Libraries that register memory with a device see the discard, and would miss the new mapping.
         // SAFETY: the caller has no use for the contents.
         if unsafe { kernel.discard(extent).and_then(|()| kernel.map_afresh(extent)) }.is_err() {
@@ -283,7 +306,8 @@ impl AddressSpace {
     /// THP memory starts on small pages.
     pub fn map(&mut self, len: usize, place: Place, is_small: bool) -> Result<Run, FallbackCause> {
         let Context { granule, backing, .. } = self.context;
-        let (kernel, is_hugetlb) = (self.context.kernel(), self.context.is_hugetlb());
+        let kernel = self.context.shared.kernel;
+        let is_hugetlb = self.context.is_hugetlb();
         let (hint, align) = match place {
             Place::At(start) if self.is_unmapped(Run::new(start, len)) => (start, granule),
             Place::At(_) => return Err(FallbackCause::Refused),
@@ -315,7 +339,9 @@ impl AddressSpace {
             let _ = unsafe { kernel.unmap(run.extent()) };
         }
         ready?;
-        self.context.hugepages(run).for_each(|(_, hugepage)| hugepage.is_advised_small.set(is_small));
+        for (_, hugepage) in self.context.hugepages(run) {
+            hugepage.is_advised_small.set(is_small);
+        }
         Ok(run)
     }
 
@@ -328,7 +354,9 @@ impl AddressSpace {
     }
 
     fn prepare(&self, run: Run, access: Access, is_small: bool) -> Result<(), FallbackCause> {
-        let (context, kernel, extent) = (self.context, self.context.kernel(), run.extent());
+        let context = self.context;
+        let kernel = self.context.kernel();
+        let extent = run.extent();
         kernel.set_policy(extent, context.node).map_err(|_| FallbackCause::Refused)?;
         if context.backing == Backing::Thp {
             // Merging with the mapping below, however briefly, lets the two merge again later.
@@ -353,7 +381,7 @@ impl AddressSpace {
         let populated = if context.is_hugetlb() { kernel.populate(extent) } else { Ok(()) };
         populated.map_err(|errno| match errno {
             Errno(libc::EINVAL) => FallbackCause::KernelTooOld,
-            Errno(libc::EFAULT | libc::ENOMEM) if context.shared.terms.is_bound => FallbackCause::NodeFull,
+            Errno(libc::EFAULT | libc::ENOMEM) if context.shared.limits.is_bound => FallbackCause::NodeFull,
             Errno(libc::EFAULT | libc::ENOMEM) => FallbackCause::LimitReached,
             _ => FallbackCause::Refused,
         })
@@ -362,13 +390,12 @@ impl AddressSpace {
     /// Records fresh memory as this page heap's, and in use. It does all of that or nothing.
     fn adopt(&mut self, run: Run) -> Option<()> {
         let context = self.context;
-        context.shared.descriptors.cover(run.start, run.end() - 1, context.shared.metadata)?;
+        context.shared.descriptors.cover(run.start, run.end() - 1, &context.shared.metadata)?;
         for descriptor in context.descriptors(run) {
             let hugepage = &descriptor.hugepage;
             invariant!(descriptor.owner.get() == 0 && !hugepage.is_split());
-            [&hugepage.is_advised_small, &hugepage.has_page_table]
-                .into_iter()
-                .for_each(|flag| flag.set(false));
+            hugepage.is_advised_small.set(false);
+            hugepage.has_page_table.set(false);
             hugepage.placement.set(Placement::Dense as u8);
             descriptor.zeroed.set(true);
             descriptor.set_state(State::InUse);
@@ -383,17 +410,26 @@ impl AddressSpace {
 
     /// Runs a call that, if it succeeds, takes `run` out of the address space.
     fn give_up<R>(&mut self, run: Run, call: impl FnOnce() -> Result<R, Errno>) -> Option<R> {
-        // Otherwise advice for the starter could later reach memory that is someone else's.
-        self.end_starter();
+        // Otherwise advice for the initial region could later reach memory that is someone else's.
+        self.end_initial_region();
         // Let go of the descriptors first: after the call, another page heap may map these addresses.
-        let (context, split) = (self.context, self.advice.split);
-        context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, false));
-        context.descriptors(run).for_each(|descriptor| descriptor.owner.set(0));
+        let context = self.context;
+        let split = self.advice.split;
+        for (_, hugepage) in context.hugepages(run) {
+            self.advice.set_split(hugepage, false);
+        }
+        for descriptor in context.descriptors(run) {
+            descriptor.owner.set(0);
+        }
         let Ok(result) = call() else {
-            context.descriptors(run).for_each(|descriptor| descriptor.owner.set(context.owner));
+            for descriptor in context.descriptors(run) {
+                descriptor.owner.set(context.owner);
+            }
             // The scavenger finds out which of them really are split.
             let had_split = self.advice.split < split;
-            context.hugepages(run).for_each(|(_, hugepage)| self.advice.set_split(hugepage, had_split));
+            for (_, hugepage) in context.hugepages(run) {
+                self.advice.set_split(hugepage, had_split);
+            }
             return None;
         };
         self.mapped -= run.len;
@@ -408,7 +444,7 @@ impl AddressSpace {
     ///
     /// The run is this page heap's, is on no list, and is not in use.
     pub unsafe fn unmap(&mut self, run: Run) -> bool {
-        let kernel = self.context.kernel();
+        let kernel = self.context.shared.kernel;
         // SAFETY: the caller's promise.
         self.give_up(run, || unsafe { kernel.unmap(run.extent()) }).is_some()
     }
@@ -419,21 +455,25 @@ impl AddressSpace {
     /// # Safety
     ///
     /// The caller holds the run, and after success nothing uses its old addresses.
-    pub unsafe fn remap(&mut self, old: Run, (len, align): (usize, usize), is_sparse: bool) -> Option<Run> {
-        let (context, kernel) = (self.context, self.context.kernel());
+    pub unsafe fn remap(&mut self, old: Run, len: usize, align: usize, is_sparse: bool) -> Option<Run> {
+        let context = self.context;
+        let kernel = self.context.shared.kernel;
         self.make_sure_of(len - old.len).ok()?;
-        self.end_starter();
+        self.end_initial_region();
         // Only a single mapping can move, so all of it needs the same advice.
         self.advice.set(old, is_sparse).ok()?;
         if is_sparse {
-            context.hugepages(old).for_each(|(_, hugepage)| self.advice.set_split(hugepage, true));
+            for (_, hugepage) in context.hugepages(old) {
+                self.advice.set_split(hugepage, true);
+            }
         }
         let last_split = context.hugepages(old).filter(|(_, hugepage)| hugepage.is_split()).last();
         let split_len = if is_sparse { len } else { last_split.map_or(0, |(run, _)| run.end() - old.start) };
-        let (gap, shared) = (self.find_gap(len, align), context.shared);
-        if shared.terms.is_explicit && gap != 0 {
+        let gap = self.find_gap(len, align);
+        let shared = context.shared;
+        if shared.limits.is_explicit && gap != 0 {
             // A run with no owner would escape the limit, and outlast the heap.
-            shared.descriptors.cover(gap, gap + len - 1, shared.metadata)?;
+            shared.descriptors.cover(gap, gap + len - 1, &shared.metadata)?;
         }
         let hint = gap * MBLOCK;
         // SAFETY: the caller's promise.

@@ -8,8 +8,8 @@
 use super::context::Context;
 use super::descriptor::{Hugepage, State};
 use super::run::Run;
+use crate::mblock::tuning::MAPPINGS_DIVISOR;
 use crate::sys::{Backing, Errno};
-use crate::tuning::MAPPINGS_DIVISOR;
 
 /// The address space's lock guards this, so that advice never reaches memory that is being unmapped.
 pub(super) struct Advice {
@@ -55,14 +55,17 @@ impl Advice {
         if self.context.backing == Backing::Thp && records().any(|one| one.is_advised_small.get() != is_small)
         {
             self.context.kernel().advise_thp(run.extent(), !is_small)?;
-            records().for_each(|hugepage| hugepage.is_advised_small.set(is_small));
+            for hugepage in records() {
+                hugepage.is_advised_small.set(is_small);
+            }
         }
         Ok(())
     }
 
     /// Keeps the kernel from filling whole hugepages, none of which is retained, and marks them split.
     pub fn make_small(&mut self, run: Run) -> Result<(), Errno> {
-        let (context, strides) = (self.context, self.strides_around(run));
+        let context = self.context;
+        let strides = self.strides_around(run);
         let is_new = context.hugepages(run).any(|(_, hugepage)| !hugepage.is_advised_small.get());
         let affected = if is_new { strides } else { run };
         self.set(affected, true)?;
@@ -76,7 +79,8 @@ impl Advice {
 
     /// Lets whole hugepages be huge again, except where they share a stride with one that is split.
     pub fn make_huge(&mut self, run: Run) {
-        let (context, strides) = (self.context, self.strides_around(run));
+        let context = self.context;
+        let strides = self.strides_around(run);
         let has_split = |part: Run| part.len > 0 && context.hugepages(part).any(|(_, one)| one.is_split());
         let inner = run.whole_granules(self.stride);
         let start =
@@ -102,10 +106,12 @@ impl Advice {
 
     /// Widens whole hugepages to whole strides, as far as the memory is ours and not the reserve.
     fn strides_around(&self, run: Run) -> Run {
-        let (granule, widest) = (self.context.granule, run.widened(self.stride));
+        let granule = self.context.granule;
+        let widest = run.widened(self.stride);
         let is_ours =
             |mblock: usize| self.context.owns(mblock) && !self.context.hugepage(mblock).is_reserved();
-        let (mut start, mut end) = (run.start, run.end());
+        let mut start = run.start;
+        let mut end = run.end();
         while start > widest.start && is_ours(start - granule) {
             start -= granule;
         }

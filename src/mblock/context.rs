@@ -1,26 +1,26 @@
 //! What all page heaps share, and one page heap's view of it.
 
 use super::descriptor::{Descriptor, Hugepage, State};
+use super::limits::{Budget, Limits};
 use super::run::Run;
 use super::stalls::Stalls;
-use super::terms::{Budget, Terms};
 use super::territory::Territory;
-use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator};
+use crate::mblock::tuning::INITIAL_REGION;
+use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Record};
 use crate::sys::{Backing, Errno, Kernel, OrAbort};
-use crate::tuning::STARTER;
 
 /// Whether a page of `granule` MBlocks is too large to take on a guess, like 1 GiB pages and some Arm kernels' THPs.
 #[inline]
 pub(super) fn is_coarse(granule: usize) -> bool {
-    granule > STARTER / MBLOCK
+    granule > INITIAL_REGION / MBLOCK
 }
 
 pub(super) struct SharedContext {
-    pub kernel: &'static dyn Kernel,
-    pub metadata: &'static MetadataAllocator,
+    pub kernel: Record<dyn Kernel>,
+    pub metadata: Record<MetadataAllocator>,
     pub descriptors: AddressMap<Descriptor>,
     pub stalls: Stalls,
-    pub terms: Terms,
+    pub limits: Limits,
     /// Only with a limit.
     pub budget: Option<Budget>,
     /// Counts the mappings that were ever made.
@@ -38,8 +38,8 @@ pub(super) struct SharedContext {
 /// The facts about a page heap that never change.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
-    pub(super) shared: &'static SharedContext,
-    pub(super) territory: &'static Territory,
+    pub(super) shared: Record<SharedContext>,
+    pub(super) territory: Record<Territory>,
     /// The value of `Descriptor::owner` in its MBlocks.
     pub(super) owner: u16,
     pub node: u32,
@@ -49,8 +49,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(super) fn kernel(&self) -> &'static dyn Kernel {
-        self.shared.kernel
+    pub(super) fn kernel(&self) -> &dyn Kernel {
+        &*self.shared.kernel
     }
 
     pub fn is_hugetlb(&self) -> bool {
@@ -78,12 +78,12 @@ impl Context {
 
     /// The MBlock is, or once was, mapped. The same goes for the look-ups below.
     #[inline]
-    pub(super) fn descriptor(&self, mblock: usize) -> &'static Descriptor {
+    pub(super) fn descriptor(&self, mblock: usize) -> &Descriptor {
         self.shared.descriptors.get(mblock).or_abort("a mapped MBlock has a descriptor")
     }
 
     #[inline]
-    pub(super) fn descriptors(&self, run: Run) -> impl Iterator<Item = &'static Descriptor> {
+    pub(super) fn descriptors(&self, run: Run) -> impl Iterator<Item = &Descriptor> {
         run.indices().map(|mblock| self.descriptor(mblock))
     }
 
@@ -94,13 +94,13 @@ impl Context {
 
     /// The record of the hugepage that holds an MBlock.
     #[inline]
-    pub fn hugepage(&self, mblock: usize) -> &'static Hugepage {
+    pub fn hugepage(&self, mblock: usize) -> &Hugepage {
         &self.descriptor(mblock & !(self.granule - 1)).hugepage
     }
 
     /// The hugepages that a run reaches into.
     #[inline]
-    pub fn hugepages(&self, run: Run) -> impl Iterator<Item = (Run, &'static Hugepage)> {
+    pub fn hugepages(&self, run: Run) -> impl Iterator<Item = (Run, &Hugepage)> {
         let starts = run.widened(self.granule).indices().step_by(self.granule);
         starts.map(|start| (Run::new(start, self.granule), self.hugepage(start)))
     }

@@ -1,7 +1,7 @@
 //! What the layer knows about each MBlock and each hugepage. It is kept outside the MBlocks.
 #![allow(unsafe_code, reason = "declares the records zeroable")]
 
-use crate::meta::{Flag, Link, Linked, Links, Stacked, TickField, U8, U16, U32, Zeroable};
+use crate::meta::{Flag, Link, Linked, Links, Placed, Stacked, TickField, U8, U16, U32, Zeroable};
 
 /// What memory is for. Each hugepage serves one placement, so that a small object that stays does
 /// not pin the hugepage of a buffer that has gone, and untouched capacity faults in no hugepage.
@@ -115,6 +115,9 @@ pub(super) struct Descriptor {
     /// Used only in the first MBlock of a hugepage.
     pub hugepage: Hugepage,
 }
+
+// SAFETY: a descriptor has no constructor, and exists only in the address map.
+unsafe impl Placed for Descriptor {}
 
 // SAFETY: every field is.
 unsafe impl Zeroable for Descriptor {}

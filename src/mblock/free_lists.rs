@@ -6,7 +6,7 @@ use super::context::Context;
 use super::descriptor::{Hugepage, Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
-use crate::meta::Tick;
+use crate::meta::{Table, Tick};
 use crate::sys::invariant;
 
 /// No hugepage has the last placement, so its index is free.
@@ -24,7 +24,7 @@ pub(super) const RELEASABLE: [Placement; 2] = [Placement::Sparse, Placement::Den
 /// All amounts are in MBlocks.
 pub(super) struct FreeLists {
     context: Context,
-    lists: &'static mut [FreeRuns; LISTS],
+    lists: Table<FreeRuns, LISTS>,
     /// The lowest surplus of each list since `start_period`, in the order of `RELEASABLE`.
     least_surplus: [usize; 2],
     /// The listed MBlocks whose state is `Released`, and those whose state is `Offered`.
@@ -85,7 +85,9 @@ impl FreeLists {
 
     /// Gives whole hugepages that the caller holds a placement, and lists all but `len` MBlocks.
     fn keep_front(&mut self, whole: Run, placement: Placement, len: usize) -> Run {
-        self.context.hugepages(whole).for_each(|(_, hugepage)| hugepage.placement.set(placement as u8));
+        for (_, hugepage) in self.context.hugepages(whole) {
+            hugepage.placement.set(placement as u8);
+        }
         let rest = Run::between(whole.start + len, whole.end());
         if rest.len > 0 {
             self.mark_free(rest, State::Dirty);
@@ -117,14 +119,18 @@ impl FreeLists {
         // A run in such a hugepage has an end in it.
         let mut runs = hugepage.indices().filter_map(|edge| list.with_edge_at(edge));
         let run = runs.find(|run| run.indices().contains(&mblock))?;
-        (self.context.state(mblock) == State::Dirty).then(|| list.cut(run, Run::new(mblock, 1)))?;
+        if self.context.state(mblock) != State::Dirty {
+            return None;
+        }
+        list.cut(run, Run::new(mblock, 1));
         Some(self.mark_used(Run::new(mblock, 1)))
     }
 
     /// Lists a run that was in use.
     pub fn give(&mut self, run: Run, state: State) {
         self.mark_free(run, state);
-        let (context, mut start) = (self.context, run.start);
+        let context = self.context;
+        let mut start = run.start;
         // An object that has grown may cover hugepages of several placements.
         while start < run.end() {
             let list = list_of(context.hugepage(start));
@@ -142,7 +148,8 @@ impl FreeLists {
     /// A hugepage that has become all free serves anyone: as warm memory, unless it is split. One that served dense
     /// objects stays with its neighbours even then, or no object as large as the last would fit there again.
     fn reassign_empty_hugepages(&mut self, list: usize, mut merged: Run, freed: Run) {
-        let (context, whole) = (self.context, merged.whole_granules(self.context.granule));
+        let context = self.context;
+        let whole = merged.whole_granules(self.context.granule);
         for (hugepage, record) in
             context.hugepages(freed).filter(|(run, _)| whole.indices().contains(&run.start))
         {
@@ -163,7 +170,8 @@ impl FreeLists {
 
     /// Takes up to `most` MBlocks in whole hugepages that have not been offered to the kernel.
     pub fn take_for_offer(&mut self, most: usize) -> Option<Run> {
-        let (context, granule) = (self.context, self.context.granule);
+        let context = self.context;
+        let granule = self.context.granule;
         let is_offered = |&hugepage: &usize| context.state(hugepage) == State::Offered;
         let unoffered_in = |run: Run| {
             let whole = run.whole_granules(granule);
@@ -191,7 +199,8 @@ impl FreeLists {
 
     /// Takes up to `most` MBlocks in whole hugepages, and says how many of them were still dirty.
     pub fn take_for_release(&mut self, from: Placement, most: usize) -> Option<(Run, usize)> {
-        let (granule, list) = (self.context.granule, &mut self.lists[from as usize]);
+        let granule = self.context.granule;
+        let list = &mut self.lists[from as usize];
         // Short runs go first, and from the top, so that what stays is of most use.
         let run = list.shortest_releasable()?;
         let whole = run.whole_granules(granule);
@@ -236,7 +245,8 @@ impl FreeLists {
 
     #[cfg(any(test, fuzzing))]
     pub fn audit(&self) {
-        let (mut released, mut offered) = (0, 0);
+        let mut released = 0;
+        let mut offered = 0;
         for (index, list) in self.lists.iter().enumerate() {
             list.audit();
             assert!(index != Placement::Spans as usize || list.in_whole_granules() == 0);

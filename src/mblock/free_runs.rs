@@ -6,7 +6,7 @@
 use super::context::Context;
 use super::descriptor::Descriptor;
 use super::run::Run;
-use crate::meta::{AddressMap, Buckets};
+use crate::meta::{AddressMap, Buckets, Record, Table};
 use crate::sys::{OrAbort, invariant};
 
 #[derive(Clone, Copy)]
@@ -22,8 +22,8 @@ enum Shape {
 pub(super) struct FreeRuns {
     id: u32,
     granule: usize,
-    descriptors: &'static AddressMap<Descriptor>,
-    by_shape: &'static mut [Buckets<Descriptor>; 3],
+    descriptors: Record<AddressMap<Descriptor>>,
+    by_shape: Table<Buckets<Descriptor>, 3>,
     len: usize,
     in_whole_granules: usize,
 }
@@ -35,8 +35,15 @@ fn run_of(edge: &Descriptor) -> Run {
 impl FreeRuns {
     /// `id` is not zero, and no other set over these descriptors has it.
     pub fn new(id: u32, Context { shared, granule, .. }: Context) -> Option<Self> {
-        let by_shape = shared.metadata.try_table(|_| Buckets::new(shared.metadata))?;
-        Some(Self { id, granule, descriptors: &shared.descriptors, by_shape, len: 0, in_whole_granules: 0 })
+        let by_shape = shared.metadata.try_table(|_| Buckets::new(&shared.metadata))?;
+        Some(Self {
+            id,
+            granule,
+            descriptors: Record::map(shared, |shared| &shared.descriptors),
+            by_shape,
+            len: 0,
+            in_whole_granules: 0,
+        })
     }
 
     /// The number of MBlocks in the set.
@@ -66,8 +73,11 @@ impl FreeRuns {
         if run.len == 0 {
             return run;
         }
-        let (before, after) = (self.ending_at(run.start), self.starting_at(run.end()));
-        [before, after].into_iter().flatten().for_each(|neighbour| self.unlist(neighbour));
+        let before = self.ending_at(run.start);
+        let after = self.starting_at(run.end());
+        for neighbour in [before, after].into_iter().flatten() {
+            self.unlist(neighbour);
+        }
         let merged = Run::between(before.unwrap_or(run).start, after.unwrap_or(run).end());
         self.list(merged);
         merged
@@ -121,7 +131,11 @@ impl FreeRuns {
 
     /// One of the longest runs.
     pub fn longest(&self) -> Option<Run> {
-        self.by_shape.iter().filter_map(Buckets::longest).map(run_of).max_by_key(|run| run.len)
+        self.by_shape
+            .iter()
+            .filter_map(Buckets::longest)
+            .map(|first| run_of(&first))
+            .max_by_key(|run| run.len)
     }
 
     /// The runs that have a whole hugepage.
@@ -156,8 +170,8 @@ impl FreeRuns {
         }
     }
 
-    fn edges(&self, run: Run) -> [&'static Descriptor; 2] {
-        let edge = |mblock| self.descriptors.get(mblock).or_abort("a free run is mapped");
+    fn edges(&self, run: Run) -> [Record<Descriptor>; 2] {
+        let edge = |mblock| Record::of(self.descriptors.get(mblock).or_abort("a free run is mapped"));
         [edge(run.start), edge(run.end() - 1)]
     }
 
@@ -171,15 +185,19 @@ impl FreeRuns {
             edge.len.set(run.len as u32);
             edge.edge_of.set(self.id);
         }
-        self.by_shape[self.shape(run) as usize].insert(first, run.len);
+        let shape = self.shape(run);
+        self.by_shape[shape as usize].insert(&first, run.len);
         self.len += run.len;
         self.in_whole_granules += run.whole_granules(self.granule).len;
     }
 
     fn unlist(&mut self, run: Run) {
         let edges @ [first, _] = self.edges(run);
-        edges.iter().for_each(|edge| edge.edge_of.set(0));
-        self.by_shape[self.shape(run) as usize].remove(first, run.len);
+        for edge in edges.iter() {
+            edge.edge_of.set(0);
+        }
+        let shape = self.shape(run);
+        self.by_shape[shape as usize].remove(&first, run.len);
         self.len -= run.len;
         self.in_whole_granules -= run.whole_granules(self.granule).len;
     }

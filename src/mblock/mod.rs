@@ -17,7 +17,7 @@
 // | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
 // | split | said of a transparent hugepage that may lie on small pages |
 //
-// Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `terms`, `context`,
+// Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `limits`, `context`,
 // `free_runs`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
@@ -28,14 +28,15 @@ mod descriptor;
 mod fallbacks;
 mod free_lists;
 mod free_runs;
+mod limits;
 mod node;
 mod page_heap;
 mod run;
 mod stalls;
-mod terms;
 mod territory;
 #[cfg(all(test, not(loom)))]
 mod tests;
+pub(crate) mod tuning;
 
 use core::ops::Range;
 use core::{iter, ptr};
@@ -43,77 +44,90 @@ use core::{iter, ptr};
 use context::SharedContext;
 pub(crate) use descriptor::{Hugepage, Placement, State};
 use fallbacks::Fallbacks;
+use limits::Budget;
+pub(crate) use limits::Limits;
 pub(crate) use node::{Home, MAX_BYTES, Node, Order};
 pub(crate) use page_heap::{Hints, PageHeap, Releaser, Usage};
-pub(crate) use run::{Run, round_up};
+pub(crate) use run::{Run, RunShape, round_up};
 use stalls::Stalls;
-use terms::Budget;
-pub(crate) use terms::Terms;
 
 // These need a process around the layer, so they are made above it. Nothing here uses them.
 #[cfg(not(loom))]
 pub use crate::explicit::{MBLOCK_SIZE, MBlockAllocator, MBlockRun};
+use crate::mblock::tuning::{LOCAL_STRETCH, MAX_SHARDS, WORTH_STREAMING};
 pub(crate) use crate::meta::Reach;
-use crate::meta::{AddressMap, Gauge, MBLOCK, MetadataAllocator, Slot, Stack};
+use crate::meta::{AddressMap, Gauge, MBLOCK, MBlocks, MetadataAllocator, Record, Slot, Stack};
 use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent, Kernel, memory};
-use crate::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS, PROFILES, WORTH_STREAMING};
 
-pub(crate) struct MBlocks {
-    shared: &'static SharedContext,
-    nodes: &'static [Node],
-    pub profile_node: Option<&'static Node>,
+/// Whether the heap has the code that samples allocations.
+pub(crate) const PROFILES: bool = cfg!(any(feature = "profile", fuzzing, loom));
+/// Samples are rare, so their node needs only enough page heaps to get around a stalled thread.
+const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };
+
+pub(crate) struct MBlockLayer {
+    shared: Record<SharedContext>,
+    nodes: Record<[Node]>,
+    pub profile_node: Option<Record<Node>>,
+    /// Those of `nodes`, and then the profile node.
+    pub all_nodes: Record<[Node]>,
     /// Each node's slots in turn.
-    slots: &'static [Slot<PageHeap>],
-    page_heaps: &'static Stack<PageHeap>,
-    pub fallbacks: &'static Fallbacks,
+    slots: Record<[Slot<PageHeap>]>,
+    page_heaps: Record<Stack<PageHeap>>,
+    pub fallbacks: Record<Fallbacks>,
 }
 
-impl MBlocks {
+impl MBlockLayer {
     /// What this layer keeps for each MBlock.
     pub const RECORD_BYTES: usize = size_of::<descriptor::Descriptor>();
 
     #[cfg(any(feature = "dma", test, fuzzing))]
-    pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        Self::with_terms(kernel, Terms::NONE)
+    pub fn new(kernel: &'static dyn Kernel) -> Option<Record<Self>> {
+        Self::with_limits(Record::from_static(kernel), Limits::NONE)
     }
 
-    pub fn with_terms(kernel: &'static dyn Kernel, terms: Terms) -> Option<&'static Self> {
-        Self::with_profile_shards(kernel, terms, 0)
+    pub fn with_limits(kernel: Record<dyn Kernel>, limits: Limits) -> Option<Record<Self>> {
+        Self::with_profile_shards(kernel, limits, 0)
     }
 
     /// With a profile node, if the heap can sample allocations.
-    pub fn for_heap(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        Self::with_profile_shards(kernel, Terms::NONE, if PROFILES { PROFILE_SHARDS } else { 0 })
+    pub fn for_heap(kernel: &'static dyn Kernel) -> Option<Record<Self>> {
+        Self::with_profile_shards(
+            Record::from_static(kernel),
+            Limits::NONE,
+            if PROFILES { PROFILE_SHARDS } else { 0 },
+        )
     }
 
-    fn with_profile_shards(kernel: &'static dyn Kernel, terms: Terms, extra: usize) -> Option<&'static Self> {
+    fn with_profile_shards(kernel: Record<dyn Kernel>, limits: Limits, extra: usize) -> Option<Record<Self>> {
         let metadata = MetadataAllocator::new(kernel)?;
-        let placed = Self::place(metadata, kernel, terms, extra);
+        let placed = Self::place(metadata, kernel, limits, extra);
         if placed.is_none() {
             // SAFETY: nothing knows of the records.
-            unsafe { MetadataAllocator::destroy(metadata) };
+            unsafe { MetadataAllocator::destroy(Record::as_ptr(metadata)) };
         }
         placed
     }
 
     fn place(
-        metadata: &'static MetadataAllocator,
-        kernel: &'static dyn Kernel,
-        terms: Terms,
+        metadata: Record<MetadataAllocator>,
+        kernel: Record<dyn Kernel>,
+        limits: Limits,
         extra: usize,
-    ) -> Option<&'static Self> {
-        let (descriptors, stalls) = (AddressMap::new(metadata)?, Stalls::default());
+    ) -> Option<Record<Self>> {
+        let descriptors = AddressMap::new(&metadata)?;
+        let stalls = Stalls::default();
         let count = (0..).map_while(|position| kernel.node(position)).count();
         let shards = MAX_SHARDS.min((usize::from(u16::MAX) / Backing::COUNT - extra) / count.max(1));
-        let (per_node, windows) = (shards * Backing::COUNT, (count * shards + extra) * Backing::COUNT);
+        let per_node = shards * Backing::COUNT;
+        let windows = (count * shards + extra) * Backing::COUNT;
         let shared = metadata.place(|| SharedContext {
             kernel,
             metadata,
             descriptors,
             stalls,
-            terms,
-            budget: terms.limit.map(Budget::new),
+            limits,
+            budget: limits.limit.map(Budget::new),
             maps: Gauge::default(),
             splits: Gauge::default(),
             collapses: Gauge::default(),
@@ -122,35 +136,41 @@ impl MBlocks {
             shards,
         })?;
         let slots = metadata.place_slice(windows, iter::repeat_with(Slot::empty), Reach::Kernel)?;
-        let (page_heaps, fallbacks) = (metadata.place(Stack::empty)?, metadata.place(Fallbacks::default)?);
-        let all = slots.chunks(per_node).enumerate().map_while(|(position, slots)| {
+        let page_heaps = metadata.place(Stack::empty)?;
+        let fallbacks = metadata.place(Fallbacks::default)?;
+        let all = Record::chunks(slots, per_node).enumerate().map_while(|(position, slots)| {
             let id = kernel.node(position % count)?;
             Node::new(shared, id, position * per_node, slots, page_heaps, fallbacks)
         });
         let len = windows.div_ceil(per_node);
         let all = metadata.place_slice(len, all, Reach::Kernel).filter(|all| all.len() == len)?;
-        let (nodes, profile_node) = (all.get(..count)?, all.get(count));
-        metadata.place(|| Self { shared, nodes, profile_node, slots, page_heaps, fallbacks })
+        let nodes = Record::filter_map(all, |all| all.get(..count))?;
+        let profile_node = Record::filter_map(all, |all| all.get(count));
+        metadata.place(|| Self { shared, nodes, profile_node, all_nodes: all, slots, page_heaps, fallbacks })
     }
 
-    pub fn kernel(&self) -> &'static dyn Kernel {
+    pub fn kernel(&self) -> &dyn Kernel {
+        &*self.shared.kernel
+    }
+
+    pub fn kernel_record(&self) -> Record<dyn Kernel> {
         self.shared.kernel
     }
 
-    pub fn metadata(&self) -> &'static MetadataAllocator {
-        self.shared.metadata
+    pub fn metadata(&self) -> &MetadataAllocator {
+        &self.shared.metadata
     }
 
-    pub fn stalls(&self) -> &'static Stalls {
+    pub fn stalls(&self) -> &Stalls {
         &self.shared.stalls
     }
 
-    pub fn terms(&self) -> &'static Terms {
-        &self.shared.terms
+    pub fn limits(&self) -> &Limits {
+        &self.shared.limits
     }
 
-    pub fn nodes(&self) -> &'static [Node] {
-        self.nodes
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
     /// How many THPs were split on purpose, and how many hugepages were collapsed.
@@ -158,13 +178,13 @@ impl MBlocks {
         (self.shared.splits.get(), self.shared.collapses.get())
     }
 
-    pub fn page_heaps(&self) -> impl Iterator<Item = &'static PageHeap> + Clone + use<> {
+    pub fn page_heaps(&self) -> impl Iterator<Item = &PageHeap> + Clone {
         self.page_heaps.iter()
     }
 
     /// The page heap that an MBlock belongs to, which gives its node and its backing.
     #[inline]
-    pub fn page_heap_of(&self, mblock: usize) -> Option<&'static PageHeap> {
+    pub fn page_heap_of(&self, mblock: usize) -> Option<&PageHeap> {
         self.slots.get(usize::from(self.shared.descriptors.get(mblock)?.owner.get()).wrapping_sub(1))?.get()
     }
 
@@ -191,12 +211,11 @@ impl MBlocks {
 
     /// The bytes that are mapped, whether they have pages or not.
     pub fn mapped(&self) -> usize {
-        self.nodes.iter().chain(self.profile_node).map(|node| node.territory.mapped.get()).sum::<usize>()
-            * MBLOCK
+        self.all_nodes.iter().map(|node| node.territory.mapped.get()).sum::<usize>() * MBLOCK
     }
 
     /// The first mapped hugepage that starts at or after the MBlock `from` and is not retained. A hint.
-    pub fn next_hugepage(&self, mut from: usize) -> Option<(&'static PageHeap, Run)> {
+    pub fn next_hugepage(&self, mut from: usize) -> Option<(&PageHeap, Run)> {
         loop {
             let is_open =
                 |one: &descriptor::Descriptor| one.owner.get() != 0 && one.state() != State::Retained;
@@ -216,7 +235,7 @@ impl MBlocks {
     ///
     /// The caller holds the run, which is not empty, and is all or part of one that this layer gave
     /// out, with any extensions. Nothing uses it again.
-    pub unsafe fn free(&self, run: Run) -> Option<&'static PageHeap> {
+    pub unsafe fn free(&self, run: Run) -> Option<&PageHeap> {
         let heap = self.page_heap_of(run.start);
         match heap {
             // SAFETY: the caller's promise.
@@ -228,8 +247,8 @@ impl MBlocks {
     }
 
     /// Takes the `len` MBlocks that follow `last`, which the caller holds, if they can be had.
-    pub fn extend(&self, last: usize, len: usize, reach: Reach) -> Option<Run> {
-        self.page_heap_of(last)?.extend(last, len, reach)
+    pub fn extend(&self, last: usize, len: MBlocks, reach: Reach) -> Option<Run> {
+        self.page_heap_of(last)?.extend(last, len.0, reach)
     }
 
     /// Whether an MBlock held only zeroes when it was given out.
@@ -269,7 +288,8 @@ impl MBlocks {
 
     /// Faults in about `bytes`, spread over the nodes, and keeps them. Returns how much it got.
     pub fn reserve(&self, bytes: usize, backing: Backing) -> usize {
-        let (wanted, mut got) = (bytes.min(MAX_BYTES).div_ceil(MBLOCK), 0);
+        let wanted = bytes.min(MAX_BYTES).div_ceil(MBLOCK);
+        let mut got = 0;
         if wanted == 0 {
             return 0;
         }
@@ -281,14 +301,14 @@ impl MBlocks {
 
     /// The sum of one of the hints over all page heaps, in bytes.
     #[inline]
-    pub fn total(&self, figure: impl Fn(&Hints) -> usize) -> usize {
-        self.page_heaps()
-            .fold(0, |sum: usize, heap| sum.wrapping_add(figure(&heap.hints)))
-            .wrapping_mul(MBLOCK)
+    pub fn total(&self, figure: impl Fn(&Hints) -> MBlocks) -> usize {
+        self.page_heaps().fold(0, |sum: usize, heap| sum.wrapping_add(figure(&heap.hints).bytes()))
     }
 
-    pub fn hold_locks(&self, held: &mut HeldLocks) {
-        self.nodes.iter().chain(self.profile_node).for_each(|node| node.hold_locks(held));
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
+        for node in self.all_nodes.iter() {
+            node.hold_locks(held);
+        }
     }
 
     /// Unmaps all memory and all records, of this layer and of the heap above it.
@@ -299,24 +319,27 @@ impl MBlocks {
     pub unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise.
         unsafe {
-            let (shared, mut from) = ((*this).shared, 0);
+            let shared = (*this).shared;
+            let mut from = 0;
             while let Some(start) = shared.descriptors.find_from(from, |one| one.owner.get() != 0) {
                 let len = (start..).take_while(|&mblock| (*this).page_heap_of(mblock).is_some()).count();
                 shared.kernel.get_rid_of(Run::new(start, len).extent());
                 from = start + len;
             }
-            MetadataAllocator::destroy(shared.metadata);
+            MetadataAllocator::destroy(Record::as_ptr(shared.metadata));
         }
     }
 }
 
 #[cfg(any(test, fuzzing))]
-impl MBlocks {
+impl MBlockLayer {
     /// Audits each page heap, and checks that the budget has lost exactly what has pages.
     pub fn audit(&self) {
-        self.page_heaps().for_each(|page_heap| _ = page_heap.audit());
+        for page_heap in self.page_heaps() {
+            page_heap.audit();
+        }
         let open = self.page_heaps().map(PageHeap::open_len).sum::<usize>();
-        if let Some((budget, limit)) = self.shared.budget.as_ref().zip(self.terms().limit) {
+        if let Some((budget, limit)) = self.shared.budget.as_ref().zip(self.limits().limit) {
             assert_eq!(budget.left() + open, limit / MBLOCK);
         }
     }

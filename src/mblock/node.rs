@@ -9,12 +9,12 @@ use super::context::{Context, SharedContext, is_coarse};
 use super::descriptor::Placement;
 use super::fallbacks::Fallbacks;
 use super::page_heap::{Failure, Hints, PageHeap};
-use super::run::{Run, round_up};
+use super::run::{Run, RunShape, round_up};
 use super::territory::Territory;
-use crate::meta::{ADDRESS_BITS, MBLOCK, Reach, Slot, Stack, U8, U32};
+use crate::mblock::tuning::MAX_BORROWED;
+use crate::meta::{ADDRESS_BITS, MBLOCK, MBlocks, Reach, Record, Slot, Stack, U8, U32};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::{Backing, FallbackCause, OrAbort};
-use crate::tuning::MAX_BORROWED;
 
 /// No request or alignment may be larger, so sums of a few of them cannot overflow.
 pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
@@ -25,8 +25,7 @@ pub(crate) struct Order<'a> {
     /// The backing to try first.
     pub backing: Backing,
     pub placement: Placement,
-    /// A length and an alignment, in MBlocks.
-    pub shape: (usize, usize),
+    pub shape: RunShape,
     pub home: &'a Home,
 }
 
@@ -48,29 +47,29 @@ impl Home {
 
 pub(crate) struct Node {
     pub id: u32,
-    shared: &'static SharedContext,
-    pub(super) territory: &'static Territory,
+    shared: Record<SharedContext>,
+    pub(super) territory: Record<Territory>,
     /// Each shard's page heaps in turn, one for each backing.
-    slots: &'static [Slot<PageHeap>],
+    slots: Record<[Slot<PageHeap>]>,
     /// The owner of the MBlocks of the first slot.
     first_owner: usize,
     thp_granule: usize,
     /// For each backing, how many shards may exist by now.
     reached: [U8; Backing::COUNT],
-    all: &'static Stack<PageHeap>,
+    all: Record<Stack<PageHeap>>,
     creating: SlowMutex<()>,
-    fallbacks: &'static Fallbacks,
+    fallbacks: Record<Fallbacks>,
 }
 
 impl Node {
     /// `slots` starts at `first_slot` among the slots of all nodes.
     pub(super) fn new(
-        shared: &'static SharedContext,
+        shared: Record<SharedContext>,
         id: u32,
         first_slot: usize,
-        slots: &'static [Slot<PageHeap>],
-        all: &'static Stack<PageHeap>,
-        fallbacks: &'static Fallbacks,
+        slots: Record<[Slot<PageHeap>]>,
+        all: Record<Stack<PageHeap>>,
+        fallbacks: Record<Fallbacks>,
     ) -> Option<Self> {
         let node = Self {
             id,
@@ -85,8 +84,10 @@ impl Node {
             fallbacks,
         };
         // A page heap's records are 17 KiB, and a small explicit heap uses only one.
-        if !shared.terms.is_explicit {
-            Backing::ALL.into_iter().try_for_each(|backing| node.first_shard(backing).map(drop))?;
+        if !shared.limits.is_explicit {
+            for backing in Backing::ALL {
+                node.first_shard(backing)?;
+            }
         }
         Some(node)
     }
@@ -98,13 +99,13 @@ impl Node {
     }
 
     #[inline]
-    fn shard(&self, backing: Backing, shard: usize) -> Option<&'static PageHeap> {
+    fn shard(&self, backing: Backing, shard: usize) -> Option<&PageHeap> {
         self.slots.get(shard * Backing::COUNT + backing as usize)?.get()
     }
 
     /// The first shard, which holds the reserve. An explicit heap has none until it needs it.
     #[inline]
-    pub fn page_heap(&self, backing: Backing) -> &'static PageHeap {
+    pub fn page_heap(&self, backing: Backing) -> &PageHeap {
         self.shard(backing, 0).or_abort("a node has a first shard")
     }
 
@@ -117,51 +118,54 @@ impl Node {
     }
 
     #[inline]
-    pub fn page_heaps(&self, backing: Backing) -> impl Iterator<Item = &'static PageHeap> {
+    pub fn page_heaps(&self, backing: Backing) -> impl Iterator<Item = &PageHeap> {
         (0..self.reached[backing as usize].get().into()).filter_map(move |shard| self.shard(backing, shard))
     }
 
     /// Gives `None` only if there is no memory for it.
-    fn first_shard(&self, backing: Backing) -> Option<&'static PageHeap> {
+    fn first_shard(&self, backing: Backing) -> Option<&PageHeap> {
         self.shard(backing, 0).or_else(|| self.create(backing, 0, Wait::Forever))
     }
 
     /// Gives `None` if another thread is making a page heap, or if there is no memory for one.
     #[cold]
-    fn create(&self, backing: Backing, shard: usize, wait: Wait) -> Option<&'static PageHeap> {
-        let (_creating, index) = (self.creating.try_lock(wait)?, shard * Backing::COUNT + backing as usize);
+    fn create(&self, backing: Backing, shard: usize, wait: Wait) -> Option<&PageHeap> {
+        let _creating = self.creating.try_lock(wait)?;
+        let index = shard * Backing::COUNT + backing as usize;
         self.shard(backing, shard).or_else(|| {
             let Self { shared, territory, id: node, .. } = *self;
-            let (owner, granule) = ((self.first_owner + index) as u16, self.granule(backing));
-            let has_starter = shared.terms.has_starter
-                && self.shard(backing, 0).is_none_or(|first| first.hints.is_starting.get());
+            let owner = (self.first_owner + index) as u16;
+            let granule = self.granule(backing);
+            let has_initial_region = shared.limits.has_initial_region
+                && self.shard(backing, 0).is_none_or(|first| first.hints.is_in_initial_region.get());
             let context = Context { shared, territory, owner, node, backing, granule };
-            let page_heap = PageHeap::new(context, has_starter)?;
+            let page_heap = PageHeap::new(context, has_initial_region)?;
             self.slots.get(index)?.publish(page_heap);
-            self.all.push(page_heap);
+            self.all.push(&page_heap);
             let reached = &self.reached[backing as usize];
             reached.set(reached.get().max(shard as u8 + 1));
-            Some(page_heap)
+            self.shard(backing, shard)
         })
     }
 
-    /// Where one THP is larger than the starter, as on some Arm kernels, a heap stays on small pages
+    /// Where one THP is larger than the initial region, as on some Arm kernels, a heap stays on small pages
     /// until it would fill half of one.
     #[inline]
-    pub fn is_too_small_for_thp(&self, len: usize) -> bool {
-        let sum =
-            |backing, figure: fn(&Hints) -> usize| self.shard(backing, 0).map_or(0, |one| figure(&one.hints));
+    pub fn is_too_small_for_thp(&self, len: MBlocks) -> bool {
+        let sum = |backing, figure: fn(&Hints) -> MBlocks| {
+            self.shard(backing, 0).map_or(MBlocks::ZERO, |one| figure(&one.hints))
+        };
         is_coarse(self.thp_granule)
-            && self.shared.terms.has_starter
-            && sum(Backing::Thp, |hints| hints.in_use() + hints.dirty.get() + hints.free_in_reserve.get())
-                == 0
-            && sum(Backing::Small, Hints::in_use) + len <= self.thp_granule / 2
+            && self.shared.limits.has_initial_region
+            && sum(Backing::Thp, |hints| hints.in_use() + hints.dirty() + hints.free_in_reserve())
+                == MBlocks::ZERO
+            && sum(Backing::Small, Hints::in_use) + len <= MBlocks(self.thp_granule / 2)
     }
 
     /// Takes MBlocks on the order's backing, or on the best one below it.
     pub fn allocate(&self, mut order: Order<'_>, reach: Reach) -> Option<Run> {
-        let (len, align) = order.shape;
-        if len == 0 || len.max(align) > MAX_BYTES / MBLOCK {
+        let RunShape { len, align } = order.shape;
+        if len == MBlocks::ZERO || len.max(align) > MBlocks::within(MAX_BYTES) {
             return None;
         }
         if order.backing == Backing::Thp && self.is_too_small_for_thp(len) {
@@ -169,7 +173,7 @@ impl Node {
         }
         let listed = self
             .shared
-            .terms
+            .limits
             .backings(order.backing)
             .find_map(|backing| self.take_listed(Order { backing, ..order }));
         if listed.is_some() || reach == Reach::Lists { listed } else { self.grow(order) }
@@ -189,15 +193,17 @@ impl Node {
         own.and_then(|own| own.take_listed(placement, shape, Wait::Long)).or_else(|| {
             let mut others =
                 self.page_heaps(backing).filter(|&other| own.is_none_or(|own| !core::ptr::eq(own, other)));
-            let borrow = |other: &PageHeap| match other.hints.free_in_reserve.get() {
-                0 if home.borrowed.get() >= MAX_BORROWED => None,
-                0 => other.take_listed(placement, shape, Wait::Never),
+            let borrow = |other: &PageHeap| match other.hints.free_in_reserve() {
+                MBlocks::ZERO if home.borrowed.get() >= MAX_BORROWED => None,
+                MBlocks::ZERO => other.take_listed(placement, shape, Wait::Never),
                 // A reserve goes before any other memory.
                 _ => other.take_listed(placement, shape, Wait::Long),
             };
-            others.find_map(borrow).inspect(|_| {
-                home.borrowed.set_if_changed(home.borrowed.get().saturating_add((home.shard > 0).into()))
-            })
+            let run = others.find_map(borrow)?;
+            if home.shard > 0 {
+                home.borrowed.set(home.borrowed.get().saturating_add(1));
+            }
+            Some(run)
         })
     }
 
@@ -205,7 +211,7 @@ impl Node {
     fn grow(&self, order: Order<'_>) -> Option<Run> {
         let mut refusals = [None; Backing::COUNT];
         order.home.borrowed.set_if_changed(0);
-        let backings = || self.shared.terms.backings(order.backing);
+        let backings = || self.shared.limits.backings(order.backing);
         for backing in backings() {
             match self.grow_on(Order { backing, ..order }) {
                 Ok(run) => {
@@ -220,7 +226,7 @@ impl Node {
         // serves another placement is better than none.
         let others = [Placement::Dense, Placement::Spans, Placement::Sparse]
             .into_iter()
-            .filter(|&other| other != Placement::Spans || order.shape.0 == 1);
+            .filter(|&other| other != Placement::Spans || order.shape.len == MBlocks::ONE);
         core::iter::once(order.placement).chain(others).find_map(|placement| {
             let mut all = backings().flat_map(|backing| self.page_heaps(backing));
             all.find_map(|page_heap| page_heap.take_listed(placement, order.shape, Wait::Forever))
@@ -250,13 +256,14 @@ impl Node {
     /// Faults in and keeps about `wanted` MBlocks, and returns how many it got.
     pub(super) fn reserve(&self, wanted: usize, backing: Backing) -> usize {
         let (mut got, mut refusals) = (0, [None; Backing::COUNT]);
-        let is_too_small = backing == Backing::Thp && self.is_too_small_for_thp(wanted);
+        let is_too_small = backing == Backing::Thp && self.is_too_small_for_thp(MBlocks(wanted));
         let backing = if is_too_small { Backing::Small } else { backing };
-        for heap in self.shared.terms.backings(backing).filter_map(|backing| self.first_shard(backing)) {
+        for heap in self.shared.limits.backings(backing).filter_map(|backing| self.first_shard(backing)) {
             // A program with a reserve is not tiny, on any node.
-            heap.end_starter();
+            heap.end_initial_region();
             // Take what a short pool has before stepping down.
-            let (mut piece, granule) = (wanted, heap.context.granule);
+            let mut piece = wanted;
+            let granule = heap.context.granule;
             while got < wanted {
                 piece = round_up(piece.min(wanted - got), granule);
                 match heap.reserve(piece) {
@@ -278,11 +285,10 @@ impl Node {
         got
     }
 
-    pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub(super) fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         held.hold(&self.creating);
-        Backing::ALL
-            .into_iter()
-            .flat_map(|backing| self.page_heaps(backing))
-            .for_each(|heap| heap.hold_locks(held));
+        for page_heap in Backing::ALL.into_iter().flat_map(|backing| self.page_heaps(backing)) {
+            page_heap.hold_locks(held);
+        }
     }
 }

@@ -1,10 +1,25 @@
-//! A range of MBlocks, counted in MBlocks so that it cannot be mixed up with bytes.
+//! Ranges of MBlocks. Inside this layer a bare length counts MBlocks, and at its interface a length is an [`MBlocks`].
 
 use core::ops::Range;
 
-use crate::meta::MBLOCK_SHIFT;
+use crate::meta::{MBLOCK_SHIFT, MBlocks};
 use crate::sys::Extent;
 
+/// What a request asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RunShape {
+    pub len: MBlocks,
+    /// A power of two.
+    pub align: MBlocks,
+}
+
+impl RunShape {
+    pub const fn new(len: usize, align: usize) -> Self {
+        Self { len: MBlocks(len), align: MBlocks(align) }
+    }
+}
+
+/// MBlocks are numbered through the whole address space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
     pub start: usize,

@@ -4,9 +4,9 @@
 //! preemption causes those too. So the kernel's count of stalls must have risen since the slow fault
 //! before. Threads share this with no lock.
 
+use crate::mblock::tuning::{SLOW_FAULT_US, STALL_PAUSE_MS};
 use crate::meta::{Flag, U64};
 use crate::sys::Kernel;
-use crate::tuning::{SLOW_FAULT_US, STALL_PAUSE_MS};
 
 #[derive(Default)]
 pub(crate) struct Stalls {

@@ -1,20 +1,21 @@
 //! The MBlock layer on a simulated kernel.
 
 use super::*;
+use crate::heap::tuning::{IDLE_TICKS, MAX_STARTER};
+use crate::mblock::tuning::INITIAL_REGION;
 use crate::sys::FallbackCause;
 use crate::testing::{Simulated, drive_mblocks, for_each_seed};
-use crate::tuning::{IDLE_TICKS, MAX_STARTER, STARTER};
 
 const GIB: usize = 1 << 30;
 
 struct Rig {
     kernel: &'static Simulated,
-    mblocks: &'static MBlocks,
+    mblocks: &'static MBlockLayer,
     backing: Backing,
 }
 
 fn with_rig(nodes: &[u32], backing: Backing, test: impl FnOnce(Rig)) {
-    Simulated::run(nodes, |kernel| test(Rig { kernel, mblocks: MBlocks::new(kernel).unwrap(), backing }));
+    Simulated::run(nodes, |kernel| test(Rig { kernel, mblocks: MBlockLayer::new(kernel).unwrap(), backing }));
 }
 
 impl Rig {
@@ -61,7 +62,7 @@ fn random_operations_agree_with_the_model() {
 
 #[test]
 fn nearly_empty_chunks_stay_on_small_pages_up_to_a_bound_and_full_ones_do_not() {
-    for (touched, small) in [(16 << 10, MAX_STARTER), (MBLOCK, STARTER)] {
+    for (touched, small) in [(16 << 10, MAX_STARTER), (MBLOCK, INITIAL_REGION)] {
         with_rig(&[0], Backing::Thp, |rig| {
             let take_and_touch = || {
                 let addr = rig.take(1).extent().addr;
@@ -197,7 +198,7 @@ fn addresses_are_reused_rather_than_walked_through() {
 fn a_small_heap_takes_no_thp_of_512_mib() {
     Simulated::run(&[0], |kernel| {
         kernel.machine().thp_size = 512 * MBLOCK;
-        let rig = Rig { kernel, mblocks: MBlocks::new(kernel).unwrap(), backing: Backing::Thp };
+        let rig = Rig { kernel, mblocks: MBlockLayer::new(kernel).unwrap(), backing: Backing::Thp };
         assert_eq!(
             [1, 255, 1].map(|len| rig.backing_of(rig.take(len))),
             [Backing::Small, Backing::Small, Backing::Thp]

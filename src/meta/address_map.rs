@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Link, MetadataAllocator, Zeroable};
+use super::{Link, MetadataAllocator, Record, Zeroable};
 
 pub(crate) const MBLOCK_SHIFT: u32 = 20;
 /// The size and alignment of an MBlock in bytes.
@@ -15,23 +15,23 @@ const LEAF_LEN: usize = 1 << 11;
 const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
 
 /// All that a look-up needs.
-pub(crate) struct Root<T: 'static>(&'static [Link<[T; LEAF_LEN]>; ROOT_LEN]);
+pub(crate) struct Root<T>(Record<[Link<[T; LEAF_LEN]>; ROOT_LEN]>);
 
 impl<T: Zeroable> Root<T> {
     #[inline(always)]
-    pub fn get(&self, mblock: usize) -> Option<&'static T> {
+    pub fn get(&self, mblock: usize) -> Option<&T> {
         Some(&self.0.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
     }
 
     /// The records that lie in one array with this MBlock's, and the MBlock of the first.
     #[inline(always)]
-    pub fn leaf(&self, mblock: usize) -> Option<(usize, &'static [T])> {
+    pub fn leaf(&self, mblock: usize) -> Option<(usize, &[T])> {
         Some((mblock / LEAF_LEN * LEAF_LEN, self.0.get(mblock / LEAF_LEN)?.get()?))
     }
 }
 
 /// Indexed by MBlock number. Records start as zeroes.
-pub(crate) struct AddressMap<T: 'static> {
+pub(crate) struct AddressMap<T> {
     root: Root<T>,
     /// A leaf for when the kernel refuses another.
     spare: Link<[T; LEAF_LEN]>,
@@ -42,12 +42,13 @@ pub(crate) struct AddressMap<T: 'static> {
 
 impl<T: Zeroable> AddressMap<T> {
     pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
-        let (start, end) = (usize::MAX.into(), 0.into());
+        let start = usize::MAX.into();
+        let end = 0.into();
         Some(Self { root: Root(metadata.sparse_table()?), spare: Link::new(), start, end })
     }
 
     #[inline(always)]
-    pub fn get(&self, mblock: usize) -> Option<&'static T> {
+    pub fn get(&self, mblock: usize) -> Option<&T> {
         self.root.get(mblock)
     }
 
@@ -65,7 +66,7 @@ impl<T: Zeroable> AddressMap<T> {
 
     /// Like `cover` and then `get`, and it may use the spare leaf.
     #[cold]
-    pub fn get_or_make(&self, mblock: usize, metadata: &MetadataAllocator) -> Option<&'static T> {
+    pub fn get_or_make(&self, mblock: usize, metadata: &MetadataAllocator) -> Option<&T> {
         if self.cover(mblock, mblock, metadata).is_none() {
             self.root.0.get(mblock / LEAF_LEN)?.set_if_none(self.spare.take()?);
             self.cover(mblock, mblock, metadata);
@@ -89,9 +90,11 @@ impl<T: Zeroable> AddressMap<T> {
 
     /// The first MBlock at or after `from` whose record `is_wanted` accepts.
     pub fn find_from(&self, from: usize, is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
-        let (from, end) = (from.max(self.start.load(Relaxed)), self.end.load(Relaxed));
+        let from = from.max(self.start.load(Relaxed));
+        let end = self.end.load(Relaxed);
         (from / LEAF_LEN..end.div_ceil(LEAF_LEN)).find_map(|index| {
-            let (leaf, first) = (self.root.0.get(index)?.get()?, index * LEAF_LEN);
+            let leaf = self.root.0.get(index)?.get()?;
+            let first = index * LEAF_LEN;
             (from.max(first)..end.min(first + LEAF_LEN)).find(|mblock| is_wanted(&leaf[mblock % LEAF_LEN]))
         })
     }

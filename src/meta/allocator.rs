@@ -3,13 +3,17 @@
 #![allow(unsafe_code, reason = "places values in raw memory")]
 
 use core::alloc::Layout;
-use core::ptr;
+use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::{Gauge, Link, Zeroable, written};
+use super::{Gauge, Link, Record, Table, Zeroable, written};
 use crate::sys::{Extent, Kernel};
-use crate::tuning::{FIRST_METADATA_STEP, METADATA_STEP};
+
+/// The bytes of the first mapping. It is small, since `mlockall` counts address space.
+const FIRST_METADATA_STEP: usize = 512 << 10;
+/// The bytes of each later mapping.
+const METADATA_STEP: usize = 1 << 20;
 
 const CACHE_LINE: usize = 64;
 
@@ -29,13 +33,14 @@ struct Mapping {
 }
 
 impl Mapping {
-    fn new(kernel: &dyn Kernel, len: usize) -> Option<&'static Self> {
+    fn new(kernel: &dyn Kernel, len: usize) -> Option<Record<Self>> {
         let addr = kernel.map_metadata(len).ok()?;
-        let (older, unused) = (ptr::null_mut::<Self>().into(), (addr + size_of::<Self>()).into());
+        let older = ptr::null_mut::<Self>().into();
+        let unused = (addr + size_of::<Self>()).into();
         // SAFETY: the memory was just mapped, is page-aligned, and is not reused.
         unsafe {
             (addr as *mut Self).write(Self { older, unused, end: addr + len });
-            Some(&*(addr as *const Self))
+            Some(Record::new(&*(addr as *const Self)))
         }
     }
 
@@ -47,7 +52,7 @@ impl Mapping {
 }
 
 pub(crate) struct MetadataAllocator {
-    kernel: &'static dyn Kernel,
+    kernel: Record<dyn Kernel>,
     /// The mapping that small records come from.
     current: Link<Mapping>,
     /// All mappings form a list, newest first.
@@ -58,24 +63,24 @@ pub(crate) struct MetadataAllocator {
 
 impl MetadataAllocator {
     /// The allocator is its own first record.
-    pub fn new(kernel: &'static dyn Kernel) -> Option<&'static Self> {
-        let first = Mapping::new(kernel, FIRST_METADATA_STEP)?;
-        let newest = ptr::from_ref(first).cast_mut().into();
+    pub fn new(kernel: Record<dyn Kernel>) -> Option<Record<Self>> {
+        let first = Mapping::new(&*kernel, FIRST_METADATA_STEP)?;
+        let newest = Record::as_ptr(first).into();
         let this = Self { kernel, current: Link::new(), newest, taken: Gauge::default() };
         this.current.set(Some(first));
         let place = first.take(Layout::new::<Self>())? as *mut Self;
         // SAFETY: the memory is ours and aligned, and is not reused.
         unsafe {
             place.write(this);
-            Some(&*place)
+            Some(Record::new(&*place))
         }
     }
 
-    fn map(&self, len: usize) -> Option<&'static Mapping> {
-        let mapping = Mapping::new(self.kernel, len)?;
+    fn map(&self, len: usize) -> Option<Record<Mapping>> {
+        let mapping = Mapping::new(&*self.kernel, len)?;
         let link = |newest| {
             mapping.older.store(newest, Relaxed);
-            Some(ptr::from_ref(mapping).cast_mut())
+            Some(Record::as_ptr(mapping))
         };
         let _ = self.newest.fetch_update(Release, Relaxed, link);
         Some(mapping)
@@ -83,7 +88,9 @@ impl MetadataAllocator {
 
     /// The address of zeroed memory that is the caller's for good. At most page-aligned.
     fn take(&self, layout: Layout, reach: Reach) -> Option<usize> {
-        self.find_room(layout, reach).inspect(|_| self.taken.add(layout.size() as isize))
+        let addr = self.find_room(layout, reach)?;
+        self.taken.add(layout.size() as isize);
+        Some(addr)
     }
 
     fn find_room(&self, layout: Layout, reach: Reach) -> Option<usize> {
@@ -104,8 +111,10 @@ impl MetadataAllocator {
     /// Maps more if little is left, for a caller whose request with `Reach::Lists` has failed.
     pub fn replenish(&self) {
         let is_low = |mapping: &Mapping| mapping.end - mapping.unused.load(Relaxed) < FIRST_METADATA_STEP / 8;
-        if self.current.get().is_none_or(is_low) {
-            self.map(METADATA_STEP).inspect(|&mapping| self.current.set(Some(mapping)));
+        if self.current.get().is_none_or(is_low)
+            && let Some(mapping) = self.map(METADATA_STEP)
+        {
+            self.current.set(Some(mapping));
         }
     }
 
@@ -114,12 +123,12 @@ impl MetadataAllocator {
     /// The value may pass over the stack. So its large parts should be tables, and a caller that makes a record in the
     /// middle of an allocation should not be inlined.
     #[inline(always)]
-    pub fn place<T>(&self, make: impl FnOnce() -> T) -> Option<&'static T> {
+    pub fn place<T>(&self, make: impl FnOnce() -> T) -> Option<Record<T>> {
         let place = self.room_for::<T>()?;
         // SAFETY: the memory is ours, aligned and large enough, and is not reused.
         unsafe {
             place.write(make());
-            Some(&*place)
+            Some(Record::new(&*place))
         }
     }
 
@@ -129,17 +138,16 @@ impl MetadataAllocator {
     }
 
     /// An array that is filled in place, for a record to own. The caller holds no lock that others need.
-    pub fn table<T, const N: usize>(&self, make: impl Fn() -> T) -> Option<&'static mut [T; N]> {
+    pub fn table<T, const N: usize>(&self, make: impl Fn() -> T) -> Option<Table<T, N>> {
         self.try_table(|_| Some(make()))
     }
 
     /// Like `table`, for elements that need records of their own. `make` is handed each index.
     #[inline(never)]
-    pub fn try_table<T, const N: usize>(
-        &self,
-        make: impl FnMut(usize) -> Option<T>,
-    ) -> Option<&'static mut [T; N]> {
-        self.fill(N, (0..N).map_while(make), Reach::Kernel)?.first_chunk_mut()
+    pub fn try_table<T, const N: usize>(&self, make: impl FnMut(usize) -> Option<T>) -> Option<Table<T, N>> {
+        let mut values = self.fill(N, (0..N).map_while(make), Reach::Kernel)?;
+        // SAFETY: the values were just placed, and nothing else refers to them.
+        Some(unsafe { Table::new(values.as_mut().first_chunk_mut()?) })
     }
 
     /// Places `len` values, or as many as `values` gives. They share no cache line with others.
@@ -148,44 +156,49 @@ impl MetadataAllocator {
         len: usize,
         values: impl Iterator<Item = T>,
         reach: Reach,
-    ) -> Option<&'static [T]> {
-        self.fill(len, values, reach).map(|values| &*values)
+    ) -> Option<Record<[T]>> {
+        let values = self.fill(len, values, reach)?;
+        // SAFETY: the values were just placed, and the memory is not reused.
+        Some(unsafe { Record::new(values.as_ref()) })
     }
 
-    fn fill<T>(&self, len: usize, values: impl Iterator<Item = T>, reach: Reach) -> Option<&'static mut [T]> {
+    fn fill<T>(&self, len: usize, values: impl Iterator<Item = T>, reach: Reach) -> Option<NonNull<[T]>> {
         let layout = Layout::array::<T>(len).ok()?.align_to(CACHE_LINE).ok()?;
-        let (start, mut written) = (self.take(layout, reach)? as *mut T, 0);
+        let start = self.take(layout, reach)? as *mut T;
+        let mut written = 0;
         for value in values.take(len) {
             // SAFETY: the memory is ours, aligned, and has room for `len` values.
             unsafe { start.add(written).write(value) };
             written += 1;
         }
-        // SAFETY: that many values were written, and the memory is not reused.
-        Some(unsafe { core::slice::from_raw_parts_mut(start, written) })
+        NonNull::new(ptr::slice_from_raw_parts_mut(start, written))
     }
 
     /// A zeroed value on pages of its own, none of which is touched.
-    pub fn zeroed_pages<T: Zeroable>(&self, reach: Reach) -> Option<&'static T> {
+    pub fn zeroed_pages<T: Zeroable>(&self, reach: Reach) -> Option<Record<T>> {
         let layout = Layout::new::<T>().align_to(self.kernel.page_size()).ok()?.pad_to_align();
         // SAFETY: the memory is zeroed, which is a valid `T`, and is not reused.
-        Some(unsafe { &*(self.take(layout, reach)? as *const T) })
+        Some(unsafe { Record::new(&*(self.take(layout, reach)? as *const T)) })
     }
 
     /// Like `zeroed_pages`, for a table of which little is ever used.
-    pub fn sparse_table<T: Zeroable>(&self) -> Option<&'static T> {
+    pub fn sparse_table<T: Zeroable>(&self) -> Option<Record<T>> {
         let len = size_of::<T>().next_multiple_of(self.kernel.page_size());
-        self.zeroed_pages(Reach::Kernel).inspect(|_| self.taken.add(-(len as isize)))
+        let table = self.zeroed_pages(Reach::Kernel)?;
+        self.taken.add(-(len as isize));
+        Some(table)
     }
 
     /// Unmaps every record, the allocator among them.
     ///
     /// # Safety
     ///
-    /// Nothing uses the allocator or any of its records again.
+    /// Nothing uses the allocator, or any `Record` or `Table` that it has made, again.
     pub unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise. Each header is read before its mapping goes.
         unsafe {
-            let (kernel, mut next) = ((*this).kernel, (*this).newest.load(Relaxed));
+            let kernel = (*this).kernel;
+            let mut next = (*this).newest.load(Relaxed);
             while !next.is_null() {
                 let extent = Extent::new(next.addr(), (*next).end - next.addr());
                 next = (*next).older.load(Relaxed);

@@ -2,7 +2,7 @@
 
 use core::iter;
 
-use super::{Linked, List, MetadataAllocator};
+use super::{Linked, List, MetadataAllocator, Record, Table};
 
 const COUNT: usize = 128;
 /// Each length below this has a list of its own. Above it there are four for each doubling.
@@ -10,9 +10,9 @@ const EXACT: usize = 32;
 /// How many members of one list a search looks at.
 const PROBES: usize = 8;
 
-pub(crate) struct Buckets<T: 'static> {
+pub(crate) struct Buckets<T> {
     occupied: u128,
-    lists: &'static mut [List<T>; COUNT],
+    lists: Table<List<T>, COUNT>,
 }
 
 #[inline]
@@ -31,7 +31,7 @@ impl<T: Linked> Buckets<T> {
 
     /// The newest member of a list is found first: its memory is the likeliest to be in a cache.
     #[inline]
-    pub fn insert(&mut self, member: &'static T, len: usize) {
+    pub fn insert(&mut self, member: &T, len: usize) {
         let bucket = bucket_of(len);
         self.lists[bucket].push_front(member);
         self.occupied |= 1 << bucket;
@@ -39,7 +39,7 @@ impl<T: Linked> Buckets<T> {
 
     /// `len` is the length that the member was inserted with.
     #[inline]
-    pub fn remove(&mut self, member: &'static T, len: usize) {
+    pub fn remove(&mut self, member: &T, len: usize) {
         let bucket = bucket_of(len);
         self.lists[bucket].remove(member);
         if self.lists[bucket].front().is_none() {
@@ -49,16 +49,16 @@ impl<T: Linked> Buckets<T> {
 
     /// The first answer of `fit`, asking the shortest members that may be `len` long first.
     #[inline]
-    pub fn find<R>(&self, len: usize, mut fit: impl FnMut(&'static T) -> Option<R>) -> Option<R> {
+    pub fn find<'a, R>(&'a self, len: usize, mut fit: impl FnMut(&'a T) -> Option<R>) -> Option<R> {
         self.lists_from(bucket_of(len)).find_map(|list| list.iter().take(PROBES).find_map(&mut fit))
     }
 
     /// A member of the list with the longest ones.
-    pub fn longest(&self) -> Option<&'static T> {
+    pub fn longest(&self) -> Option<Record<T>> {
         self.lists.get(self.occupied.checked_ilog2()? as usize)?.front()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &'static T> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.lists_from(0).flat_map(List::iter)
     }
 

@@ -1,6 +1,6 @@
 //! Fields of shared records.
 //!
-//! Records are reached through `&'static` references from many threads, and each says which lock
+//! Records are reached from many threads, and each says which lock
 //! guards it. The fields are relaxed atomics: they compile to plain moves and need no `unsafe`.
 #![allow(unsafe_code, reason = "turns stored pointers back into references")]
 
@@ -10,6 +10,7 @@ use core::sync::atomic::{
     AtomicBool, AtomicIsize, AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize,
 };
 
+use super::Record;
 use crate::sync::observer::{Event, observe};
 
 /// Every write to a record passes here, so that tests can count those to shared cache lines.
@@ -105,7 +106,7 @@ impl Gauge {
     }
 }
 
-/// An `Option<&'static T>` in a record. Setting it publishes its target.
+/// An `Option<Record<T>>` in a record. Setting it publishes its target.
 pub(crate) struct Link<T>(AtomicPtr<T>);
 
 // SAFETY: null is `None`.
@@ -119,24 +120,30 @@ impl<T> Link<T> {
 
 impl<T: Sync> Link<T> {
     #[inline(always)]
-    pub fn get(&self) -> Option<&'static T> {
-        // SAFETY: only null and `&'static T` are ever stored, and `T` may be shared.
+    pub fn get(&self) -> Option<&T> {
+        // SAFETY: only null and records are ever stored, and `T` may be shared.
         unsafe { self.0.load(Acquire).as_ref() }
     }
 
     #[inline(always)]
-    pub fn set(&self, value: Option<&'static T>) {
-        written(&self.0).store(value.map_or(ptr::null(), ptr::from_ref).cast_mut(), Release);
+    pub fn set(&self, value: Option<Record<T>>) {
+        written(&self.0).store(value.map_or(ptr::null_mut(), Record::as_ptr), Release);
     }
 
-    pub fn take(&self) -> Option<&'static T> {
-        // SAFETY: as in `get`.
-        unsafe { written(&self.0).swap(ptr::null_mut(), Acquire).as_ref() }
+    #[inline(always)]
+    pub fn record(&self) -> Option<Record<T>> {
+        // SAFETY: only records are ever stored.
+        self.get().map(|target| unsafe { Record::new(target) })
+    }
+
+    pub fn take(&self) -> Option<Record<T>> {
+        // SAFETY: only null and records are ever stored.
+        unsafe { written(&self.0).swap(ptr::null_mut(), Acquire).as_ref().map(|target| Record::new(target)) }
     }
 
     /// Does nothing if another thread has come first.
-    pub fn set_if_none(&self, value: &'static T) {
-        let value = ptr::from_ref(value).cast_mut();
+    pub fn set_if_none(&self, value: Record<T>) {
+        let value = Record::as_ptr(value);
         let _ = written(&self.0).compare_exchange(ptr::null_mut(), value, Release, Relaxed);
     }
 

@@ -4,7 +4,7 @@
 use core::marker::PhantomData;
 use core::{iter, ptr};
 
-use super::{Link, written};
+use super::{Link, Placed, Record, written};
 use crate::sync::AtomicPtr;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
@@ -17,18 +17,18 @@ impl<T: Sync> Slot<T> {
     }
 
     #[inline(always)]
-    pub fn get(&self) -> Option<&'static T> {
-        // SAFETY: only null and `&'static T` are ever stored, and `T` may be shared.
+    pub fn get(&self) -> Option<&T> {
+        // SAFETY: only null and records are ever stored, and `T` may be shared.
         unsafe { self.0.load(Acquire).as_ref() }
     }
 
-    pub fn publish(&self, record: &'static T) {
-        written(&self.0).store(ptr::from_ref(record).cast_mut(), Release);
+    pub fn publish(&self, record: Record<T>) {
+        written(&self.0).store(Record::as_ptr(record), Release);
     }
 }
 
 /// A record that can lie on a [`Stack`]. One that lies on several has a link for each `Kind`.
-pub(crate) trait Stacked<Kind = ()>: Sync + Sized + 'static {
+pub(crate) trait Stacked<Kind = ()>: Placed + Sized {
     fn below(&self) -> &Link<Self>;
 }
 
@@ -46,27 +46,27 @@ impl<T: Stacked<Kind>, Kind> Stack<T, Kind> {
     }
 
     /// The member is not on the stack now.
-    pub fn push(&self, member: &'static T) {
+    pub fn push(&self, member: &T) {
         let link = |top: *mut T| {
-            // SAFETY: only null and `&'static T` are ever stored.
-            member.below().set(unsafe { top.as_ref() });
+            // SAFETY: only null and records are ever stored.
+            member.below().set(unsafe { top.as_ref() }.map(Record::of));
             Some(ptr::from_ref(member).cast_mut())
         };
         let _ = written(&self.0.0).fetch_update(Release, Acquire, link);
     }
 
     /// Empties the stack. Each member may be pushed again as soon as the iterator has given it.
-    pub fn take_all(&self) -> impl Iterator<Item = &'static T> + use<T, Kind> {
+    pub fn take_all(&self) -> impl Iterator<Item = &T> {
         // SAFETY: as in `push`.
         Self::from(unsafe { written(&self.0.0).swap(ptr::null_mut(), Acquire).as_ref() })
     }
 
     /// The members so far, newest first. If they are taken meanwhile, it gives any records, without end.
-    pub fn iter(&self) -> impl Iterator<Item = &'static T> + Clone + use<T, Kind> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> + Clone {
         Self::from(self.0.get())
     }
 
-    fn from(top: Option<&'static T>) -> impl Iterator<Item = &'static T> + Clone + use<T, Kind> {
-        iter::successors(top, |member| member.below().get())
+    fn from(top: Option<&T>) -> impl Iterator<Item = &T> + Clone {
+        iter::successors(top, |&member| member.below().get())
     }
 }

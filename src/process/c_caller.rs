@@ -10,7 +10,7 @@ use super::fork_gate::Pass;
 use super::locals::{self, in_c_call, is_in_c_call};
 use super::state::{SERVES_C, heap, uses_system};
 use super::thread::start_caching;
-use crate::heap::{Bins, Caller, Context, Heap, ThreadCache};
+use crate::heap::{Bins, Caller, Heap, OwnCache, ThreadHeap};
 use crate::settings::Settings;
 use crate::sys::ThreadWord;
 
@@ -87,25 +87,25 @@ fn wait_for_fork() -> Option<Pass> {
 // SAFETY: there is one heap, and a cache is in one thread's locals from `start_caching` until that thread retires it.
 unsafe impl<const FREES: bool> Caller for CCaller<FREES> {
     #[inline(always)]
-    fn bins(self) -> &'static Bins {
+    fn bins(&self) -> &Bins {
         locals::own_bins()
     }
 
     #[inline(always)]
-    fn bins_inline(self) -> Option<&'static Bins> {
+    fn bins_inline(&self) -> Option<&Bins> {
         locals::own_bins_inline()
     }
 
     #[inline]
-    fn context(self) -> Option<Context> {
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
         let heap = heap()?;
         let new_cache = || if FREES { start_caching_for_frees(heap) } else { start_caching(heap) };
-        Some((heap, locals::own_cache().or_else(new_cache)))
+        Some(ThreadHeap { heap, cache: locals::own_cache().or_else(new_cache) })
     }
 }
 
 #[cold]
-fn start_caching_for_frees(heap: &Heap) -> Option<&'static ThreadCache> {
+fn start_caching_for_frees(heap: &Heap) -> Option<OwnCache<'static>> {
     ThreadWord::UncachedFrees.add(1);
     if ThreadWord::UncachedFrees.get() > FREES_BEFORE_A_CACHE { start_caching(heap) } else { None }
 }

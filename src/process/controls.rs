@@ -10,7 +10,7 @@ use crate::stats::{Counters, Stats};
 use crate::sync::Wait;
 
 pub(crate) fn counters() -> Counters {
-    heap().map(|heap| gather::counters(heap, own_cache())).unwrap_or_default()
+    heap().map(|heap| gather::counters(heap, own_cache().as_deref())).unwrap_or_default()
 }
 
 pub(crate) fn stats() -> Stats {
@@ -21,8 +21,8 @@ pub(crate) fn stats() -> Stats {
 /// the hugepages. A program that has one thread has only that afterwards, unless it always wants a helper.
 pub(crate) fn trim(splits: bool) -> usize {
     if let Some(cache) = own_cache() {
-        // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
-        unsafe { cache.empty(Wait::Forever) };
+        // This works even where `membarrier` is refused.
+        cache.empty(Wait::Forever);
     }
     let released = heap().map_or(0, |heap| heap.scavenger.trim());
     if splits && let Some(heap) = heap() {
@@ -67,7 +67,10 @@ pub(crate) fn set_release_delay(delay: Option<Duration>) {
 }
 
 pub(crate) fn flush_thread_cache() {
-    // SAFETY: the cache is this thread's.
-    own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });
-    heap().inspect(|heap| heap.scavenger.poll());
+    if let Some(cache) = own_cache() {
+        cache.empty(Wait::Forever);
+    }
+    if let Some(heap) = heap() {
+        heap.scavenger.poll();
+    }
 }

@@ -39,14 +39,15 @@ extern "C" fn on_exit() {
     };
     report::write_stderr(text.as_bytes());
     #[cfg(feature = "malloc")]
-    SAVED_STDERR
-        .get()
-        .and_then(Option::as_ref)
-        .inspect(|saved| saved.write_if_stderr_is_closed(text.as_bytes()));
+    if let Some(Some(saved)) = SAVED_STDERR.get() {
+        saved.write_if_stderr_is_closed(text.as_bytes());
+    }
 }
 
 /// A daemon that kept the copy would keep its caller's pipe open.
 #[cfg(feature = "malloc")]
 pub(super) fn close_saved_stderr() {
-    SAVED_STDERR.get().and_then(Option::as_ref).inspect(|saved| saved.close());
+    if let Some(Some(saved)) = SAVED_STDERR.get() {
+        saved.close();
+    }
 }

@@ -15,7 +15,7 @@ use crate::sys::process::at_fork;
 use crate::sys::side_stack;
 
 /// Filled and emptied with `STARTING` held, so by one forking thread at a time.
-static HELD: SlowMutex<HeldLocks> = SlowMutex::new(HeldLocks::new());
+static HELD: SlowMutex<HeldLocks<'static>> = SlowMutex::new(HeldLocks::new());
 
 /// Only the first call does anything.
 pub(crate) fn register() {

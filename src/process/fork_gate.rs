@@ -14,7 +14,10 @@ use super::{state, users};
 use crate::meta::Flag;
 use crate::sync::urgent_fork;
 use crate::sys::{ThreadWord, thread};
-use crate::tuning::FORK_WAIT_MS;
+
+/// A C call waits twice this long, in milliseconds, for a fork to end, and then takes memory apart from the heap.
+/// Nearly every fork is over by then, unless it waits for a lock that the caller holds.
+const FORK_WAIT_MS: u64 = 10;
 
 const OPEN: u32 = 0;
 const CLOSED: u32 = 1;

@@ -89,7 +89,8 @@ fn resident(heap: &Heap) -> Option<Resident> {
 fn size_classes(occupancy: &Occupancy) -> Vec<SizeClass> {
     let classes = occupancy.sizes().filter(|(_, tally)| tally.bytes + tally.free > 0).map(|(size, tally)| {
         let cached = tally.cached.min(tally.objects);
-        let (objects, in_use) = (tally.objects - cached, tally.bytes.saturating_sub(cached * size));
+        let objects = tally.objects - cached;
+        let in_use = tally.bytes.saturating_sub(cached * size);
         SizeClass { size, objects, in_use, free: tally.free + cached * size }
     });
     classes.collect()

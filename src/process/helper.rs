@@ -17,10 +17,10 @@ use core::sync::atomic::{AtomicBool, AtomicU32};
 use super::state::{self, AT_LOAD, SERVES_C, background};
 use super::{gather, registry, users};
 use crate::heap::Heap;
+use crate::meta::TICK_MS;
 use crate::settings::Background;
 use crate::sync::{Duty, Job, Next, Wait, urgent_fork};
 use crate::sys::{census, sandbox, side_stack, thread};
-use crate::tuning::TICK_MS;
 
 /// The bytes that a shared library's heap must have reached before it gets a helper by default. A process may load a
 /// hundred such libraries, as Python does its extensions.

@@ -4,7 +4,7 @@
 use core::cell::Cell;
 use core::ptr;
 
-use crate::heap::{Bins, ThreadCache};
+use crate::heap::{Bins, OwnCache, ThreadCache};
 use crate::sys::{ThreadWord, ThreadWords, nearby};
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
@@ -48,16 +48,16 @@ pub(super) fn own_bins_inline() -> Option<&'static Bins> {
 }
 
 #[inline]
-pub(super) fn own_cache() -> Option<&'static ThreadCache> {
-    // SAFETY: the word is zero or the address of a cache, which lasts.
-    unsafe { ptr::with_exposed_provenance::<ThreadCache>(OWN_CACHE.get()).as_ref() }
+pub(super) fn own_cache() -> Option<OwnCache<'static>> {
+    // SAFETY: the word is zero or the address of a cache of the global heap, which lasts. Only this thread has it.
+    unsafe { Some(OwnCache::new(ptr::with_exposed_provenance::<ThreadCache>(OWN_CACHE.get()).as_ref()?)) }
 }
 
 /// # Safety
 ///
 /// The cache is the global heap's, and no other thread has it until this one has set another or none.
-pub(super) unsafe fn set_own_cache(cache: Option<&'static ThreadCache>) {
-    OWN_BINS.set(0, ptr::from_ref(cache.map_or(&CLOSED, |cache| cache.bins)).expose_provenance());
+pub(super) unsafe fn set_own_cache(cache: Option<&ThreadCache>) {
+    OWN_BINS.set(0, ptr::from_ref(cache.map_or(&CLOSED, |cache| &*cache.bins)).expose_provenance());
     OWN_CACHE.set(cache.map_or(0, |cache| ptr::from_ref(cache).expose_provenance()));
 }
 
@@ -80,7 +80,6 @@ pub(super) fn in_c_call<R>(slow_path: impl FnOnce() -> R) -> R {
 /// Runs `work`, whose allocations no profile counts.
 #[cfg(feature = "profile")]
 pub(crate) fn unprofiled<R>(work: impl FnOnce() -> R) -> R {
-    // SAFETY: the cache is this thread's until it exits.
-    let _paused = own_cache().map(|cache| unsafe { cache.bins.countdown() }.pause());
+    let _paused = own_cache().map(|cache| cache.countdown().pause());
     work()
 }

@@ -1,21 +1,28 @@
 //! The explicit heaps that exist. Allocations and frees never wait for its locks.
+#![allow(unsafe_code, reason = "vouches that a registered heap lasts")]
 
 use core::{iter, ptr};
 
 use crate::heap::Heap;
-use crate::meta::{Linked, Links, List};
+use crate::meta::{Linked, Links, List, Placed, Record};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 
 /// A heap's place in the registry.
 pub(super) struct Entry {
-    heap: &'static Heap,
+    heap: Record<Heap>,
     #[cfg_attr(not(feature = "metrics"), expect(dead_code, reason = "only metrics list the heaps"))]
     serial: usize,
     links: Links<Self>,
 }
 
+// SAFETY: whoever makes an entry promises that.
+unsafe impl Placed for Entry {}
+
 impl Entry {
-    pub fn new(heap: &'static Heap, serial: usize) -> Self {
+    /// # Safety
+    ///
+    /// The entry becomes part of one of the heap's records before anything refers to it.
+    pub unsafe fn new(heap: Record<Heap>, serial: usize) -> Self {
         Self { heap, serial, links: Links::new() }
     }
 }
@@ -38,14 +45,14 @@ struct Registry {
 static VISITING: SlowMutex<()> = SlowMutex::new(());
 static REGISTRY: SlowMutex<Registry> = SlowMutex::new(Registry { heaps: List::EMPTY, len: 0, visited: 0 });
 
-pub(super) fn add(entry: &'static Entry) {
+pub(super) fn add(entry: &Entry) {
     let mut registry = REGISTRY.lock();
     registry.heaps.push_back(entry);
     registry.len += 1;
 }
 
 /// Afterwards neither the helper nor `fork` uses the heap.
-pub(super) fn remove(entry: &'static Entry) {
+pub(super) fn remove(entry: &Entry) {
     let mut registry = REGISTRY.lock();
     registry.heaps.remove(entry);
     registry.len -= 1;
@@ -63,12 +70,12 @@ pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMu
         let _visiting = VISITING.try_lock(Wait::UnlessForking)?;
         let mut registry = REGISTRY.try_lock(Wait::UnlessForking)?;
         let Some(entry) = registry.heaps.front() else { break };
-        registry.heaps.remove(entry);
-        registry.heaps.push_back(entry);
-        if is_wanted(entry.heap) {
-            registry.visited = ptr::from_ref(entry).addr();
+        registry.heaps.remove(&entry);
+        registry.heaps.push_back(&entry);
+        if is_wanted(&entry.heap) {
+            registry.visited = Record::as_ptr(entry).addr();
             drop(registry);
-            visit(entry.heap);
+            visit(&entry.heap);
         }
     }
     Some(())
@@ -82,7 +89,9 @@ pub(super) fn is_empty() -> bool {
 /// Does nothing if the registry stays taken.
 pub(super) fn for_each(wait: Wait, mut visit: impl FnMut(&Heap)) {
     if let Some(registry) = REGISTRY.try_lock(wait) {
-        registry.heaps.iter().for_each(|entry| visit(entry.heap));
+        for entry in registry.heaps.iter() {
+            visit(&entry.heap);
+        }
     }
 }
 
@@ -102,14 +111,17 @@ pub(crate) fn serials() -> Vec<usize> {
 }
 
 /// Takes every lock of every heap, for `fork`.
-pub(super) fn hold_locks(held: &mut HeldLocks) {
+pub(super) fn hold_locks(held: &mut HeldLocks<'static>) {
     held.hold(&VISITING);
     let registry = REGISTRY.lock();
-    let (first, len) = (registry.heaps.front(), registry.len);
+    let first = registry.heaps.front();
+    let len = registry.len;
     // The registry's lock must be let go after the heaps' locks, or a heap could be dropped with its own held.
     held.keep(registry);
     for entry in iter::successors(first, |entry| entry.links().next()).take(len) {
-        entry.heap.scavenger.before_fork();
-        entry.heap.hold_locks(held);
+        // SAFETY: a heap leaves the registry before it is destroyed, and `held` unlocks the registry last.
+        let heap = unsafe { Record::borrow(entry.heap) };
+        heap.scavenger.before_fork();
+        heap.hold_locks(held);
     }
 }

@@ -3,7 +3,7 @@
 
 use super::start::start;
 use super::{locals, state, thread};
-use crate::heap::{Bins, Caller, Context, Heap, ThreadCache};
+use crate::heap::{Bins, Caller, Heap, OwnCache, ThreadHeap};
 use crate::settings::Settings;
 
 /// The calling thread, with the settings to start the heap with if it is the first.
@@ -15,19 +15,19 @@ pub(crate) struct ThisThread<'a>(pub &'a Settings);
 // thread retires it.
 unsafe impl Caller for ThisThread<'_> {
     #[inline(always)]
-    fn bins(self) -> &'static Bins {
+    fn bins(&self) -> &Bins {
         locals::own_bins()
     }
 
     #[inline(always)]
-    fn bins_inline(self) -> Option<&'static Bins> {
+    fn bins_inline(&self) -> Option<&Bins> {
         locals::own_bins_inline()
     }
 
     #[inline]
-    fn context(self) -> Option<Context> {
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
         let heap = state::heap().or_else(|| start(self.0))?;
-        Some((heap, locals::own_cache().or_else(|| first_call(heap))))
+        Some(ThreadHeap { heap, cache: locals::own_cache().or_else(|| first_call(heap)) })
     }
 
     #[inline]
@@ -37,7 +37,7 @@ unsafe impl Caller for ThisThread<'_> {
 }
 
 #[cold]
-fn first_call(heap: &Heap) -> Option<&'static ThreadCache> {
+fn first_call(heap: &Heap) -> Option<OwnCache<'static>> {
     thread::start_caching(heap);
     thread::note_rust_call();
     // The start of the helper may have called `malloc`, and got the cache that was not to be had before.

@@ -3,7 +3,7 @@
 use super::state::{HEAP, KERNEL, SETTINGS, STARTING, USES_SYSTEM, uses_system};
 use super::{exit, helper, load};
 use crate::heap::{Heap, Policy};
-use crate::mblock::MBlocks;
+use crate::mblock::MBlockLayer;
 use crate::settings::{Background, Settings};
 use crate::stats::Size;
 use crate::sys::{Linux, report};
@@ -24,21 +24,23 @@ pub(super) fn start(settings: &Settings) -> Option<&'static Heap> {
         crate::sys::process::find_environment_early();
     }
     let settings = SETTINGS.get_or_init(|| settings.overridden_by_environment());
-    settings.print_stats.then(exit::print_stats_at_exit);
+    if settings.print_stats {
+        exit::print_stats_at_exit();
+    }
     if settings.system {
         USES_SYSTEM.set(true);
         return None;
     }
-    let mblocks = MBlocks::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)))?;
+    let mblocks = MBlockLayer::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)))?;
     let heap = Heap::new(mblocks, settings.pages, policy(settings))?;
-    changes.apply(heap, settings);
-    reserve(mblocks, settings);
+    changes.apply(&heap, settings);
+    reserve(&mblocks, settings);
     HEAP.set(Some(heap));
-    Some(heap)
+    HEAP.get()
 }
 
 pub(super) fn policy(settings: &Settings) -> Policy {
-    Policy { may_split: settings.split, start_helper: helper::wake, ..Policy::DEFAULT }
+    Policy { may_split: settings.split, wake_helper: helper::wake, ..Policy::DEFAULT }
 }
 
 pub(super) fn detect_kernel(settings: &Settings) -> Linux {
@@ -49,8 +51,9 @@ pub(super) fn detect_kernel(settings: &Settings) -> Linux {
     if settings.split { kernel } else { kernel.without_mincore() }
 }
 
-fn reserve(mblocks: &MBlocks, settings: &Settings) {
-    let (wanted, total) = (Size(settings.reserve), Size(mblocks.kernel().total_memory()));
+fn reserve(mblocks: &MBlockLayer, settings: &Settings) {
+    let wanted = Size(settings.reserve);
+    let total = Size(mblocks.kernel().total_memory());
     if wanted.0 > total.0 {
         report::warn(format_args!(
             "cannot reserve {wanted}: the machine has {total}; lower MEGABLOCK_RESERVE"

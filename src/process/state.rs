@@ -66,6 +66,6 @@ pub(super) fn background() -> Background {
 /// good, so this holds `fork` off, and gives up if one is under way.
 #[cfg(feature = "profile")]
 pub(crate) fn unless_forking<R>(work: impl FnOnce() -> R) -> Option<R> {
-    let _no_fork = STARTING.try_lock(crate::sync::Wait::Ms(crate::tuning::RETRY_MS))?;
+    let _no_fork = STARTING.try_lock(crate::sync::Wait::Ms(crate::sync::RETRY_MS))?;
     Some(work())
 }

@@ -5,7 +5,7 @@ use core::ffi::c_void;
 
 use super::locals::{is_in_c_call, own_cache, set_own_cache};
 use super::{helper, state, users};
-use crate::heap::{Heap, ThreadCache};
+use crate::heap::{Heap, OwnCache};
 use crate::sys::ThreadWord;
 use crate::sys::thread::ExitHook;
 
@@ -13,14 +13,14 @@ static EXIT_HOOK: ExitHook = ExitHook::new(on_exit);
 
 /// Gives the thread a cache in the global heap.
 #[cold]
-pub(super) fn start_caching(heap: &Heap) -> Option<&'static ThreadCache> {
+pub(super) fn start_caching(heap: &Heap) -> Option<OwnCache<'static>> {
     if !users::enrol(&EXIT_HOOK) {
         return None;
     }
     let cache = heap.caches.take();
     // SAFETY: the cache has just been given to this thread, whose exit hook gives it back.
-    unsafe { set_own_cache(cache) };
-    cache
+    unsafe { set_own_cache(cache.as_deref()) };
+    own_cache()
 }
 
 /// For a call from Rust that has found no cache. The thread's first is a safe moment to start the helper: a thread of

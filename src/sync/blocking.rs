@@ -58,7 +58,9 @@ pub(crate) fn spawn_or_run(name: &str, work: impl FnOnce() + Send + 'static) {
     let shared = std::sync::Arc::new(std::sync::Mutex::new(Some(work)));
     let run = move || {
         let work = shared.lock().unwrap_or_else(PoisonError::into_inner).take();
-        work.into_iter().for_each(|work| work());
+        if let Some(work) = work {
+            work();
+        }
     };
     match builder.name(name.into()).spawn(run.clone()) {
         #[cfg(loom)]

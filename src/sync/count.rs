@@ -7,7 +7,9 @@ use core::array;
 use super::AtomicUsize;
 use super::Ordering::{AcqRel, Relaxed};
 use crate::sys::report::abort;
-use crate::tuning::COUNT_SHARDS;
+
+/// Threads count their handles on this many cache lines.
+pub(crate) const COUNT_SHARDS: usize = if cfg!(loom) { 2 } else { 16 };
 
 #[repr(align(128))]
 struct Line(AtomicUsize);

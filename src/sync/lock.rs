@@ -13,7 +13,15 @@ use super::observer::{Event, observe};
 use super::switch::Ordering::{Acquire, Relaxed, Release};
 use super::switch::{AtomicU32, UnsafeCell, futex_wait, futex_wake_one};
 use super::urgent_fork;
-use crate::tuning::{LONG_SPIN, SHORT_SPIN, URGENT_FORK_POLL_MS};
+
+/// After so many looks, which outlast a few page faults, the holder counts as stalled.
+const LONG_SPIN: u32 = if cfg!(loom) { 0 } else { 2000 };
+/// A thread that has nowhere else to go sleeps this long, and then looks everywhere again.
+pub(crate) const RETRY_MS: u8 = 1;
+/// How often a thread looks at a lock that is taken. That is a few microseconds, which outlasts a batch of frees.
+const SHORT_SPIN: u32 = if cfg!(loom) { 0 } else { 200 };
+/// A helper that waits for a lock looks this often, in milliseconds, whether a signal handler wants to fork.
+const URGENT_FORK_POLL_MS: u64 = 2;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -218,34 +226,34 @@ impl<T, const IS_BRIEF: bool> Drop for LockGuard<'_, T, IS_BRIEF> {
 }
 
 /// Any number of held locks, chained through themselves. Dropping it unlocks them, newest first.
-pub(crate) struct HeldLocks(Option<&'static RawLock>);
+pub(crate) struct HeldLocks<'a>(Option<&'a RawLock>);
 
-impl HeldLocks {
+impl<'a> HeldLocks<'a> {
     pub const fn new() -> Self {
         Self(None)
     }
 
-    pub fn hold<T, const IS_BRIEF: bool>(&mut self, mutex: &'static Lock<T, IS_BRIEF>) {
+    pub fn hold<T, const IS_BRIEF: bool>(&mut self, mutex: &'a Lock<T, IS_BRIEF>) {
         mutex.raw.lock(Wait::Forever);
         self.chain(&mutex.raw);
     }
 
     /// Takes over a lock that the caller has.
-    pub fn keep<T>(&mut self, guard: SlowGuard<'static, T>) {
+    pub fn keep<T>(&mut self, guard: SlowGuard<'a, T>) {
         observe(Event::Unlocks { is_brief: false });
         self.chain(&core::mem::ManuallyDrop::new(guard).0.raw);
     }
 
-    fn chain(&mut self, lock: &'static RawLock) {
+    fn chain(&mut self, lock: &'a RawLock) {
         let before = self.0.replace(lock).map_or(ptr::null(), ptr::from_ref);
         lock.held_before.store(before.cast_mut(), Relaxed);
     }
 }
 
-impl Drop for HeldLocks {
+impl Drop for HeldLocks<'_> {
     fn drop(&mut self) {
         while let Some(lock) = self.0 {
-            // SAFETY: `hold` stored null or a `'static` lock, and nobody else can while we hold it.
+            // SAFETY: `hold` stored null or a lock that outlives this, and nobody else can while we hold it.
             self.0 = unsafe { lock.held_before.load(Relaxed).as_ref() };
             lock.unlock();
         }

@@ -12,9 +12,9 @@ pub(crate) mod observer;
 mod switch;
 pub(crate) mod urgent_fork;
 
-pub(crate) use count::ShardedCount;
+pub(crate) use count::{COUNT_SHARDS, ShardedCount};
 pub(crate) use duty::{Duty, Job, Next};
-pub(crate) use lock::{Guard, HeldLocks, Mutex, SlowGuard, SlowMutex, Wait};
+pub(crate) use lock::{Guard, HeldLocks, Mutex, RETRY_MS, SlowGuard, SlowMutex, Wait};
 #[cfg(feature = "dma")]
 pub(crate) use switch::UnsafeCell;
 pub(crate) use switch::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence, light_fence};

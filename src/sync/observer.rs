@@ -59,7 +59,8 @@ mod observed {
     /// The observer runs as another thread would: it holds no lock, and is not itself observed.
     #[cold]
     fn tell_observer(event: Event) {
-        let (observer, held) = (OBSERVER.take(), BRIEF_LOCKS.replace(0));
+        let observer = OBSERVER.take();
+        let held = BRIEF_LOCKS.replace(0);
         observer.as_ref().inspect(|observer| observer(event));
         BRIEF_LOCKS.set(held);
         OBSERVER.set(observer);

@@ -56,7 +56,9 @@ mod model {
         // Like the kernel, see the newest value: only a read-modify-write is sure to.
         if word.fetch_add(0, Ordering::Relaxed) == expected {
             let me = (core::ptr::from_ref(word).addr(), loom::thread::current());
-            SLEEPERS.lock().into_iter().for_each(|mut sleepers| sleepers.push(me.clone()));
+            for mut sleepers in SLEEPERS.lock() {
+                sleepers.push(me.clone());
+            }
             loom::thread::park();
         }
     }

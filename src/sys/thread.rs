@@ -74,12 +74,6 @@ pub(crate) fn now_us() -> u64 {
     read_clock_us(libc::CLOCK_MONOTONIC)
 }
 
-/// How long the threads of the process other than the calling one have run.
-pub(super) fn others_cpu_us() -> u64 {
-    let [all, own] = [libc::CLOCK_PROCESS_CPUTIME_ID, libc::CLOCK_THREAD_CPUTIME_ID].map(read_clock_us);
-    all.saturating_sub(own)
-}
-
 pub(crate) fn current_cpu() -> Option<usize> {
     libc_own::sched_getcpu().ok()
 }

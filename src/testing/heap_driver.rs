@@ -6,17 +6,18 @@ use core::time::Duration;
 
 use super::script::Script;
 use super::{Simulated, samples};
-use crate::heap::{Bins, ByAddress, Caller, Class, Context, Heap, Policy, ThreadCache, usable_size};
-use crate::mblock::{MBlocks, Terms};
+use crate::heap::{Bins, ByAddress, Caller, Class, Heap, Policy, ThreadCache, ThreadHeap, usable_size};
+use crate::mblock::PROFILES;
+use crate::mblock::{Limits, MBlockLayer};
+use crate::meta::TICK_MS;
 use crate::meta::{MBLOCK, MBLOCK_SHIFT};
 use crate::sys::{Backing, Extent};
-use crate::tuning::{PROFILES, TICK_MS};
 
 /// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
-    let policy = Policy { start_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
-    Heap::new(MBlocks::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
+    let policy = Policy { wake_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
+    Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
 }
 
 /// A thread of a test. Only one real thread may use it at a time.
@@ -41,11 +42,11 @@ impl Thread {
 
 // SAFETY: each has a cache of its own, and one that is exiting never opens its bins.
 unsafe impl Caller for Thread {
-    fn bins(self) -> &'static Bins {
+    fn bins(&self) -> &Bins {
         self.cache.bins
     }
 
-    fn context(self) -> Option<Context> {
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
         Some((self.heap, (!self.is_exiting).then_some(self.cache)))
     }
 }
@@ -150,7 +151,7 @@ impl Model {
 
     /// One of C's calls, on an object that either kind of call may have made.
     fn call_by_address(&mut self, thread: Thread, script: &mut Script<'_>) {
-        if self.heap.mblocks.terms().is_explicit || self.heap.has_lost_a_length() {
+        if self.heap.mblocks.limits().is_explicit || self.heap.has_lost_a_length() {
             return;
         }
         let (call, size) = (script.below(3), size(script) - 1);
@@ -299,9 +300,9 @@ impl Model {
 
     /// The kernel is the witness of an explicit heap's limit and backing.
     fn check_terms(&self) {
-        let (terms, machine) = (self.heap.mblocks.terms(), &mut *self.kernel.machine());
-        assert!(terms.lowest.and_below().skip(1).all(|backing| machine.mapped(backing) == 0));
-        if let Some(limit) = terms.limit {
+        let (limits, machine) = (self.heap.mblocks.limits(), &mut *self.kernel.machine());
+        assert!(limits.lowest.and_below().skip(1).all(|backing| machine.mapped(backing) == 0));
+        if let Some(limit) = limits.limit {
             let resident = machine.held();
             assert!(resident <= limit, "{resident} bytes are resident under a limit of {limit}");
         }
@@ -327,11 +328,11 @@ fn layout(script: &mut Script<'_>) -> Layout {
 }
 
 /// What a builder of an explicit heap may ask for.
-fn terms(script: &mut Script<'_>, backing: Backing) -> Terms {
+fn limits(script: &mut Script<'_>, backing: Backing) -> Limits {
     let lowest = script.pick(&[Backing::Small, Backing::Small, backing]);
     let limit =
         script.pick(&[None, Some(4), Some(9), Some(40), Some(200), Some(1100)]).map(|mib| mib * MBLOCK);
-    Terms { lowest, limit, has_starter: lowest == Backing::Small, is_explicit: true, ..Terms::NONE }
+    Limits { lowest, limit, has_initial_region: lowest == Backing::Small, is_explicit: true, ..Limits::NONE }
 }
 
 pub fn drive_heap(bytes: &[u8]) {
@@ -339,11 +340,13 @@ pub fn drive_heap(bytes: &[u8]) {
         let backing =
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
         let mblocks = match script.below(3) {
-            0 => MBlocks::with_terms(kernel, terms(script, backing)).unwrap(),
-            _ => MBlocks::for_heap(kernel).unwrap(),
+            0 => MBlockLayer::with_limits(kernel, limits(script, backing)).unwrap(),
+            _ => MBlockLayer::for_heap(kernel).unwrap(),
         };
-        let policy =
-            Policy { may_split: script.below(8) > 0 && mblocks.terms().has_starter, ..Policy::DEFAULT };
+        let policy = Policy {
+            may_split: script.below(8) > 0 && mblocks.limits().has_initial_region,
+            ..Policy::DEFAULT
+        };
         let heap = Heap::new(mblocks, backing, policy).unwrap();
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =
@@ -367,7 +370,7 @@ pub fn drive_heap(bytes: &[u8]) {
         }
         samples::clear();
         // SAFETY: nothing uses the heap again.
-        unsafe { MBlocks::destroy(heap.mblocks) };
+        unsafe { MBlockLayer::destroy(heap.mblocks) };
         let metadata_mappings = kernel.machine().metadata_mappings;
         assert_eq!((mapped(), metadata_mappings), (0, 0), "a dropped heap left something behind");
     });

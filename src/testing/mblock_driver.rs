@@ -3,18 +3,18 @@
 
 use super::Simulated;
 use super::script::Script;
-use crate::mblock::{Home, MBlocks, Order, Placement, Reach, Releaser, Run, State};
+use crate::heap::tuning::IDLE_TICKS;
+use crate::mblock::{Home, MBlockLayer, Order, Placement, Reach, Releaser, Run, State};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
 use crate::sys::Backing;
-use crate::tuning::IDLE_TICKS;
 
 /// A run, and the number that its MBlocks are stamped with.
 type Held = (Run, usize);
 
 struct Model {
     kernel: &'static Simulated,
-    mblocks: &'static MBlocks,
+    mblocks: &'static MBlockLayer,
     held: Vec<Held>,
     stamps: usize,
 }
@@ -157,7 +157,7 @@ fn reach(script: &mut Script<'_>) -> Reach {
 
 pub fn drive_mblocks(bytes: &[u8]) {
     Simulated::run_scripted(&mut Script(bytes), |kernel, script| {
-        let mblocks = MBlocks::new(kernel).unwrap();
+        let mblocks = MBlockLayer::new(kernel).unwrap();
         let mut model = Model { kernel, mblocks, held: Vec::new(), stamps: 0 };
         let usual = script.pick(&Backing::ALL);
         let reserved = mblocks.reserve(script.pick(&[0, 0, 0, 5, 40]) * MBLOCK, usual);

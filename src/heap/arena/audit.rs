@@ -47,7 +47,9 @@ impl LockedArena<'_> {
         let longest = chunk.free_blocks.runs().map(|run| run.len()).max().unwrap_or(0);
         assert!(longest == chunk.longest.get().into() && longest < BLOCKS_PER_MBLOCK);
         let copy = || BlockSet::from_fn(|word| chunk.free_blocks.0[word].get());
-        let (covered, unused, mut bytes) = (copy(), copy(), chunk.free_blocks.count() * BLOCK);
+        let covered = copy();
+        let unused = copy();
+        let mut bytes = chunk.free_blocks.count() * BLOCK;
         for (_, span) in chunk.each_span() {
             span.audit();
             let within = span.blocks().within_mblock();

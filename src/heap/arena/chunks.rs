@@ -6,40 +6,42 @@
 use core::ops::Range;
 
 use super::{Arena, LockedArena};
-use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use crate::heap::blocks::{BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use crate::heap::chunk::Chunk;
 use crate::heap::shared::Shared;
-use crate::mblock::{Order, Placement, Reach, Run};
-use crate::meta::{MBLOCK, Tick};
+use crate::heap::tuning::WORTH_RELEASING;
+use crate::mblock::{Order, Placement, Reach, Run, RunShape};
+use crate::meta::{Record, Tick};
 use crate::sys::invariant;
-use crate::tuning::WORTH_RELEASING;
 
 /// `len` blocks at a multiple of `align` blocks.
 #[derive(Clone, Copy)]
-pub(in crate::heap) struct Request {
-    pub len: usize,
-    pub align: usize,
+pub(in crate::heap) struct BlockRequest {
+    pub len: Blocks,
+    pub align: Blocks,
     pub placement: Placement,
 }
 
-impl Request {
+impl BlockRequest {
     /// The length and alignment of a run of MBlocks that is sure to hold it.
-    pub fn in_mblocks(self) -> (usize, usize) {
-        (self.len.div_ceil(BLOCKS_PER_MBLOCK), self.align.div_ceil(BLOCKS_PER_MBLOCK))
+    pub fn in_mblocks(self) -> RunShape {
+        RunShape { len: self.len.in_mblocks(), align: self.align.in_mblocks() }
     }
 
     /// Whether it may start in the free end of the chunk before its MBlocks. That packs sizes such
     /// as 0.6 or 1.1 MiB with no gaps.
     fn may_straddle(self) -> bool {
-        !self.placement.holds_spans() && self.align == 1 && !self.len.is_multiple_of(BLOCKS_PER_MBLOCK)
+        !self.placement.holds_spans()
+            && self.align == Blocks::ONE
+            && !self.len.0.is_multiple_of(BLOCKS_PER_MBLOCK)
     }
 }
 
 /// Blocks that were just taken.
 #[derive(Clone, Copy)]
 pub(in crate::heap) struct Taken {
-    pub blocks: Blocks,
-    /// Whether `Blocks::head` and `Blocks::tail` are known to hold only zeroes.
+    pub blocks: BlockRange,
+    /// Whether `BlockRange::head` and `BlockRange::tail` are known to hold only zeroes.
     pub fresh: [bool; 2],
 }
 
@@ -55,28 +57,26 @@ impl Taken {
 impl Arena {
     /// Takes MBlocks that are sure to hold the request.
     #[inline]
-    pub fn take_mblocks(&self, request: Request, reach: Reach) -> Option<Run> {
-        let (backing, shape) = (self.backing, request.in_mblocks());
+    pub fn take_mblocks(&self, request: BlockRequest, reach: Reach) -> Option<Run> {
+        let backing = self.backing;
+        let shape = request.in_mblocks();
         self.node.allocate(Order { backing, placement: request.placement, shape, home: &self.home }, reach)
     }
 }
 
-impl LockedArena<'_> {
+impl<'a> LockedArena<'a> {
     /// Takes blocks from a chunk, or else from the free lists.
     #[inline]
-    pub fn take_blocks(&mut self, request: Request) -> Option<Taken> {
+    pub fn take_blocks(&mut self, request: BlockRequest) -> Option<Taken> {
         self.take_from_chunk(request).or_else(|| self.take_from_lists(request))
     }
 
     #[inline(never)]
-    fn take_from_lists(&mut self, request: Request) -> Option<Taken> {
-        let (shared, last_tail) = (self.shared, self.state.last_tail[request.placement as usize]);
+    fn take_from_lists(&mut self, request: BlockRequest) -> Option<Taken> {
+        let shared = self.shared;
+        let last_tail = self.state.last_tail[request.placement as usize];
         let after_last_tail = self.free_end_of(last_tail, request).and_then(|(_, overlap)| {
-            shared.mblocks.extend(
-                last_tail,
-                (request.len - overlap).div_ceil(BLOCKS_PER_MBLOCK),
-                Reach::Lists,
-            )
+            shared.mblocks.extend(last_tail, (request.len - overlap).in_mblocks(), Reach::Lists)
         });
         let listed = || self.arena.take_mblocks(request, Reach::Lists);
         self.take_from_run(request, after_last_tail.or_else(listed)?)
@@ -87,7 +87,7 @@ impl LockedArena<'_> {
     /// # Safety
     ///
     /// The caller has just been given the run, for this request, and gives it up.
-    pub unsafe fn take_blocks_with(&mut self, request: Request, run: Run) -> Option<Taken> {
+    pub unsafe fn take_blocks_with(&mut self, request: BlockRequest, run: Run) -> Option<Taken> {
         // Another thread may have added a chunk meanwhile.
         let Some(taken) = self.take_from_chunk(request) else { return self.take_from_run(request, run) };
         // SAFETY: the caller's promise.
@@ -96,27 +96,33 @@ impl LockedArena<'_> {
     }
 
     #[inline]
-    fn take_from_chunk(&mut self, Request { len, align, placement }: Request) -> Option<Taken> {
+    fn take_from_chunk(&mut self, BlockRequest { len, align, placement }: BlockRequest) -> Option<Taken> {
         let chunks =
-            Some(&self.state.chunks[placement as usize]).filter(|_| len.max(align) < BLOCKS_PER_MBLOCK)?;
+            Some(&self.state.chunks[placement as usize]).filter(|_| len.max(align).0 < BLOCKS_PER_MBLOCK)?;
         // The gaps between aligned objects are long enough and never fit, so this asks for a run that is sure to.
-        let (chunk, (blocks, longest)) =
-            chunks.find(len + align - 1, |chunk| Some((chunk, chunk.take_first_fit(len, align)?)))?;
-        Some(Taken { blocks, fresh: [self.note_taken(chunk, blocks, longest); 2] })
+        let (chunk, (blocks, longest)) = chunks.find(len.0 + align.0 - 1, |chunk| {
+            Some((Record::of(chunk), chunk.take_first_fit(len, align)?))
+        })?;
+        Some(Taken { blocks, fresh: [self.note_taken(&chunk, blocks, longest); 2] })
     }
 
     /// The chunk at `mblock`, if the request can start in its free end, and with how many blocks.
-    fn free_end_of(&self, mblock: usize, request: Request) -> Option<(&'static Chunk, usize)> {
-        let chunk = request.may_straddle().then(|| self.shared.page_map.chunk(mblock))??;
-        (self.owns(chunk) && chunk.placement() == request.placement)
-            .then(|| (chunk, chunk.trailing_free().min(request.len - 1)))
-            .filter(|&(_, overlap)| overlap > 0)
+    fn free_end_of(&self, mblock: usize, request: BlockRequest) -> Option<(&'a Chunk, Blocks)> {
+        if !request.may_straddle() {
+            return None;
+        }
+        let chunk = self.shared.page_map.chunk(mblock)?;
+        if !self.owns(chunk) || chunk.placement() != request.placement {
+            return None;
+        }
+        let overlap = chunk.trailing_free().min(request.len - Blocks::ONE);
+        (overlap > Blocks::ZERO).then_some((chunk, overlap))
     }
 
-    fn take_from_run(&mut self, request: Request, run: Run) -> Option<Taken> {
+    fn take_from_run(&mut self, request: BlockRequest, run: Run) -> Option<Taken> {
         let before = self.free_end_of(run.start - 1, request);
         let blocks =
-            Blocks::new(run.start * BLOCKS_PER_MBLOCK - before.map_or(0, |(_, len)| len), request.len);
+            BlockRange::new(run.start * BLOCKS_PER_MBLOCK - before.map_or(0, |(_, len)| len.0), request.len);
         let fresh_tail = self.keep_run(run, blocks.end, request.placement)?;
         if request.may_straddle() {
             self.state.last_tail[request.placement as usize] = blocks.end / BLOCKS_PER_MBLOCK;
@@ -133,14 +139,14 @@ impl LockedArena<'_> {
         if let Some(heap) = shared
             .mblocks
             .page_heap_of(run.start)
-            .filter(|heap| heap.hints.split.get() * MBLOCK >= 2 * WORTH_RELEASING)
+            .filter(|heap| heap.hints.split().bytes() >= 2 * WORTH_RELEASING)
         {
             // A split hugepage that is put to use may become dense.
-            shared.pacer.notice_if(
+            shared.scheduler.notice_if(
                 [run.start, run.end() - 1].iter().any(|&end| heap.context.hugepage(end).is_split()),
             );
         }
-        let tail = Blocks { start: run.start * BLOCKS_PER_MBLOCK, end }.tail();
+        let tail = BlockRange { start: run.start * BLOCKS_PER_MBLOCK, end }.tail();
         let fresh = tail.is_some_and(|tail| shared.mblocks.was_zeroed(tail.mblock()));
         let kept = tail.map_or(Some(()), |tail| self.add_chunk(tail, placement, fresh));
         let kept_end = kept.map_or(run.start, |()| end.div_ceil(BLOCKS_PER_MBLOCK));
@@ -151,13 +157,16 @@ impl LockedArena<'_> {
 
     /// Makes a chunk of an MBlock whose first blocks are `used` and whose others are free. It
     /// fails if the page map has yet to be prepared for that.
-    pub fn add_chunk(&mut self, used: Blocks, placement: Placement, fresh: bool) -> Option<()> {
-        let (mblock, free) = (used.mblock(), used.len()..BLOCKS_PER_MBLOCK);
+    pub fn add_chunk(&mut self, used: BlockRange, placement: Placement, fresh: bool) -> Option<()> {
+        let mblock = used.mblock();
+        let free = used.len().0..BLOCKS_PER_MBLOCK;
         let context = self.shared.mblocks.page_heap_of(mblock)?.context;
         let chunk = self.shared.page_map.record(mblock)?;
         if placement.holds_spans() {
             self.shared.page_map.span_table(chunk, Reach::Lists)?;
-            self.shared.page_map.classes().is_none_or(|classes| classes.covers(mblock)).then_some(())?;
+            if self.shared.page_map.classes().is_some_and(|classes| !classes.covers(mblock)) {
+                return None;
+            }
         }
         invariant!(chunk.arena.get() == 0 && context.node == self.arena.node.id);
         chunk.mblock.set(mblock as u32);
@@ -170,17 +179,17 @@ impl LockedArena<'_> {
         chunk.has_changed.set(true);
         chunk.marked_at.set(Tick::LONG_AGO);
         chunk.arena.set(self.arena.id);
-        self.count_free(chunk, (free.len() * BLOCK) as isize);
+        self.count_free(chunk, Blocks(free.len()).bytes() as isize);
         self.state.chunks[placement as usize].insert(chunk, free.len());
         Some(())
     }
 
     /// Lets go of a chunk that is all free, or that one object has come to cover.
-    fn remove_chunk(&mut self, chunk: &'static Chunk) {
+    fn remove_chunk(&mut self, chunk: &Chunk) {
         let free = usize::from(chunk.longest.get());
         invariant!(self.owns(chunk) && (free == 0 || free == BLOCKS_PER_MBLOCK));
         self.state.chunks[chunk.placement() as usize].remove(chunk, free);
-        self.count_free(chunk, -((free * BLOCK) as isize));
+        self.count_free(chunk, -(Blocks(free).bytes() as isize));
         self.note_use(chunk, 0..BLOCKS_PER_MBLOCK);
         chunk.has_idle.set(false);
         if chunk.placement().holds_spans() {
@@ -190,16 +199,17 @@ impl LockedArena<'_> {
     }
 
     /// Marks free blocks as used, and says whether they hold only zeroes.
-    pub fn mark_used(&mut self, chunk: &'static Chunk, blocks: Blocks) -> bool {
+    pub fn mark_used(&mut self, chunk: &Chunk, blocks: BlockRange) -> bool {
         self.note_taken(chunk, blocks, chunk.take(blocks.within_mblock()))
     }
 
     /// The rest of `mark_used`, once the chunk has marked the blocks and has this `longest` free run.
     #[inline]
-    pub(super) fn note_taken(&mut self, chunk: &'static Chunk, blocks: Blocks, longest: usize) -> bool {
-        let (within, fresh_from) = (blocks.within_mblock(), usize::from(chunk.fresh_from.get()));
+    pub(super) fn note_taken(&mut self, chunk: &Chunk, blocks: BlockRange, longest: usize) -> bool {
+        let within = blocks.within_mblock();
+        let fresh_from = usize::from(chunk.fresh_from.get());
         chunk.fresh_from.set(fresh_from.max(within.end) as u16);
-        self.count_free(chunk, -((blocks.len() * BLOCK) as isize));
+        self.count_free(chunk, -(blocks.bytes() as isize));
         self.relist_chunk(chunk, longest);
         let released = self.note_use(chunk, within.clone());
         within.start >= fresh_from || released == within.len()
@@ -216,7 +226,7 @@ impl LockedArena<'_> {
             return 0;
         }
         let released = chunk.released.remove(within);
-        self.count_released(chunk, -((released * BLOCK) as isize));
+        self.count_released(chunk, -(Blocks(released).bytes() as isize));
         released
     }
 
@@ -228,7 +238,7 @@ impl LockedArena<'_> {
     /// behind it. If the object's last MBlock is a chunk, that is this arena's.
     pub unsafe fn finish_extending(
         &mut self,
-        object: Blocks,
+        object: BlockRange,
         added: Run,
         end: usize,
         placement: Placement,
@@ -236,7 +246,8 @@ impl LockedArena<'_> {
         if added.len > 0 {
             self.keep_run(added, end, placement)?;
         }
-        let is_covered = Blocks { start: object.start, end }.whole().indices().contains(&(added.start - 1));
+        let is_covered =
+            BlockRange { start: object.start, end }.whole().indices().contains(&(added.start - 1));
         if let Some(chunk) = self.shared.page_map.chunk(added.start - 1).filter(|_| is_covered) {
             self.remove_chunk(chunk);
         }
@@ -246,8 +257,8 @@ impl LockedArena<'_> {
     /// # Safety
     ///
     /// The caller holds the blocks, which lie in this chunk of this arena. Nothing uses them again.
-    pub unsafe fn give_blocks(&mut self, chunk: &'static Chunk, blocks: Blocks) {
-        self.count_free(chunk, (blocks.len() * BLOCK) as isize);
+    pub unsafe fn give_blocks(&mut self, chunk: &Chunk, blocks: BlockRange) {
+        self.count_free(chunk, blocks.bytes() as isize);
         chunk.note_change();
         // SAFETY: the caller's promise.
         unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
@@ -256,7 +267,7 @@ impl LockedArena<'_> {
     /// # Safety
     ///
     /// As for `give_blocks`. The blocks already count as free.
-    pub(super) unsafe fn list_blocks(&mut self, chunk: &'static Chunk, within: Range<usize>) {
+    pub(super) unsafe fn list_blocks(&mut self, chunk: &Chunk, within: Range<usize>) {
         invariant!(self.owns(chunk));
         self.relist_chunk(chunk, chunk.give(within));
         if usize::from(chunk.longest.get()) == BLOCKS_PER_MBLOCK {
@@ -267,7 +278,7 @@ impl LockedArena<'_> {
     }
 
     #[inline]
-    pub(super) fn relist_chunk(&mut self, chunk: &'static Chunk, longest: usize) {
+    pub(super) fn relist_chunk(&mut self, chunk: &Chunk, longest: usize) {
         let before = chunk.longest.get().into();
         if longest != before {
             let chunks = &mut self.state.chunks[chunk.placement() as usize];

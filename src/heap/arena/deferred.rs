@@ -6,7 +6,7 @@
 #![allow(unsafe_code, reason = "links free objects")]
 
 use super::LockedArena;
-use crate::heap::blocks::{BLOCK, Blocks};
+use crate::heap::blocks::{BlockRange, Blocks};
 use crate::meta::{Gauge, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, urgent_fork};
@@ -23,7 +23,7 @@ pub(in crate::heap) enum Freed {
         size: usize,
     },
     /// They lie in one chunk.
-    Blocks(Blocks),
+    Blocks(BlockRange),
 }
 
 impl Freed {
@@ -37,7 +37,7 @@ impl Freed {
     fn bytes(self) -> usize {
         match self {
             Self::Object { size, .. } => size,
-            Self::Blocks(blocks) => blocks.len() * BLOCK,
+            Self::Blocks(blocks) => blocks.bytes(),
         }
     }
 
@@ -47,7 +47,7 @@ impl Freed {
     unsafe fn link_to(self, next: usize) {
         let tag = match self {
             Self::Object { size, .. } => size / WORD * SIZE,
-            Self::Blocks(blocks) => IS_BLOCKS + blocks.len() * SIZE,
+            Self::Blocks(blocks) => IS_BLOCKS + blocks.len().0 * SIZE,
         };
         // SAFETY: the caller's promise, and every class has room for an aligned word.
         unsafe { (self.addr() as *mut usize).write(tag + next) };
@@ -64,7 +64,7 @@ impl Freed {
         let size = link % IS_BLOCKS / SIZE;
         let freed = match link & IS_BLOCKS {
             0 => Self::Object { addr, size: size * WORD },
-            _ => Self::Blocks(Blocks::new(addr / BLOCK, size)),
+            _ => Self::Blocks(BlockRange::at(addr, Blocks(size))),
         };
         (freed, link % SIZE)
     }
@@ -84,11 +84,13 @@ impl Deferred {
     /// The caller holds all of the memory, which is this arena's, and nothing uses it again.
     pub unsafe fn push(&self, mut all: impl Iterator<Item = Freed>) {
         let Some(bottom) = all.next() else { return };
-        let (mut top, mut bytes) = (bottom.addr(), bottom.bytes());
+        let mut top = bottom.addr();
+        let mut bytes = bottom.bytes();
         for freed in all {
             // SAFETY: the caller's promise.
             unsafe { freed.link_to(top) };
-            (top, bytes) = (freed.addr(), bytes + freed.bytes());
+            top = freed.addr();
+            bytes += freed.bytes();
         }
         // A forked child recounts, which a signal handler's must not do between these two steps.
         urgent_fork::add_blocker();
@@ -108,7 +110,9 @@ impl LockedArena<'_> {
     /// Finishes up to `most` deferred frees.
     #[inline(never)]
     pub(super) fn finish_deferred(&mut self, most: usize) {
-        let (deferred, mut bytes, mut has_taken) = (&self.arena.deferred, 0, false);
+        let deferred = &self.arena.deferred;
+        let mut bytes = 0;
+        let mut has_taken = false;
         for _ in 0..most {
             // A thread that frees as fast as this finishes must not keep it here.
             if self.state.backlog == 0 && !core::mem::replace(&mut has_taken, true) {
@@ -120,7 +124,8 @@ impl LockedArena<'_> {
             // SAFETY: the backlog was taken from the stack, whose members are this arena's and are unused.
             unsafe {
                 let (freed, next) = Freed::unlink(self.state.backlog);
-                (self.state.backlog, bytes) = (next, bytes + freed.bytes());
+                self.state.backlog = next;
+                bytes += freed.bytes();
                 match freed {
                     Freed::Object { addr, .. } => {
                         #[cfg(debug_assertions)]

@@ -7,15 +7,15 @@
 #![allow(unsafe_code, reason = "gives withdrawn memory back")]
 
 use super::LockedArena;
-use crate::heap::blocks::{BLOCK, Blocks};
+use crate::heap::blocks::{BLOCK, BlockRange, Blocks};
 use crate::heap::chunk::{BlockSet, Chunk};
 use crate::heap::span::{Objects, Span};
-use crate::meta::Tick;
+use crate::meta::{Record, Tick};
 use crate::sys::invariant;
 
 /// Pages of a chunk that nothing can allocate until they are restored. They still count as free.
 pub(in crate::heap) struct Withdrawn {
-    pub chunk: &'static Chunk,
+    pub chunk: Record<Chunk>,
     pages: BlockSet,
     /// The pages that were free blocks. The others lie in the spans whose entries are in `spans`.
     free_blocks: BlockSet,
@@ -23,7 +23,7 @@ pub(in crate::heap) struct Withdrawn {
 }
 
 impl Withdrawn {
-    pub fn ranges(&self) -> impl Iterator<Item = Blocks> {
+    pub fn ranges(&self) -> impl Iterator<Item = BlockRange> {
         self.pages.runs().map(|run| self.chunk.blocks(run))
     }
 
@@ -35,12 +35,14 @@ impl Withdrawn {
 
 impl LockedArena<'_> {
     /// Marks the kernel pages of the chunk that hold no object, at the scavenger's tick `now`.
-    pub fn mark_idle(&mut self, chunk: &'static Chunk, now: Tick) {
+    pub fn mark_idle(&mut self, chunk: &Chunk, now: Tick) {
         invariant!(self.owns(chunk));
         let free = BlockSet::from_fn(|word| chunk.free_blocks.0[word].get());
         for (_, span) in chunk.each_span() {
             let first = span.blocks().within_mblock().start;
-            span.free_blocks().for_each(|block| free.insert(first + block..first + block + 1));
+            for block in span.free_blocks() {
+                free.insert(first + block..first + block + 1);
+            }
         }
         // Where a kernel page is several blocks, only those that are all free can go back.
         let page = (self.shared.kernel.page_size() / BLOCK).max(1);
@@ -57,13 +59,15 @@ impl LockedArena<'_> {
     }
 
     /// Takes the idle pages that are still resident out of circulation, if there are any.
-    pub fn withdraw_idle(&mut self, chunk: &'static Chunk) -> Option<Withdrawn> {
+    pub fn withdraw_idle(&mut self, chunk: &Chunk) -> Option<Withdrawn> {
         invariant!(self.owns(chunk));
-        let (pages, page) = (BlockSet::empty(), (self.shared.kernel.page_size() / BLOCK).max(1));
+        let pages = BlockSet::empty();
+        let page = (self.shared.kernel.page_size() / BLOCK).max(1);
         // A run may include released pages, since one call for all of it is cheaper than several.
         let runs = chunk.idle.runs().map(|run| run.start.next_multiple_of(page)..run.end / page * page);
-        runs.filter(|run| !run.is_empty() && !chunk.released.contains(run.clone()))
-            .for_each(|run| pages.insert(run));
+        for run in runs.filter(|run| !run.is_empty() && !chunk.released.contains(run.clone())) {
+            pages.insert(run);
+        }
         // What is left of a kernel page that has been put to use is not idle after all.
         chunk.idle.update(&chunk.released, |_, released| released);
         chunk.idle.update(&pages, |idle, pages| idle | pages);
@@ -71,10 +75,13 @@ impl LockedArena<'_> {
             return None;
         }
         let free_blocks = BlockSet::from_fn(|word| pages.0[word].get() & chunk.free_blocks.0[word].get());
-        let withdrawn = Withdrawn { chunk, pages, free_blocks, spans: BlockSet::empty() };
-        withdrawn.free_blocks.runs().for_each(|run| self.relist_chunk(chunk, chunk.take(run)));
+        let withdrawn = Withdrawn { chunk: Record::of(chunk), pages, free_blocks, spans: BlockSet::empty() };
+        for run in withdrawn.free_blocks.runs() {
+            self.relist_chunk(chunk, chunk.take(run));
+        }
         for (entry, span) in chunk.each_span() {
-            let (objects, was_free) = (withdrawn.objects_in(span), span.free_count());
+            let objects = withdrawn.objects_in(span);
+            let was_free = span.free_count();
             if objects.count() > 0 {
                 withdrawn.spans.insert(entry..entry + 1);
                 span.set_free(&objects, false);
@@ -91,34 +98,39 @@ impl LockedArena<'_> {
     ///
     /// They were withdrawn from this arena. If `is_released`, all of them hold only zeroes.
     pub unsafe fn restore(&mut self, withdrawn: Withdrawn, is_released: bool) -> usize {
-        let (chunk, before) = (withdrawn.chunk, withdrawn.chunk.released.count());
+        let chunk = withdrawn.chunk;
+        let before = withdrawn.chunk.released.count();
         if let Some(classes) = self.shared.page_map.classes().filter(|_| chunk.holds_spans()) {
             // The objects on these pages may have lost the tags by which a second free shows.
-            withdrawn.ranges().for_each(|pages| classes.hide(pages));
+            for pages in withdrawn.ranges() {
+                classes.hide(pages);
+            }
         }
         if is_released {
             chunk.released.update(&withdrawn.pages, |released, pages| released | pages);
         }
         // After a failure the pages are not tried again until the chunk has changed.
         chunk.idle.update(&chunk.released, |_, released| released);
-        let bytes = (chunk.released.count() - before) * BLOCK;
-        self.count_released(chunk, bytes as isize);
+        let bytes = Blocks(chunk.released.count() - before).bytes();
+        self.count_released(&chunk, bytes as isize);
         // Spans go to the back of their lists, so they fill up again in order, hugepage by hugepage.
         for span in withdrawn.spans.runs().flatten().map(|entry| chunk.span(entry)) {
             let was_free = span.free_count();
             span.set_free(&withdrawn.objects_in(span), true);
             // SAFETY: the objects were free when they were withdrawn, and nobody has had them since.
-            unsafe { self.relist_span(chunk, span, span.class(), was_free) };
+            unsafe { self.relist_span(&chunk, span, span.class(), was_free) };
         }
-        // SAFETY: as above, for the blocks.
-        withdrawn.free_blocks.runs().for_each(|run| unsafe { self.list_blocks(chunk, run) });
+        for run in withdrawn.free_blocks.runs() {
+            // SAFETY: the blocks were free when they were withdrawn, and nobody has had them since.
+            unsafe { self.list_blocks(&chunk, run) };
+        }
         bytes
     }
 
     /// After a collapse, which has made the chunk's released pages resident again.
-    pub fn forget_released(&mut self, chunk: &'static Chunk) {
+    pub fn forget_released(&mut self, chunk: &Chunk) {
         invariant!(self.owns(chunk));
-        self.count_released(chunk, -((chunk.released.count() * BLOCK) as isize));
+        self.count_released(chunk, -(Blocks(chunk.released.count()).bytes() as isize));
         chunk.released.reset_to(0..0);
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! An arena takes MBlocks only from the free lists. Growth and release happen with its lock dropped.
 //! A free that finds the lock taken is `deferred`.
+#![allow(unsafe_code, reason = "declares the record placed")]
 
 #[cfg(any(test, fuzzing))]
 mod audit;
@@ -13,7 +14,7 @@ mod deferred;
 mod idle;
 mod spans;
 
-pub(super) use chunks::{Request, Taken};
+pub(super) use chunks::{BlockRequest, Taken};
 pub(super) use deferred::Freed;
 pub(super) use idle::Withdrawn;
 pub(super) use spans::shift_down;
@@ -23,23 +24,23 @@ use deferred::Deferred;
 use super::chunk::Chunk;
 use super::class::Class;
 use super::large_stacks::LargeStacks;
-use super::pacer::Check;
+use super::scheduler::Check;
 use super::shared::Shared;
 use super::span::Span;
 use super::totals::Cache;
+use crate::heap::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, SPAN_LISTS, UNOFFERED};
 use crate::mblock::{Home, Node, Placement};
-use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Slot, U64, Word};
+use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Placed, Record, Slot, Table, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
-use crate::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, SPAN_LISTS, UNOFFERED};
 
 /// Fields that any thread reads come first, on cache lines that stay unwritten.
 #[repr(C, align(128))]
 pub(super) struct Arena {
-    shared: &'static Shared,
+    shared: Record<Shared>,
     /// Not zero, and different for each arena of the heap.
     pub id: u16,
-    pub node: &'static Node,
+    pub node: Record<Node>,
     /// The backing to try first.
     backing: Backing,
     /// Whether it may have left more than `GAUGE_STEP` out of the gauges.
@@ -59,6 +60,9 @@ pub(super) struct Arena {
     home: Home,
     state: Mutex<ArenaState>,
 }
+
+// SAFETY: its only constructor places it.
+unsafe impl Placed for Arena {}
 
 /// The bytes in an arena's free blocks and free objects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,14 +85,14 @@ struct ArenaState {
     /// For each placement, a hint: the MBlock in which the newest large object ends.
     last_tail: [usize; Placement::COUNT],
     /// Each class's spans that have both free and lent objects, in lists from fullest to emptiest.
-    partial: &'static mut [[List<Span>; SPAN_LISTS]; Class::COUNT],
+    partial: Table<[List<Span>; SPAN_LISTS], { Class::COUNT }>,
     /// For each placement, listed by their longest run of free blocks.
-    chunks: &'static mut [Buckets<Chunk>; Placement::COUNT],
+    chunks: Table<Buckets<Chunk>, { Placement::COUNT }>,
 }
 
 impl Arena {
     #[inline(never)]
-    pub fn new(shared: &'static Shared, id: u16, node: &'static Node, home: Home) -> Option<&'static Self> {
+    pub fn new(shared: Record<Shared>, id: u16, node: Record<Node>, home: Home) -> Option<Record<Self>> {
         let metadata = shared.mblocks.metadata();
         let state = ArenaState {
             unreported: 0,
@@ -102,7 +106,8 @@ impl Arena {
             chunks: metadata.try_table(|_| Buckets::new(metadata))?,
         };
         // A few samples are not worth a hugetlb page.
-        let is_for_samples = shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(profile, node));
+        let is_for_samples =
+            shared.mblocks.profile_node.is_some_and(|profile| core::ptr::eq(&*profile, &*node));
         let is_hugetlb = shared.backing.hugetlb_size().is_some();
         metadata.place(|| Self {
             backing: if is_for_samples && is_hugetlb { Backing::Thp } else { shared.backing },
@@ -143,7 +148,7 @@ impl Arena {
 
     #[inline]
     fn locked<'a>(&'a self, state: Guard<'a, ArenaState>, most_deferred: usize) -> LockedArena<'a> {
-        let mut locked = LockedArena { arena: self, shared: self.shared, state };
+        let mut locked = LockedArena { arena: self, shared: &self.shared, state };
         if self.deferred.bytes.get() > 0 {
             locked.finish_deferred(most_deferred);
         }
@@ -169,7 +174,7 @@ impl Arena {
         }
     }
 
-    pub fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         if let Some(stacks) = self.large_stacks.get() {
             stacks.hold_locks(held);
         }
@@ -181,7 +186,7 @@ impl Arena {
 /// pages to the scavenger.
 pub(super) struct LockedArena<'a> {
     arena: &'a Arena,
-    shared: &'static Shared,
+    shared: &'a Shared,
     state: Guard<'a, ArenaState>,
 }
 
@@ -228,7 +233,8 @@ impl<'a> LockedArena<'a> {
     }
 
     fn report(&mut self) {
-        let (shared, state) = (self.shared, &mut *self.state);
+        let shared = self.shared;
+        let state = &mut *self.state;
         let free = core::mem::take(&mut state.unreported);
         let released = core::mem::take(&mut state.unreported_released);
         let holes: usize = state.free.iter().map(|free| free.all - free.released).sum();
@@ -236,9 +242,9 @@ impl<'a> LockedArena<'a> {
         self.arena.unreported_released.set(0);
         shared.arena_totals.report(free, released);
         // Split hugepages may have become dense again.
-        shared.pacer.notice_if(released < 0);
+        shared.scheduler.notice_if(released < 0);
         if shared.guidance.has_limit() {
-            shared.pacer.ask_for(Check::Changed);
+            shared.scheduler.ask_for(Check::Changed);
         }
     }
 }

@@ -3,18 +3,18 @@
 //! Objects come from the fullest spans, so that the others can empty.
 #![allow(unsafe_code, reason = "callers vouch for the objects that they give back")]
 
-use super::{Arena, LockedArena, Request};
-use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use super::{Arena, BlockRequest, LockedArena};
+use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
 use crate::heap::predictor::Group;
 use crate::heap::span::Span;
+use crate::heap::tuning::{DENSE_PERCENT, PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
 use crate::heap::wrong_free;
 use crate::mblock::Placement;
-use crate::meta::List;
+use crate::meta::{List, MBlocks, Record};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::{Backing, OrAbort, invariant, memory};
-use crate::tuning::{DENSE_PERCENT, PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
 
 /// Copies the addresses from `from` onwards to the front.
 pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
@@ -31,12 +31,16 @@ fn is_sequence(slots: &[AtomicUsize], first: usize, size: usize) -> bool {
     if slots.last().is_some_and(|last| error(last, slots.len() - 1) != 0) {
         return false;
     }
-    let ((eights, rest), mut expected, mut errors) = (slots.as_chunks::<8>(), first, 0);
+    let (eights, rest) = slots.as_chunks::<8>();
+    let mut expected = first;
+    let mut errors = 0;
     let mut check = |slot: &AtomicUsize| {
         errors |= slot.load(Relaxed) ^ expected;
         expected += size;
     };
-    eights.iter().for_each(|eight| eight.iter().for_each(&mut check));
+    for eight in eights {
+        eight.iter().for_each(&mut check);
+    }
     rest.iter().for_each(check);
     errors == 0
 }
@@ -49,9 +53,9 @@ fn is_scattered(slots: &[AtomicUsize]) -> bool {
     slots.first_chunk::<4>().is_some_and(|first| first.windows(2).filter(|pair| is_far(pair)).count() >= 2)
 }
 
-impl Request {
+impl BlockRequest {
     pub fn for_span(class: Class, placement: Placement) -> Self {
-        Self { len: class.shape().blocks.into(), align: 1, placement }
+        Self { len: class.span_len(), align: Blocks::ONE, placement }
     }
 }
 
@@ -59,18 +63,18 @@ impl Arena {
     /// Whether the predictor places the spans of a class. Smaller objects touch most pages with their first bytes.
     #[inline]
     pub fn predicts_for(&self, class: Class) -> bool {
-        class.size() * DENSE_PERCENT > BLOCK * 100 && self.predicts_for_mblocks(1)
+        class.size() * DENSE_PERCENT > BLOCK * 100 && self.predicts_for_mblocks(MBlocks::ONE)
     }
 
     /// Whether it matters how dense `len` more MBlocks will be. A heap's first memory lies on small pages anyway, and
     /// the reserve is resident anyway.
-    pub fn predicts_for_mblocks(&self, len: usize) -> bool {
+    pub fn predicts_for_mblocks(&self, len: MBlocks) -> bool {
         if !self.shared.predicts {
             return false;
         }
         let thp = self.node.page_heap(Backing::Thp);
-        !thp.fits_starter(len)
-            && thp.hints.free_in_reserve.get() < len
+        !thp.fits_initial_region(len)
+            && thp.hints.free_in_reserve() < len
             && !self.node.is_too_small_for_thp(len)
     }
 }
@@ -82,7 +86,7 @@ impl LockedArena<'_> {
         while !wanted.is_empty()
             && let Some(span) = self.fullest_span(class).or_else(|| self.new_span(class))
         {
-            let count = self.take_from_span(span, class, wanted);
+            let count = self.take_from_span(&span, class, wanted);
             wanted = wanted.get(..wanted.len() - count).or_abort("a span gives no more than is wanted");
         }
         if !wanted.is_empty() {
@@ -95,17 +99,17 @@ impl LockedArena<'_> {
     ///
     /// # Safety
     ///
-    /// The caller has just taken the blocks from this arena, by `Request::for_span` of this class.
-    pub unsafe fn start_span(&mut self, class: Class, blocks: Blocks) -> usize {
+    /// The caller has just taken the blocks from this arena, by `BlockRequest::for_span` of this class.
+    pub unsafe fn start_span(&mut self, class: Class, blocks: BlockRange) -> usize {
         // SAFETY: the blocks are for this, as the caller says.
         let span = unsafe { self.add_span(class, blocks) };
         let slot = [AtomicUsize::new(0)];
-        self.take_from_span(span, class, &slot);
+        self.take_from_span(&span, class, &slot);
         slot[0].load(Relaxed)
     }
 
     #[inline]
-    fn fullest_span(&mut self, class: Class) -> Option<&'static Span> {
+    fn fullest_span(&mut self, class: Class) -> Option<Record<Span>> {
         let [fuller @ .., emptiest] = &self.state.partial[class.index()];
         if let Some(span) = fuller.iter().find_map(List::front) {
             return Some(span);
@@ -118,17 +122,20 @@ impl LockedArena<'_> {
     /// A chunk that has released pages fills its free blocks too before the next one has its turn.
     /// Otherwise a heap that grows again would leave gaps in every hugepage, and none would be collapsed.
     #[cold]
-    fn span_in_gap(&mut self, chunk: &'static Chunk, class: Class) -> Option<&'static Span> {
-        let (blocks, longest) =
-            (chunk.released.count() > 0).then(|| chunk.take_first_fit(class.shape().blocks.into(), 1))??;
+    fn span_in_gap(&mut self, chunk: &Chunk, class: Class) -> Option<Record<Span>> {
+        if chunk.released.count() == 0 {
+            return None;
+        }
+        let (blocks, longest) = chunk.take_first_fit(class.span_len(), Blocks::ONE)?;
         self.note_taken(chunk, blocks, longest);
         // SAFETY: the blocks were just taken, for this.
         Some(unsafe { self.add_span(class, blocks) })
     }
 
     #[inline]
-    fn take_from_span(&mut self, span: &'static Span, class: Class, slots: &[AtomicUsize]) -> usize {
-        let (shape, free) = (class.shape(), span.free_count());
+    fn take_from_span(&mut self, span: &Span, class: Class, slots: &[AtomicUsize]) -> usize {
+        let shape = class.shape();
+        let free = span.free_count();
         let count = span.take(class.size(), slots);
         let taken = slots.get(slots.len() - count..).and_then(|taken| taken.last().zip(taken.first()));
         let (lowest, highest) = taken.or_abort("a listed span has a free object");
@@ -141,7 +148,8 @@ impl LockedArena<'_> {
                 block(lowest.load(Relaxed))..block(highest.load(Relaxed) + class.size() - 1) + 1,
             );
         }
-        let (from, to) = (shape.list_for(free), shape.list_for(free - count));
+        let from = shape.list_for(free);
+        let to = shape.list_for(free - count);
         if from != to {
             span.update_limit(shape);
             self.span_list(class, from).remove(span);
@@ -160,10 +168,10 @@ impl LockedArena<'_> {
     }
 
     #[inline(never)]
-    fn new_span(&mut self, class: Class) -> Option<&'static Span> {
+    fn new_span(&mut self, class: Class) -> Option<Record<Span>> {
         let is_sparse = self.arena.predicts_for(class) && !self.shared.predictor.is_dense(Group::SPANS);
         let placement = if is_sparse { Placement::SparseSpans } else { Placement::Spans };
-        let blocks = self.take_blocks(Request::for_span(class, placement))?.blocks;
+        let blocks = self.take_blocks(BlockRequest::for_span(class, placement))?.blocks;
         // SAFETY: the blocks were just taken, for this.
         Some(unsafe { self.add_span(class, blocks) })
     }
@@ -171,14 +179,16 @@ impl LockedArena<'_> {
     /// # Safety
     ///
     /// The caller has just taken the blocks from this arena, for a span of this class.
-    unsafe fn add_span(&mut self, class: Class, blocks: Blocks) -> &'static Span {
+    unsafe fn add_span(&mut self, class: Class, blocks: BlockRange) -> Record<Span> {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let span = chunk.add_span(blocks);
         span.begin(blocks.addr(), class);
-        self.shared.page_map.classes().inspect(|classes| classes.show(span, blocks));
-        self.count_free(chunk, (blocks.len() * BLOCK) as isize);
+        if let Some(classes) = self.shared.page_map.classes() {
+            classes.show(span, blocks);
+        }
+        self.count_free(chunk, blocks.bytes() as isize);
         self.span_list(class, SPAN_LISTS).push_back(span);
-        span
+        Record::of(span)
     }
 
     /// Frees the objects that are this arena's, and returns the others, moved to the front.
@@ -191,7 +201,8 @@ impl LockedArena<'_> {
             // SAFETY: the caller's promise.
             return unsafe { self.give_scattered(objects) };
         }
-        let (mut rest, mut keep) = (objects.iter(), objects.iter());
+        let mut rest = objects.iter();
+        let mut keep = objects.iter();
         let mut next = rest.next().map(|slot| slot.load(Relaxed));
         while let Some(object) = next {
             next = rest.next().map(|slot| slot.load(Relaxed));
@@ -201,8 +212,11 @@ impl LockedArena<'_> {
                 continue;
             }
             let span = chunk.span_at(object);
-            let (class, index, free) = (span.class(), span.index_of_freed(object), span.free_count());
-            let (shape, mut count) = (class.shape(), 1);
+            let class = span.class();
+            let index = span.index_of_freed(object);
+            let free = span.free_count();
+            let shape = class.shape();
+            let mut count = 1;
             if next == Some(object + class.size())
                 && let Some(most) = usize::from(shape.objects).checked_sub(index + 2)
                 && let others = rest.as_slice().get(..most).unwrap_or(rest.as_slice())
@@ -244,7 +258,9 @@ impl LockedArena<'_> {
     /// As for `give_own_objects`.
     #[inline(never)]
     unsafe fn give_scattered<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
-        let (page_map, id, mut keep) = (&self.shared.page_map, self.arena.id, objects.iter());
+        let page_map = &self.shared.page_map;
+        let id = self.arena.id;
+        let mut keep = objects.iter();
         let mut found = [None; PREFETCHED_SPANS];
         for group in objects.chunks(PREFETCHED_SPANS) {
             for (object, found) in group.iter().map(|slot| slot.load(Relaxed)).zip(&mut found) {
@@ -256,7 +272,9 @@ impl LockedArena<'_> {
                     keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
                     continue;
                 };
-                let (class, free, index) = (span.class(), span.free_count(), span.index_of_freed(object));
+                let class = span.class();
+                let free = span.free_count();
+                let index = span.index_of_freed(object);
                 span.give(index, 1 << (index % 64), 1);
                 // SAFETY: the caller gave the object up.
                 unsafe { self.note_given(chunk, span, class, free, 1) };
@@ -269,14 +287,7 @@ impl LockedArena<'_> {
     ///
     /// As for `relist_span`. The span has just got `count` objects back.
     #[inline(always)]
-    unsafe fn note_given(
-        &mut self,
-        chunk: &'static Chunk,
-        span: &'static Span,
-        class: Class,
-        was_free: usize,
-        count: usize,
-    ) {
+    unsafe fn note_given(&mut self, chunk: &Chunk, span: &Span, class: Class, was_free: usize, count: usize) {
         self.count_free(chunk, (count * class.size()) as isize);
         chunk.note_change();
         if was_free + count > span.relist_above() {
@@ -292,13 +303,7 @@ impl LockedArena<'_> {
     ///
     /// The span lies in this chunk of this arena, and nothing uses the objects that it calls free.
     #[inline]
-    pub(super) unsafe fn relist_span(
-        &mut self,
-        chunk: &'static Chunk,
-        span: &'static Span,
-        class: Class,
-        was_free: usize,
-    ) {
+    pub(super) unsafe fn relist_span(&mut self, chunk: &Chunk, span: &Span, class: Class, was_free: usize) {
         let shape = class.shape();
         if was_free > 0 {
             self.span_list(class, shape.list_for(was_free)).remove(span);
@@ -321,7 +326,7 @@ impl LockedArena<'_> {
     ///
     /// The span is on no list, and none of its objects is lent.
     #[inline(never)]
-    unsafe fn remove_span(&mut self, chunk: &'static Chunk, span: &'static Span) {
+    unsafe fn remove_span(&mut self, chunk: &Chunk, span: &Span) {
         let blocks = span.blocks();
         #[cfg(debug_assertions)]
         // SAFETY: the caller's promise.
@@ -329,7 +334,9 @@ impl LockedArena<'_> {
             crate::heap::marks::wipe_free_marks(chunk, span);
         }
         chunk.remove_span(blocks);
-        self.shared.page_map.classes().inspect(|classes| classes.hide(blocks));
+        if let Some(classes) = self.shared.page_map.classes() {
+            classes.hide(blocks);
+        }
         // SAFETY: the blocks were the span's, and the caller says that it is unused.
         unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
     }

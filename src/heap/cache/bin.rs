@@ -24,12 +24,13 @@ use core::ops::Range;
 
 use super::countdown::Countdown;
 use crate::heap::class::Class;
-use crate::heap::class_map::{Entry, Window};
-use crate::meta::{MetadataAllocator, Word, written};
+use crate::heap::class_map::{CLASS_MAP, Entry, MapView};
+use crate::heap::tuning::MAX_BATCH;
+use crate::mblock::PROFILES;
+use crate::meta::{MetadataAllocator, Record, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
 use crate::sys::memory::prefetch_line;
-use crate::tuning::{CLASS_MAP, MAX_BATCH, PROFILES};
 
 const SLOT: usize = size_of::<AtomicUsize>();
 /// With this in the floor, `top - floor` is negative only if the bin is open and has an object.
@@ -65,7 +66,7 @@ pub(crate) struct Bins {
     /// How many more pushes may succeed before a free takes the slow path.
     until_poll: Cell<isize>,
     /// The accepted range for a free that has no size. It shows only addresses that were accepted.
-    window: Window,
+    window: MapView,
     countdown: Countdown,
     /// What the heap's gauge was last told that the bins may hold.
     pub(super) reported_capacity: Word,
@@ -89,8 +90,10 @@ macro_rules! constructors {
         impl Bins {
             /// Closed bins never touch a slot or count, so any number of threads may share them.
             pub $($constness)? fn closed() -> Self {
-                let window = Window::unused();
-                let (start, len, countdown) = (Word::new(0), AtomicUsize::new(0), Countdown::new());
+                let window = MapView::unused();
+                let start = Word::new(0);
+                let len = AtomicUsize::new(0);
+                let countdown = Countdown::new();
                 Self { start, len, until_poll: Cell::new(0), window, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
@@ -104,7 +107,7 @@ constructors!(; core::array::from_fn(|_| Bin::closed()));
 
 impl Bins {
     /// Closed bins for a thread. They are most of a small stack, so they are built in place.
-    pub(super) fn place(metadata: &MetadataAllocator, window: Window) -> Option<&'static Self> {
+    pub(super) fn place(metadata: &MetadataAllocator, window: MapView) -> Option<Record<Self>> {
         let place = metadata.room_for::<Self>()?;
         // SAFETY: the memory is this function's alone and lasts, and each field is written before it is shared.
         unsafe {
@@ -127,7 +130,7 @@ impl Bins {
                 reported_capacity: _,
                 all: _,
             } = &*place;
-            Some(&*place)
+            Some(Record::new(&*place))
         }
     }
 
@@ -295,7 +298,8 @@ impl Bins {
     #[inline]
     pub(in crate::heap) unsafe fn may_hold(&self, class: Class, object: usize) -> bool {
         let bin = &self.all[class.index()];
-        let (floor, top) = (bin.floor.load(Relaxed) & !COUNTS, bin.top.load(Relaxed));
+        let floor = bin.floor.load(Relaxed) & !COUNTS;
+        let top = bin.top.load(Relaxed);
         // SAFETY: only the owner moves a bin to other slots, and the floor of a closed bin lies above any top.
         (floor..top).step_by(SLOT).any(|slot| unsafe { read_slot(slot) } == object)
     }
@@ -362,9 +366,10 @@ impl Bin {
     ///
     /// # Safety
     ///
-    /// The calling thread owns the bin, and those slots hold free objects that suit it. A spare slot lies before them,
+    /// The calling thread owns the bin, and those slots, which are a record, hold free objects that suit it.
+    /// A spare slot lies before them,
     /// so that a pop can read the next one without asking whether there is one.
-    pub(super) unsafe fn open(&self, slots: &'static [AtomicUsize], len: usize, counts: bool) {
+    pub(super) unsafe fn open(&self, slots: &[AtomicUsize], len: usize, counts: bool) {
         let Range { start, end } = slots.as_ptr_range();
         self.top.store(start as usize + len.min(slots.len()) * SLOT, Release);
         self.floor.store(start as usize + if PROFILES && counts { COUNTS } else { 0 }, Relaxed);

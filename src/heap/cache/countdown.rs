@@ -72,7 +72,8 @@ impl Countdown {
 
     /// Until the guard is dropped, the thread's allocations are neither counted nor sampled.
     pub fn pause(&self) -> Paused<'_> {
-        let (left, was_paused) = (self.left.replace(isize::MAX), self.is_paused.replace(true));
+        let left = self.left.replace(isize::MAX);
+        let was_paused = self.is_paused.replace(true);
         Paused { countdown: self, left, interval: self.interval.get(), was_paused }
     }
 }

@@ -5,9 +5,8 @@
 use core::ptr;
 
 use super::{CacheRegistry, ThreadCache};
-use crate::heap::blocks::BLOCK;
 use crate::heap::totals::Cache;
-use crate::tuning::COUNTED_CACHES;
+use crate::heap::tuning::COUNTED_CACHES;
 
 /// What some caches hold, and their part of the gauge.
 #[derive(Clone, Copy, Default)]
@@ -18,7 +17,8 @@ struct Fill {
 
 impl Fill {
     fn add(&mut self, other: Self) {
-        (self.held, self.capacity) = (self.held + other.held, self.capacity + other.capacity);
+        self.held += other.held;
+        self.capacity += other.capacity;
     }
 
     /// What all caches hold, if `self` is other threads'. The caller's own is known, and is no guide to them.
@@ -32,7 +32,7 @@ impl Fill {
 
 /// Of the bins, and of the large objects.
 fn fills(cache: &ThreadCache) -> [Fill; 2] {
-    let kept = cache.large.kept().map(|object| object.len() * BLOCK);
+    let kept = cache.large.kept().map(|object| object.bytes());
     [
         Fill { held: cache.bins.bytes_held(), capacity: cache.bins.reported_capacity.get() },
         Fill { held: kept.sum(), capacity: cache.large.capacity() },
@@ -47,9 +47,12 @@ impl CacheRegistry {
         let listed = self.in_use.iter().take(4 * COUNTED_CACHES);
         let mut others = [Fill::default(); 2];
         for cache in listed.filter(is_other).filter(is_used).take(COUNTED_CACHES) {
-            others.iter_mut().zip(fills(cache)).for_each(|(sum, fill)| sum.add(fill));
+            for (sum, fill) in others.iter_mut().zip(fills(cache)) {
+                sum.add(fill);
+            }
         }
-        let (own, totals) = (own.map(fills).unwrap_or_default(), &self.arenas.shared.cache_totals);
+        let own = own.map(fills).unwrap_or_default();
+        let totals = &self.arenas.shared.cache_totals;
         others[0].scaled(own[0], totals.capacity(Cache::Bins))
             + others[1].scaled(own[1], totals.capacity(Cache::LargeBins))
     }

@@ -7,10 +7,11 @@
 //! A slot is one word. Only the owner fills it, and a sweep empties it with a swap.
 #![allow(unsafe_code, reason = "keeps and frees objects that callers give up")]
 
+use crate::meta::{Record, Table};
 use core::sync::atomic::AtomicU64;
 
 use crate::heap::arenas::Arenas;
-use crate::heap::blocks::{BLOCK, Blocks};
+use crate::heap::blocks::{BlockRange, Blocks};
 use crate::heap::large_class::{self, LargeClass};
 use crate::heap::totals::Cache;
 use crate::sync::AtomicUsize;
@@ -24,14 +25,14 @@ const IS_REPEATED: usize = 1 << 12;
 const IS_RECYCLABLE: usize = 1 << 13;
 const START: usize = 1 << 14;
 
-const _: () = assert!(large_class::CACHED.end <= IS_REPEATED && LargeClass::COUNT <= u64::BITS as usize);
+const _: () = assert!(large_class::CACHED.end.0 <= IS_REPEATED && LargeClass::COUNT <= u64::BITS as usize);
 
-fn len_in(word: usize) -> usize {
-    word % IS_REPEATED
+fn len_in(word: usize) -> Blocks {
+    Blocks(word % IS_REPEATED)
 }
 
-fn object_in(word: usize) -> Option<Blocks> {
-    (word >= START).then(|| Blocks::new(word / START, len_in(word)))
+fn object_in(word: usize) -> Option<BlockRange> {
+    (word >= START).then(|| BlockRange::new(word / START, len_in(word)))
 }
 
 fn indices_in(mut bits: u64) -> impl Iterator<Item = usize> {
@@ -43,18 +44,18 @@ fn indices_in(mut bits: u64) -> impl Iterator<Item = usize> {
 }
 
 fn capacity_of(classes: u64) -> usize {
-    indices_in(classes).map(|index| LargeClass::from_index(index).longest() * BLOCK).sum()
+    indices_in(classes).map(|index| LargeClass::from_index(index).longest().bytes()).sum()
 }
 
 pub(in crate::heap) struct LargeBins {
-    arenas: &'static Arenas,
+    arenas: Record<Arenas>,
     /// A bit for each class for which the cache has taken a part of the caches' limit.
     granted: AtomicU64,
-    slots: &'static [AtomicUsize; SLOTS],
+    slots: Table<AtomicUsize, SLOTS>,
 }
 
 impl LargeBins {
-    pub fn new(arenas: &'static Arenas) -> Option<Self> {
+    pub fn new(arenas: Record<Arenas>) -> Option<Self> {
         let slots = arenas.shared.mblocks.metadata().table(|| AtomicUsize::new(0))?;
         Some(Self { arenas, granted: AtomicU64::new(0), slots })
     }
@@ -65,23 +66,23 @@ impl LargeBins {
     }
 
     /// Unless the caller owns the cache, they may be changing.
-    pub fn kept(&self) -> impl Iterator<Item = Blocks> {
+    pub fn kept(&self) -> impl Iterator<Item = BlockRange> {
         self.slots.iter().filter_map(|slot| object_in(slot.load(Relaxed)))
     }
 
     /// Takes an object of `len` blocks at a multiple of `align` blocks. `len` has a class. Only the owner calls this.
     #[inline]
-    pub(super) fn take(&self, len: usize, align: usize) -> Option<Blocks> {
+    pub(super) fn take(&self, len: Blocks, align: Blocks) -> Option<BlockRange> {
         let slot = &self.slots[LargeClass::of(len).index() % SLOTS];
         let word = slot.load(Relaxed);
-        let request = len + if len_in(word) == len { IS_REPEATED } else { 0 };
+        let request = len.0 + if len_in(word) == len { IS_REPEATED } else { 0 };
         if word < START {
             // A sweep may have come between, but this slot has no object to lose.
             slot.store(request, Relaxed);
             return None;
         }
         let object = object_in(slot.swap(request, Relaxed))?;
-        if object.len() == len && object.start & (align - 1) == 0 {
+        if object.len() == len && object.start & (align.0 - 1) == 0 {
             return Some(object);
         }
         // SAFETY: the object was given up, and the swap has taken it out of the cache.
@@ -96,10 +97,10 @@ impl LargeBins {
     /// The calling thread owns the cache and holds the object, whose length has a class. If it is kept, nothing uses it
     /// again.
     #[inline]
-    pub(super) unsafe fn keep(&self, object: Blocks, is_recyclable: bool) -> bool {
+    pub(super) unsafe fn keep(&self, object: BlockRange, is_recyclable: bool) -> bool {
         let class = LargeClass::of(object.len());
         let slot = &self.slots[class.index() % SLOTS];
-        let is_wanted = is_recyclable || slot.load(Relaxed) == object.len() + IS_REPEATED;
+        let is_wanted = is_recyclable || slot.load(Relaxed) == object.len().0 + IS_REPEATED;
         if !(is_wanted && self.has_room_for(class, is_recyclable)) {
             return false;
         }
@@ -109,7 +110,7 @@ impl LargeBins {
         }
         let flag = if is_recyclable { IS_RECYCLABLE } else { 0 };
         // Release: a sweep that takes the object must see the program's writes to it.
-        slot.store(object.start * START + flag + object.len(), Release);
+        slot.store(object.start * START + flag + object.len().0, Release);
         true
     }
 
@@ -137,7 +138,7 @@ impl LargeBins {
     /// Any thread may call this.
     pub(super) fn empty(&self) {
         self.arenas.shared.shrink_cache(Cache::LargeBins, capacity_of(self.granted.swap(0, Relaxed)));
-        for slot in self.slots {
+        for slot in self.slots.iter() {
             self.empty_slot(slot);
         }
     }

@@ -9,38 +9,40 @@ mod bin;
 mod countdown;
 mod estimate;
 mod large;
+mod own;
 mod state;
 mod thread;
 
 pub(crate) use bin::Bins;
-pub(super) use countdown::Countdown;
+pub(crate) use countdown::Countdown;
 pub(crate) use countdown::Gaps;
+pub(crate) use own::OwnCache;
 pub(super) use thread::Flush;
 pub(crate) use thread::ThreadCache;
 use thread::{All, InUse, Step, Unowned};
 
 use super::arenas::Arenas;
 use super::totals::Cache;
-use crate::meta::{Gauge, Stack, Stacked};
+use crate::meta::{Gauge, Record, Stack, Stacked};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 
 pub(crate) struct CacheRegistry {
-    arenas: &'static Arenas,
+    arenas: Record<Arenas>,
     /// Held to close or empty other threads' bins, so that a second sweep cannot close a bin between
     /// the first one's fence and its reading of that bin. Only its holder takes from `in_use`.
     sweeping: SlowMutex<()>,
-    in_use: &'static Stack<ThreadCache, InUse>,
+    in_use: Record<Stack<ThreadCache, InUse>>,
     /// The caches of threads that have exited, and those that were taken from there.
     unowned: Stack<ThreadCache, Unowned>,
     /// This lock also guards additions to `all`.
-    spare: SlowMutex<Option<&'static ThreadCache>>,
+    spare: SlowMutex<Option<Record<ThreadCache>>>,
     all: Stack<ThreadCache, All>,
     /// How many threads have a cache.
     pub owners: Gauge,
 }
 
 impl CacheRegistry {
-    pub(super) fn new(arenas: &'static Arenas) -> Option<&'static Self> {
+    pub(super) fn new(arenas: Record<Arenas>) -> Option<Record<Self>> {
         let metadata = arenas.shared.mblocks.metadata();
         let in_use = metadata.place(Stack::empty)?;
         metadata.place(|| Self {
@@ -55,28 +57,36 @@ impl CacheRegistry {
     }
 
     /// A cache for the calling thread. If another thread is getting one, it may have to ask again later.
-    pub fn take(&self) -> Option<&'static ThreadCache> {
+    pub fn take(&self) -> Option<Record<ThreadCache>> {
         let mut spare = self.spare.try_lock(Wait::Long)?;
-        let reused = spare.or_else(|| self.unowned.take_all().next());
-        *spare = reused.and_then(|cache| Stacked::<Unowned>::below(cache).get());
-        let create = || ThreadCache::new(self.arenas, self.in_use).inspect(|cache| self.all.push(cache));
-        reused.or_else(create).inspect(|_| self.owners.add(1))
+        let cache = match spare.or_else(|| self.unowned.take_all().next().map(Record::of)) {
+            Some(reused) => {
+                *spare = Stacked::<Unowned>::below(&*reused).record();
+                reused
+            }
+            None => {
+                let new = ThreadCache::new(self.arenas, self.in_use)?;
+                self.all.push(&new);
+                new
+            }
+        };
+        self.owners.add(1);
+        Some(cache)
     }
 
     /// Empties a cache, or leaves that to a sweep, and keeps it for another thread.
     ///
     /// # Safety
     ///
-    /// The calling thread owns the cache, and does not use it again.
-    pub unsafe fn retire(&self, cache: &'static ThreadCache) {
-        // SAFETY: the caller's promise.
-        unsafe { cache.empty(Wait::Long) };
+    /// No copy of the token is used again.
+    pub unsafe fn retire(&self, cache: OwnCache<'_>) {
+        cache.empty(Wait::Long);
         cache.binding.end();
         self.owners.add(-1);
-        self.unowned.push(cache);
+        self.unowned.push(&cache);
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &'static ThreadCache> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &ThreadCache> {
         self.all.iter()
     }
 
@@ -89,7 +99,11 @@ impl CacheRegistry {
         for cache in self.in_use.take_all() {
             let step = cache.begin_sweep(request);
             is_asking |= step == Step::Asked;
-            if step == Step::Closed { &closed } else { self.in_use }.push(cache);
+            if step == Step::Closed {
+                closed.push(cache);
+            } else {
+                self.in_use.push(cache);
+            }
         }
         // Where the kernel refuses the fence, each owner still empties its bins when it next uses them.
         let is_fenced = !closed.is_empty() && self.arenas.shared.kernel.fence_all_threads();
@@ -110,8 +124,10 @@ impl CacheRegistry {
         let all = self.all.iter();
         let is_any_used = all.clone().filter(|cache| cache.close_now()).count() > 0;
         let is_fenced = is_any_used && self.arenas.shared.kernel.fence_all_threads();
-        // SAFETY: as in `sweep`.
-        all.for_each(|cache| _ = unsafe { cache.finish_sweep(Wait::Forever, is_fenced, false) });
+        for cache in all {
+            // SAFETY: each bin was closed before the fence.
+            unsafe { cache.finish_sweep(Wait::Forever, is_fenced, false) };
+        }
     }
 
     /// For a forked child, whose parent's threads may have been between a cache's figure and the heap's gauge.
@@ -123,12 +139,16 @@ impl CacheRegistry {
 
     /// Sends every thread's next free to the slow path.
     pub(super) fn accept_nothing(&self) {
-        self.iter().for_each(|cache| cache.bins.accept_nothing());
+        for cache in self.iter() {
+            cache.bins.accept_nothing();
+        }
     }
 
-    pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
+    pub(super) fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
         held.hold(&self.sweeping);
         held.hold(&self.spare);
-        self.iter().for_each(|cache| cache.hold_locks(held));
+        for cache in self.iter() {
+            cache.hold_locks(held);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! What the slow paths know about a thread's bins, and how they size and empty them.
 #![allow(unsafe_code, reason = "moves objects in and out of bins")]
 
+use crate::meta::{Record, Table};
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::bin::{Bin, Bins};
@@ -9,13 +10,13 @@ use crate::heap::arenas::Arenas;
 use crate::heap::binding::Client;
 use crate::heap::class::Class;
 use crate::heap::totals::Cache;
-use crate::mblock::Reach;
-use crate::sync::AtomicUsize;
-use crate::sys::OrAbort;
-use crate::tuning::{
+use crate::heap::tuning::{
     FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, MISSES_TO_GROW, OVERFLOWS_TO_EMPTY,
     SPAN_BYTES,
 };
+use crate::mblock::Reach;
+use crate::sync::AtomicUsize;
+use crate::sys::OrAbort;
 
 /// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
 /// those that bypass the cache.
@@ -25,7 +26,7 @@ const OUTGOING_SIZE: usize = 1024;
 
 #[derive(Default)]
 struct BinState {
-    slots: &'static [AtomicUsize],
+    slots: Record<[AtomicUsize]>,
     /// The slots below this one were emptied by a sweep.
     emptied: u16,
     /// How many objects move at once, or zero for a bin that is not in use. It holds twice that.
@@ -42,11 +43,12 @@ struct BinState {
 impl BinState {
     /// The objects in the bin. Unless the caller owns the bin, they may be changing, and a pop that
     /// is about to back off may have lowered the top below them.
-    fn objects(&self, bin: &Bin) -> &'static [AtomicUsize] {
-        self.slots.get(self.emptied.into()..bin.height(self.slots)).unwrap_or_default()
+    fn objects(&self, bin: &Bin) -> Record<[AtomicUsize]> {
+        let filled = self.emptied.into()..bin.height(&self.slots);
+        Record::filter_map(self.slots, |slots| slots.get(filled)).unwrap_or_default()
     }
 
-    fn room(&self) -> &'static [AtomicUsize] {
+    fn room(&self) -> &[AtomicUsize] {
         self.slots.get(..2 * usize::from(self.batch)).or_abort("a bin has room for two batches")
     }
 }
@@ -65,18 +67,18 @@ fn batch_limits(size: usize) -> (usize, usize) {
 
 /// The lock of the thread's cache guards this. Each function is handed that cache's bins.
 pub(super) struct BinStates {
-    arenas: &'static Arenas,
+    arenas: Record<Arenas>,
     /// The bytes that the bins may hold.
     capacity: usize,
     /// Whether pops count their bytes for a profile. It changes only while all bins are closed.
     pub counts: bool,
     /// The bins that are open and have their longest batch.
     at_longest: u128,
-    all: &'static mut [BinState; Class::COUNT + 1],
+    all: Table<BinState, { Class::COUNT + 1 }>,
 }
 
 impl BinStates {
-    pub fn new(arenas: &'static Arenas) -> Option<Self> {
+    pub fn new(arenas: Record<Arenas>) -> Option<Self> {
         let all = arenas.shared.mblocks.metadata().table(BinState::default)?;
         Some(Self { arenas, capacity: 0, counts: false, at_longest: 0, all })
     }
@@ -84,12 +86,17 @@ impl BinStates {
     /// Unless the caller owns the bins, the objects may be changing.
     pub fn objects(&self, bins: &Bins) -> impl Iterator<Item = usize> {
         let in_use = bins.all.iter().zip(&*self.all).filter(|(_, state)| !state.slots.is_empty());
-        in_use.flat_map(|(bin, state)| state.objects(bin)).map(|slot| slot.load(Relaxed))
+        in_use.flat_map(|(bin, state)| {
+            let objects = state.objects(bin);
+            (0..objects.len()).map(move |index| objects[index].load(Relaxed))
+        })
     }
 
     /// Any thread may call this.
     pub fn close(&mut self, bins: &Bins) {
-        (0..self.all.len()).for_each(|index| self.close_bin(bins, index));
+        for index in 0..self.all.len() {
+            self.close_bin(bins, index);
+        }
     }
 
     fn close_bin(&mut self, bins: &Bins, index: usize) {
@@ -103,7 +110,7 @@ impl BinStates {
     pub fn close_unused(&mut self, bins: &Bins) {
         for (index, bin) in bins.all.iter().enumerate() {
             let state = &mut self.all[index];
-            let height = state.is_open.then(|| bin.height(state.slots) as u8);
+            let height = state.is_open.then(|| bin.height(&state.slots) as u8);
             if core::mem::replace(&mut state.reviewed_height, height) == height || index == OUTGOING {
                 self.close_bin(bins, index);
             }
@@ -129,7 +136,7 @@ impl BinStates {
     unsafe fn empty_closed_bin(&mut self, bins: &Bins, index: usize) {
         let objects = self.all[index].objects(&bins.all[index]);
         // SAFETY: the objects are free, and by the caller's promise no pop takes one of them.
-        unsafe { self.arenas.give_objects(objects) };
+        unsafe { self.arenas.give_objects(&objects) };
         self.all[index].emptied += objects.len() as u16;
         self.set_batch(index, 0);
     }
@@ -183,7 +190,7 @@ impl BinStates {
             state.overflows = state.overflows.saturating_add(1);
             let batch = if state.overflows > OVERFLOWS_TO_EMPTY { objects.len() } else { state.batch.into() };
             self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
-            shift_down(objects, batch);
+            shift_down(&objects, batch);
             bin.open(state.room(), objects.len() - batch, self.counts);
             bin.push(object)
         }
@@ -208,12 +215,14 @@ impl BinStates {
     /// The calling thread owns the bins.
     #[inline(never)]
     unsafe fn resize_bin(&mut self, bins: &Bins, index: usize) {
-        let (shared, bin) = (self.arenas.shared, &bins.all[index]);
+        let shared = self.arenas.shared;
+        let bin = &bins.all[index];
         if !self.all[index].is_open {
             // SAFETY: the bin is closed, and its owner is here.
             unsafe { self.empty_closed_bin(bins, index) };
         }
-        let (state, (first, longest)) = (&mut self.all[index], batch_limits(object_size(index)));
+        let state = &mut self.all[index];
+        let (first, longest) = batch_limits(object_size(index));
         // Once all threads' bins together may hold enough, only a bin that keeps missing grows, and in the end none.
         state.misses = state.misses.saturating_add(1);
         let is_busy = state.misses >= MISSES_TO_GROW;
@@ -229,13 +238,15 @@ impl BinStates {
             let values = objects.iter().map(|slot| slot.load(Relaxed)).chain(core::iter::repeat(0));
             // A spare slot comes first, for `Bin::open`.
             let values = core::iter::once(0).chain(values).map(AtomicUsize::new);
-            match shared.mblocks.metadata().place_slice(1 + len, values, Reach::Lists) {
-                Some([_spare, slots @ ..]) => state.slots = slots,
-                _ => shared.pacer.ask_for_metadata(),
+            let placed = shared.mblocks.metadata().place_slice(1 + len, values, Reach::Lists);
+            match placed.and_then(|all| Record::filter_map(all, |all| all.get(1..))) {
+                Some(slots) => state.slots = slots,
+                None => shared.scheduler.ask_for_metadata(),
             }
         }
         let batch = batch.min(state.slots.len() / 2);
-        (state.emptied, state.is_open) = (0, true);
+        state.emptied = 0;
+        state.is_open = true;
         self.at_longest |= u128::from(batch == longest) << index;
         self.set_batch(index, batch);
         self.report_capacity(bins);

@@ -4,7 +4,7 @@
 use core::ptr;
 
 use crate::heap::arena::Taken;
-use crate::heap::blocks::{BLOCK, Blocks};
+use crate::heap::blocks::{BLOCK, BlockRange};
 use crate::heap::shared::Shared;
 use crate::mblock::Run;
 use crate::meta::MBLOCK;
@@ -23,7 +23,7 @@ unsafe fn write_zeroes(extent: Extent) {
 /// # Safety
 ///
 /// The caller holds the blocks, and has no use for their contents.
-pub(super) unsafe fn discard(shared: &Shared, blocks: Blocks) -> bool {
+pub(super) unsafe fn discard(shared: &Shared, blocks: BlockRange) -> bool {
     let extent = blocks.extent();
     let pages = extent.aligned_within(shared.kernel.page_size());
     let Some(pages) = pages.filter(|_| shared.mblocks.on_small_pages(extent).all(|is_small| is_small)) else {
@@ -44,9 +44,10 @@ pub(super) unsafe fn discard(shared: &Shared, blocks: Blocks) -> bool {
 /// # Safety
 ///
 /// The caller holds the blocks, and has no use for their contents.
-pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: Blocks) -> bool {
+pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: BlockRange) -> bool {
     let Some(page_heap) = shared.mblocks.page_heap_of(blocks.mblock()) else { return false };
-    let (extent, whole) = (blocks.extent(), blocks.whole().whole_granules(page_heap.context.granule));
+    let extent = blocks.extent();
+    let whole = blocks.whole().whole_granules(page_heap.context.granule);
     let all = Run::between(blocks.mblock(), extent.end().div_ceil(MBLOCK));
     // SAFETY: the hugepages lie in the caller's blocks, and so does what is written.
     unsafe {
@@ -69,8 +70,9 @@ pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken) {
     let ends = [blocks.head(), blocks.tail()].into_iter().zip(fresh);
     // SAFETY: the caller's promise.
     unsafe {
-        ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh))
-            .for_each(|end| write_zeroes(end.extent()));
+        for end in ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)) {
+            write_zeroes(end.extent());
+        }
         shared.mblocks.zero(blocks.whole());
     }
 }

@@ -13,45 +13,46 @@
 mod contents;
 mod resize;
 
+use crate::meta::Record;
 use core::alloc::Layout;
 
-use super::arena::{Request, Taken};
+use super::arena::{BlockRequest, Taken};
 use super::arenas::Arenas;
 use super::binding::Client;
-use super::blocks::{BLOCK, Blocks};
+use super::blocks::{BLOCK, BlockRange, Blocks};
 use super::large_class::{self, LargeClass};
-use super::pacer::Check;
 use super::predictor::{Group, Method, Verdict};
 use super::sampler::{self, Sampler};
+use super::scheduler::Check;
 use super::shared::Shared;
+use crate::heap::tuning::{
+    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT,
+};
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::sync::Wait;
 use crate::sys::Extent;
-use crate::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT,
-};
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;
 
 /// The request for a dense object, unless it is beyond the address space.
 #[inline]
-fn request_for(layout: Layout) -> Option<Request> {
+fn request_for(layout: Layout) -> Option<BlockRequest> {
     let unit = if layout.size() >= REMAPPABLE { REMAP_UNIT } else { BLOCK };
-    (layout.size().max(layout.align()) <= MAX_BYTES).then(|| Request {
-        len: round_up(layout.size().max(1), unit) / BLOCK,
-        align: layout.align().max(unit) / BLOCK,
+    (layout.size().max(layout.align()) <= MAX_BYTES).then(|| BlockRequest {
+        len: Blocks::within(round_up(layout.size().max(1), unit)),
+        align: Blocks::within(layout.align().max(unit)),
         placement: Placement::Dense,
     })
 }
 
 #[inline]
-pub(super) fn blocks_of(object: usize, layout: Layout) -> Blocks {
-    Blocks::new(object / BLOCK, request_for(layout).map_or(0, |request| request.len))
+pub(super) fn blocks_of(object: usize, layout: Layout) -> BlockRange {
+    BlockRange::at(object, request_for(layout).map_or(Blocks::ZERO, |request| request.len))
 }
 
-fn sparse(request: Request) -> Request {
-    Request { placement: Placement::Sparse, ..request }
+fn sparse(request: BlockRequest) -> BlockRequest {
+    BlockRequest { placement: Placement::Sparse, ..request }
 }
 
 /// Whether an object may be expected to go on as it has been used. A vector that doubles may.
@@ -83,18 +84,18 @@ impl Contents {
 }
 
 pub(super) struct LargeObjects {
-    shared: &'static Shared,
-    arenas: &'static Arenas,
+    shared: Record<Shared>,
+    arenas: Record<Arenas>,
 }
 
 impl LargeObjects {
-    pub fn new(arenas: &'static Arenas) -> Self {
+    pub fn new(arenas: Record<Arenas>) -> Self {
         Self { shared: arenas.shared, arenas }
     }
 
     /// Whether objects of this length are rounded up to their class, so that any of them can stand in for another.
     #[inline]
-    fn is_rounded(&self, len: usize) -> bool {
+    fn is_rounded(&self, len: Blocks) -> bool {
         large_class::ROUNDED.contains(&len)
             && self
                 .shared
@@ -105,68 +106,79 @@ impl LargeObjects {
 
     /// Whether an object that is being freed may go on its arena's stacks.
     #[inline]
-    pub fn is_recyclable(&self, object: Blocks) -> bool {
+    pub fn is_recyclable(&self, object: BlockRange) -> bool {
         let len = object.len();
         // The longest objects of a group are rounded up into the next.
         large_class::ROUNDED.contains(&len)
             && len == LargeClass::of(len).rounded()
-            && (self.is_rounded(len) || self.is_rounded(len - 1))
+            && (self.is_rounded(len) || self.is_rounded(len - Blocks::ONE))
             && self.shared.page_map.chunk_at(object.addr()).placement() == Placement::Sparse
     }
 
     /// The blocks that a layout gets, unless it is beyond the address space.
     #[inline]
-    pub fn request(&self, layout: Layout, contents: Contents) -> Option<Request> {
+    pub fn request(&self, layout: Layout, contents: Contents) -> Option<BlockRequest> {
         let request = request_for(layout)?;
-        if contents == Contents::Any && request.align == 1 && self.is_rounded(request.len) {
+        if contents == Contents::Any && request.align == Blocks::ONE && self.is_rounded(request.len) {
             self.shared.page_map.has_rounded.set_if_changed(true);
-            return Some(sparse(Request { len: LargeClass::of(request.len).rounded(), ..request }));
+            return Some(sparse(BlockRequest { len: LargeClass::of(request.len).rounded(), ..request }));
         }
         Some(request)
     }
 
     /// `request` is a result of the function of that name. The caller holds no lock.
     #[inline]
-    pub fn allocate(&self, client: Client<'_>, request: Request, contents: Contents) -> Option<Blocks> {
+    pub fn allocate(
+        &self,
+        client: Client<'_>,
+        request: BlockRequest,
+        contents: Contents,
+    ) -> Option<BlockRange> {
         let is_zeroed = contents == Contents::Zeroes;
         let is_rounded = request.placement == Placement::Sparse;
         if is_rounded && let Some(object) = self.pop_recycled(client, request.len) {
             return Some(object);
         }
         let take = |request, reach| self.arenas.take_blocks(client, request, reach);
-        if contents == Contents::Filled || !client.arena().predicts_for_mblocks(request.in_mblocks().0) {
+        if contents == Contents::Filled || !client.arena().predicts_for_mblocks(request.len.in_mblocks()) {
             return take(request, Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
         }
-        if request.len * 100 < request.align * DENSE_PERCENT {
+        if request.len.0 * 100 < request.align.0 * DENSE_PERCENT {
             // The gaps that such alignment leaves would make any hugepage sparse.
             return take(sparse(request), Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
         }
         let group = Group::of_large(
-            request.len - usize::from(is_rounded && request.len.is_power_of_two()),
+            request.len - Blocks(usize::from(is_rounded && request.len.0.is_power_of_two())),
             is_zeroed,
         );
         // So large an object is zeroed by replacing its pages, which makes it new memory wherever it lies.
-        let is_renewed = is_zeroed && request.len * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
+        let is_renewed = is_zeroed && request.len.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC;
         if !is_renewed && let Some(percent) = self.shared.predictor.density(group) {
             let request = if percent < DENSE_PERCENT { sparse(request) } else { request };
             if let Some(taken) = take(request, Reach::Lists) {
                 return Some(if is_zeroed { self.zero_reused(taken, group, percent) } else { taken.blocks });
             }
         }
-        self.allocate_by_verdict(client, Request { placement: Placement::Dense, ..request }, group)
+        self.allocate_by_verdict(client, BlockRequest { placement: Placement::Dense, ..request }, group)
     }
 
     #[inline]
-    fn pop_recycled(&self, client: Client<'_>, len: usize) -> Option<Blocks> {
+    fn pop_recycled(&self, client: Client<'_>, len: Blocks) -> Option<BlockRange> {
         let stacks = client.arena().large_stacks.get().filter(|stacks| stacks.bytes.get() > 0)?;
         stacks.try_lock(Wait::Short)?.pop(LargeClass::of(len))
     }
 
     /// The heap may have to grow, so this is the time to look at the last sample, and to take another.
     #[inline(never)]
-    fn allocate_by_verdict(&self, client: Client<'_>, request: Request, group: Group) -> Option<Blocks> {
-        let (shared, sampler) = (self.shared, Sampler(self.shared));
-        let verdict = sampler.decide(group, request.len * BLOCK);
+    fn allocate_by_verdict(
+        &self,
+        client: Client<'_>,
+        request: BlockRequest,
+        group: Group,
+    ) -> Option<BlockRange> {
+        let shared = self.shared;
+        let sampler = Sampler(&self.shared);
+        let verdict = sampler.decide(group, request.len.bytes());
         let is_dense = matches!(verdict, Verdict::Dense | Verdict::Sample(Method::Part));
         let taken = self.arenas.take_blocks(
             client,
@@ -192,15 +204,15 @@ impl LargeObjects {
     ///
     /// The caller has just taken the blocks.
     unsafe fn empty_small_pages(&self, taken: Taken) -> bool {
-        if taken.is_fresh(self.shared) {
+        if taken.is_fresh(&self.shared) {
             return self.shared.mblocks.on_small_pages(taken.blocks.extent()).all(|is_small| is_small);
         }
         // SAFETY: the caller has no use for the contents.
-        unsafe { contents::discard(self.shared, taken.blocks) }
+        unsafe { contents::discard(&self.shared, taken.blocks) }
     }
 
     /// The last resort of `allocate`.
-    pub fn allocate_anywhere(&self, layout: Layout, is_zeroed: bool) -> Option<Blocks> {
+    pub fn allocate_anywhere(&self, layout: Layout, is_zeroed: bool) -> Option<BlockRange> {
         let request = request_for(layout)?;
         let mut requests = [request, sparse(request)].into_iter().take(1 + usize::from(self.shared.predicts));
         let taken = requests.find_map(|request| self.arenas.take_blocks_anywhere(request))?;
@@ -209,16 +221,17 @@ impl LargeObjects {
 
     /// From the size at which glibc's are always new, a zeroed object gets new pages too. Much of it may stay untouched.
     #[inline]
-    fn zero_if(&self, is_zeroed: bool, taken: Taken) -> Blocks {
-        let (shared, object) = (self.shared, taken.blocks);
-        if is_zeroed && !taken.is_fresh(shared) {
-            let is_renewed = object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC;
+    fn zero_if(&self, is_zeroed: bool, taken: Taken) -> BlockRange {
+        let shared = self.shared;
+        let object = taken.blocks;
+        if is_zeroed && !taken.is_fresh(&shared) {
+            let is_renewed = object.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC;
             // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
             unsafe {
                 if !(is_renewed
-                    && (contents::discard(shared, object) || contents::discard_hugepages(shared, object)))
+                    && (contents::discard(&shared, object) || contents::discard_hugepages(&shared, object)))
                 {
-                    contents::zero(shared, taken);
+                    contents::zero(&shared, taken);
                 }
             }
         }
@@ -227,12 +240,13 @@ impl LargeObjects {
 
     /// Zeroes used memory in the way that is cheaper for an object of which `percent` will be touched. Either way takes
     /// samples, so a change of habit soon changes the way.
-    fn zero_reused(&self, taken: Taken, group: Group, percent: usize) -> Blocks {
-        let (sampler, object) = (Sampler(self.shared), taken.blocks);
+    fn zero_reused(&self, taken: Taken, group: Group, percent: usize) -> BlockRange {
+        let sampler = Sampler(&self.shared);
+        let object = taken.blocks;
         // The call itself costs about as much as two faults.
-        let faults = object.len() * percent / 100 + 2;
+        let faults = object.len().0 * percent / 100 + 2;
         // SAFETY: only this module holds a `Taken`, and only until it hands the blocks out.
-        if faults * FAULT_TO_ZEROING_PRICE < object.len() && unsafe { self.empty_small_pages(taken) } {
+        if faults * FAULT_TO_ZEROING_PRICE < object.len().0 && unsafe { self.empty_small_pages(taken) } {
             sampler.begin(group, object, Method::Whole);
             return object;
         }
@@ -249,13 +263,13 @@ impl LargeObjects {
     ///
     /// The caller holds the large object, and nothing uses it again.
     #[inline]
-    pub unsafe fn free_unless(&self, object: Blocks, keep: impl FnOnce() -> bool) {
+    pub unsafe fn free_unless(&self, object: BlockRange, keep: impl FnOnce() -> bool) {
         // SAFETY: the caller gives up the object.
         unsafe {
-            if object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC {
+            if object.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC {
                 return self.free_mapped_apart(object);
             }
-            Sampler(self.shared).finish(object);
+            Sampler(&self.shared).finish(object);
             if !keep() {
                 self.arenas.give_blocks(object);
             }
@@ -265,7 +279,7 @@ impl LargeObjects {
     /// # Safety
     ///
     /// As for `free_unless`.
-    unsafe fn free(&self, object: Blocks) {
+    unsafe fn free(&self, object: BlockRange) {
         // SAFETY: the caller gives up the object.
         unsafe { self.free_unless(object, || false) };
     }
@@ -277,16 +291,16 @@ impl LargeObjects {
     ///
     /// As for `free_unless`.
     #[inline(never)]
-    unsafe fn free_mapped_apart(&self, object: Blocks) {
+    unsafe fn free_mapped_apart(&self, object: BlockRange) {
         let shared = self.shared;
         // SAFETY: the caller gives up the object. No sample of this size is judged by its contents.
         unsafe {
-            Sampler(shared).finish(object);
+            Sampler(&shared).finish(object);
             let page_heap = shared.mblocks.page_heap_of(object.mblock());
             let is_whole = object.head().or(object.tail()).is_none();
             if is_whole && page_heap.is_some_and(|page_heap| page_heap.release_if_sparse(object.whole())) {
                 // The addresses may count against a limit.
-                return shared.pacer.ask_for(Check::Changed);
+                return shared.scheduler.ask_for(Check::Changed);
             }
             self.reset_attributes(object, object);
             self.arenas.give_blocks(object);
@@ -300,9 +314,9 @@ impl LargeObjects {
     ///
     /// The caller holds `object`, and nothing uses its part `freed` again.
     #[inline]
-    unsafe fn reset_attributes(&self, object: Blocks, freed: Blocks) {
+    unsafe fn reset_attributes(&self, object: BlockRange, freed: BlockRange) {
         let kernel = self.shared.kernel;
-        if object.len() * BLOCK >= ALWAYS_UNMAPPED_BY_GLIBC
+        if object.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC
             && let Some(pages) = freed.extent().aligned_within(kernel.page_size())
             && let Some(page_heap) = self.shared.mblocks.page_heap_of(freed.mblock())
         {

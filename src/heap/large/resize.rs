@@ -12,14 +12,15 @@ use core::alloc::Layout;
 use core::ptr;
 
 use super::{Contents, LargeObjects, contents, is_organic, request_for, sparse};
-use crate::heap::arena::{Arena, Request, Taken};
+use crate::heap::arena::{Arena, BlockRequest, Taken};
 use crate::heap::binding::Client;
-use crate::heap::blocks::{BLOCK, BLOCKS_PER_MBLOCK, Blocks};
+use crate::heap::blocks::{BLOCKS_PER_MBLOCK, BlockRange};
 use crate::heap::sampler::{Sampler, is_mostly_written};
+use crate::heap::tuning::REMAPPABLE;
 use crate::mblock::{Placement, Reach, Run};
+use crate::meta::MBlocks;
 use crate::sync::Wait;
 use crate::sys::Extent;
-use crate::tuning::REMAPPABLE;
 
 impl LargeObjects {
     /// Returns the object's new blocks.
@@ -31,33 +32,34 @@ impl LargeObjects {
     pub unsafe fn resize(
         &self,
         client: Client<'_>,
-        blocks: Blocks,
+        blocks: BlockRange,
         old: Layout,
         new: Layout,
-    ) -> Option<Blocks> {
+    ) -> Option<BlockRange> {
         let request = request_for(new)?;
-        let resized = Blocks::new(blocks.start, request.len);
+        let resized = BlockRange::new(blocks.start, request.len);
         if resized == blocks {
             return Some(blocks);
         }
         // SAFETY: the caller's promise, and the target was just taken.
         let copy_to = |target| unsafe { self.move_contents(blocks, target, old.size().min(new.size())) };
         // SAFETY: the caller holds the object, and is resizing it.
-        unsafe { Sampler(self.shared).finish(blocks) };
+        unsafe { Sampler(&self.shared).finish(blocks) };
         if resized.end < blocks.end {
             // SAFETY: the caller gives up the end.
             let shrunk = unsafe { self.shrink(client, blocks, resized) };
             return shrunk.or_else(|| self.allocate(client, request, Contents::Any).map(copy_to));
         }
-        let predicts = client.arena().predicts_for_mblocks(request.in_mblocks().0 - blocks.whole().len);
+        let predicts =
+            client.arena().predicts_for_mblocks(request.len.in_mblocks() - MBlocks(blocks.whole().len));
         // SAFETY: as above.
         let is_written = !predicts || unsafe { is_mostly_written(Extent::new(blocks.addr(), old.size())) };
         // The old contents say little about much more capacity.
-        let is_jump = predicts && !is_organic(blocks.len(), request.len);
-        if is_written && is_jump && blocks.len() * BLOCK < REMAPPABLE {
+        let is_jump = predicts && !is_organic(blocks.bytes(), request.len.bytes());
+        if is_written && is_jump && blocks.bytes() < REMAPPABLE {
             return self.allocate(client, request, Contents::Any).map(copy_to);
         }
-        let would_fit = (request.len - blocks.len()) * BLOCK <= self.shared.guidance.headroom();
+        let would_fit = (request.len - blocks.len()).bytes() <= self.shared.guidance.headroom();
         let is_sparse = predicts && (!is_written || is_jump || !would_fit);
         let request = if is_sparse { sparse(request) } else { request };
         let in_place = |reach| self.grow_in_place(client, blocks, resized, request.placement, reach);
@@ -74,7 +76,7 @@ impl LargeObjects {
         let remap = || unsafe { self.remap(blocks, request) };
         // Under `ulimit -v` a copy may not fit beside the object. Only a single mapping can move, and an object that
         // has moved would become two by growing into its neighbours.
-        if blocks.len() * BLOCK >= REMAPPABLE
+        if blocks.bytes() >= REMAPPABLE
             && self.shared.kernel.address_limit().is_some()
             && let Some(moved) = remap()
         {
@@ -92,7 +94,7 @@ impl LargeObjects {
     /// # Safety
     ///
     /// The caller holds both, and they are at least that long. Nothing uses `object` again.
-    pub unsafe fn move_contents(&self, object: Blocks, target: Blocks, len: usize) -> Blocks {
+    pub unsafe fn move_contents(&self, object: BlockRange, target: BlockRange, len: usize) -> BlockRange {
         // SAFETY: the caller's promise.
         unsafe {
             ptr::copy_nonoverlapping(object.addr() as *const u8, target.addr() as *mut u8, len);
@@ -105,10 +107,10 @@ impl LargeObjects {
     ///
     /// As for `move_contents`. The caller has just taken `target`.
     #[inline(never)]
-    unsafe fn move_sparsely(&self, object: Blocks, target: Taken, len: usize) -> Blocks {
+    unsafe fn move_sparsely(&self, object: BlockRange, target: Taken, len: usize) -> BlockRange {
         // SAFETY: the caller's promise, and the sparse copy goes only to memory that holds zeroes.
         unsafe {
-            if !(target.is_fresh(self.shared) || contents::discard(self.shared, target.blocks)) {
+            if !(target.is_fresh(&self.shared) || contents::discard(&self.shared, target.blocks)) {
                 return self.move_contents(object, target.blocks, len);
             }
             contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
@@ -117,7 +119,7 @@ impl LargeObjects {
         target.blocks
     }
 
-    fn arena_on(&self, client: Client<'_>, node: u32) -> &'static Arena {
+    fn arena_on<'a>(&'a self, client: Client<'a>, node: u32) -> &'a Arena {
         Client { arenas: self.arenas.on_node(node), ..client }.arena()
     }
 
@@ -125,12 +127,13 @@ impl LargeObjects {
     fn grow_in_place(
         &self,
         client: Client<'_>,
-        object: Blocks,
-        resized: Blocks,
+        object: BlockRange,
+        resized: BlockRange,
         placement: Placement,
         reach: Reach,
-    ) -> Option<Blocks> {
-        let (shared, last) = (self.shared, (object.end - 1) / BLOCKS_PER_MBLOCK);
+    ) -> Option<BlockRange> {
+        let shared = self.shared;
+        let last = (object.end - 1) / BLOCKS_PER_MBLOCK;
         let context = shared.mblocks.page_heap_of(last)?.context;
         let more = resized.end.div_ceil(BLOCKS_PER_MBLOCK) - (last + 1);
         // New MBlocks get the placement of the last one.
@@ -141,13 +144,19 @@ impl LargeObjects {
         }
         let chunk = shared.page_map.chunk(last);
         // The rest of the last MBlock comes first, so that nobody takes it while the lock is dropped.
-        let rest = Blocks { start: object.end, end: resized.end }.head().zip(chunk);
+        let rest = BlockRange { start: object.end, end: resized.end }.head().zip(chunk);
         if let Some((rest, chunk)) = rest {
             let mut arena = self.arenas.of(chunk).try_lock(Wait::Long)?;
-            chunk.is_free(rest).then(|| arena.mark_used(chunk, rest))?;
+            if !chunk.is_free(rest) {
+                return None;
+            }
+            arena.mark_used(chunk, rest);
         }
-        let added =
-            if more == 0 { Some(Run::new(last + 1, 0)) } else { shared.mblocks.extend(last, more, reach) };
+        let added = if more == 0 {
+            Some(Run::new(last + 1, 0))
+        } else {
+            shared.mblocks.extend(last, MBlocks(more), reach)
+        };
         let finish = |added: Run| {
             shared.page_map.prepare(Run::between(last, added.end()));
             let arena =
@@ -162,8 +171,10 @@ impl LargeObjects {
             }
         };
         if added.and_then(finish).is_none() {
-            // SAFETY: these blocks were taken above, and not handed on.
-            rest.inspect(|&(rest, _)| unsafe { self.arenas.give_to_chunk(rest) });
+            if let Some((rest, _)) = rest {
+                // SAFETY: these blocks were taken above, and not handed on.
+                unsafe { self.arenas.give_to_chunk(rest) };
+            }
             return None;
         }
         if reach == Reach::Kernel {
@@ -176,8 +187,8 @@ impl LargeObjects {
     ///
     /// The caller holds `object`, and nothing uses what lies beyond `kept` again.
     #[inline(never)]
-    unsafe fn shrink(&self, client: Client<'_>, object: Blocks, kept: Blocks) -> Option<Blocks> {
-        let mut dropped = Blocks { start: kept.end, end: object.end };
+    unsafe fn shrink(&self, client: Client<'_>, object: BlockRange, kept: BlockRange) -> Option<BlockRange> {
+        let mut dropped = BlockRange { start: kept.end, end: object.end };
         // SAFETY: the caller gives up those blocks.
         unsafe { self.reset_attributes(object, dropped) };
         if let Some(tail) = kept.tail().filter(|tail| object.whole().indices().contains(&tail.mblock())) {
@@ -198,11 +209,12 @@ impl LargeObjects {
     ///
     /// The caller holds `object`, and after success nothing uses its old addresses.
     #[inline(never)]
-    unsafe fn remap(&self, object: Blocks, request: Request) -> Option<Blocks> {
-        if object.len() * BLOCK < REMAPPABLE || object.head().or(object.tail()).is_some() {
+    unsafe fn remap(&self, object: BlockRange, request: BlockRequest) -> Option<BlockRange> {
+        if object.bytes() < REMAPPABLE || object.head().or(object.tail()).is_some() {
             return None;
         }
-        let (shared, old) = (self.shared, object.whole());
+        let shared = self.shared;
+        let old = object.whole();
         // Discard the span tables first: after `mremap`, another thread may map these addresses.
         shared.page_map.discard_span_tables(old);
         // SAFETY: the caller's promise.
@@ -210,6 +222,6 @@ impl LargeObjects {
             shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
         }?;
         shared.note_growth();
-        Some(Blocks::new(new.start * BLOCKS_PER_MBLOCK, request.len))
+        Some(BlockRange::new(new.start * BLOCKS_PER_MBLOCK, request.len))
     }
 }

@@ -1,7 +1,7 @@
 //! Sweeps of other threads' caches, and the ticks that run them.
 
 use super::*;
-use crate::heap::cache::Request;
+use crate::heap::cache::BlockRequest;
 
 /// Runs `fast_path` on a bin that holds one object, while another thread sweeps it and allocates.
 fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option<usize>) {
@@ -10,7 +10,7 @@ fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option
     let [cached, pin, held] = [(); 3].map(|()| world.alloc(owner, SMALL));
     world.free(owner, cached, SMALL);
     // The sweep finds its request unanswered, while the owner's call is already under way.
-    world.heap.caches.sweep(Some(Request::Review));
+    world.heap.caches.sweep(Some(BlockRequest::Review));
     owner.cache.bins.accept(0..usize::MAX);
     let sweeping = world.spawn(move |world| {
         world.heap.caches.sweep(None);
@@ -66,14 +66,15 @@ fn a_request_and_a_closing_against_the_answer() {
         let owner = world.thread();
         let [cached, held] = [(); 2].map(|()| world.alloc(owner, SMALL));
         world.free(owner, cached, SMALL);
-        let sweeping = world
-            .spawn(|world| [Some(Request::Compact), None].map(|request| world.heap.caches.sweep(request)));
+        let sweeping = world.spawn(|world| {
+            [Some(BlockRequest::Compact), None].map(|request| world.heap.caches.sweep(request))
+        });
         world.free(owner, held, SMALL);
         world.free(owner, world.alloc(owner, SMALL), SMALL);
         sweeping.join().unwrap();
         // However the race went, sweeps must know of a cache that has been used since.
         world.free(owner, world.alloc(owner, SMALL), SMALL);
-        _ = [Some(Request::Review), None].map(|request| world.heap.caches.sweep(request));
+        _ = [Some(BlockRequest::Review), None].map(|request| world.heap.caches.sweep(request));
         owner.cache.for_each_object(|object| panic!("{object:#x} is still cached"));
     });
 }
@@ -114,12 +115,12 @@ fn an_exit_against_a_start() {
 #[test]
 fn the_last_tick_against_a_notice() {
     explore(|world| {
-        let (pacer, scavenger) = (&world.heap.shared.pacer, &world.heap.scavenger);
-        pacer.notice_if(true);
-        assert!(pacer.try_start() && pacer.take_notice());
+        let (scheduler, scavenger) = (&world.heap.shared.scheduler, &world.heap.scavenger);
+        scheduler.notice_if(true);
+        assert!(scheduler.try_start() && scheduler.take_notice());
         let helper = world.spawn(move |_| scavenger.helper_tick());
-        pacer.notice_if(true);
-        let has_started_another = pacer.try_start();
+        scheduler.notice_if(true);
+        let has_started_another = scheduler.try_start();
         assert_ne!(helper.join().unwrap(), has_started_another, "there must be exactly one helper");
     });
 }

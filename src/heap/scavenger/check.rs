@@ -2,13 +2,15 @@
 
 use super::controller::{Keep, Limit, Reading};
 use super::{Scavenger, State};
-use crate::heap::pacer::Check;
-use crate::meta::{MBLOCK, TICK_MS, Ticks};
-use crate::sync::{SlowGuard, Wait};
-use crate::tuning::{
+use crate::heap::scheduler::Check;
+use crate::heap::tuning::{
     ARENAS_PER_SHARD, COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, LIMIT_REFRESH_MS, RELEASE_STALL_MS,
-    REST_FACTOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
+    REST_FACTOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
 };
+use crate::mblock::Hints;
+use crate::mblock::tuning::SPARE_ADDRESSES_DIVISOR;
+use crate::meta::{MBlocks, TICK_MS, Ticks};
+use crate::sync::{SlowGuard, Wait};
 
 /// The holes that were left when the walker found no more pages to release. Frees may empty pages without adding to the
 /// holes, so it expires.
@@ -31,10 +33,10 @@ impl Exhausted {
 impl Scavenger {
     pub(super) fn check(&self, check: Check, now_ms: u64) {
         let shared = self.shared;
-        self.choices.follow_cgroup(shared.kernel, now_ms);
+        self.choices.follow_cgroup(&*shared.kernel, now_ms);
         let reading = self.read(now_ms);
         // The footprint is a sum of gauges, which counts twice what another thread frees between two of them.
-        let open = shared.mblocks.total(|hints| hints.open.get());
+        let open = shared.mblocks.total(Hints::open);
         self.peak((reading.footprint.resident() + shared.untouched()).min(open));
         let free = reading.footprint.surplus + reading.footprint.holes;
         let is_pressed = free > reading.limit.most_holes(reading.footprint.used);
@@ -43,8 +45,8 @@ impl Scavenger {
             self.enforce(&mut state, check == Check::Grew, now_ms);
         } else {
             // The next poll tries again, and the helper does so after its tick.
-            shared.pacer.ask_for(check);
-            shared.pacer.notice_if(true);
+            shared.scheduler.ask_for(check);
+            shared.scheduler.notice_if(true);
         }
         self.leave_addresses_to_the_program();
     }
@@ -53,14 +55,14 @@ impl Scavenger {
         let reading = self.read(now_ms);
         state.controller.update(&reading);
         let keep = state.controller.keep(&reading, has_grown);
-        let surplus = self.shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
+        let surplus = self.shared.mblocks.total(|hints| hints.surplus() + hints.deferred());
         if surplus > keep.surplus {
             let released = self.release_hugepages(state, surplus - keep.surplus, Wait::Long);
             // Only what the controller did not want can teach it to want more.
             let unwanted = surplus.saturating_sub(state.controller.wanted(&reading));
             state.controller.note_release(released.min(unwanted), Ticks::ZERO, reading.now);
         }
-        if self.shared.mblocks.total(|hints| hints.unoffered.get()) > keep.unoffered {
+        if self.shared.mblocks.total(Hints::unoffered) > keep.unoffered {
             let offers =
                 self.shared.mblocks.page_heaps().map(|page_heap| page_heap.offer_surplus(Wait::Long));
             state.controller.note_offers(offers.sum(), reading.now);
@@ -90,13 +92,15 @@ impl Scavenger {
 
     /// Tells the other parts how much may change before they must ask for the next check.
     fn share_out_room(&self, reading: &Reading, keep: Keep, now_ms: u64) {
-        let (mblocks, guidance) = (self.shared.mblocks, &self.shared.guidance);
-        let in_use = mblocks.page_heaps().filter(|page_heap| page_heap.hints.open.get() > 0).count().max(1);
-        let until_release = keep.surplus.saturating_sub(mblocks.total(|hints| hints.surplus.get()));
-        let until_offer = keep.unoffered.saturating_sub(mblocks.total(|hints| hints.unoffered.get()));
-        let share = until_release.min(until_offer) / MBLOCK / in_use;
+        let mblocks = self.shared.mblocks;
+        let guidance = &self.shared.guidance;
+        let in_use =
+            mblocks.page_heaps().filter(|page_heap| page_heap.hints.open() > MBlocks::ZERO).count().max(1);
+        let until_release = keep.surplus.saturating_sub(mblocks.total(Hints::surplus));
+        let until_offer = keep.unoffered.saturating_sub(mblocks.total(Hints::unoffered));
+        let share = MBlocks::within(until_release.min(until_offer) / in_use);
         for hints in mblocks.page_heaps().map(|page_heap| &page_heap.hints) {
-            hints.check_above.set_if_changed(hints.unoffered.get() + share);
+            hints.set_check_above(hints.unoffered() + share);
         }
         if reading.limit == Limit::None {
             return guidance.set_no_limit();
@@ -108,8 +112,8 @@ impl Scavenger {
     /// Under `ulimit -v`, addresses that the heap does not use would make the program's own `mmap` fail.
     fn leave_addresses_to_the_program(&self) {
         let mblocks = self.shared.mblocks;
-        let retained = mblocks.mapped().saturating_sub(mblocks.total(|hints| hints.open.get()));
-        let free = mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
+        let retained = mblocks.mapped().saturating_sub(mblocks.total(Hints::open));
+        let free = mblocks.total(|hints| hints.surplus() + hints.deferred());
         if retained + free < UNOFFERED {
             return;
         }

@@ -3,9 +3,9 @@
 use core::time::Duration;
 
 use super::controller::Limit;
+use crate::heap::tuning::{CGROUP_PERCENT, LIMIT_REFRESH_MS};
 use crate::meta::{Ticks, U64, Word};
 use crate::sys::Kernel;
-use crate::tuning::{CGROUP_PERCENT, LIMIT_REFRESH_MS};
 
 pub(super) const NO_LIMIT: usize = usize::MAX;
 

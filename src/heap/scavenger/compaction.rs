@@ -3,8 +3,8 @@
 //! That helps a heap that has shrunk. A steady load may keep as much free for ever, and there it would
 //! only disturb busy threads. So it works in rounds, and pauses after one that changed nothing.
 
+use crate::heap::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE, IDLE_ALLOWANCE_DIVISOR, WORTH_RELEASING};
 use crate::meta::Tick;
-use crate::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE, IDLE_ALLOWANCE_DIVISOR, WORTH_RELEASING};
 
 /// Fewer bytes of holes are not worth disturbing the threads for.
 const WORTH_COMPACTING: usize = 2 * WORTH_RELEASING;

@@ -10,11 +10,11 @@
 //! What is kept beyond a floor is offered to the kernel, so the limit of a cgroup concerns only holes.
 
 use crate::heap::shared::Footprint;
-use crate::meta::{Tick, Ticks};
-use crate::tuning::{
+use crate::heap::tuning::{
     ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR,
     SMALL_HEAP, UNOFFERED,
 };
+use crate::meta::{Tick, Ticks};
 
 /// The decay time is made of this many periods, so memory stays at most one period longer.
 const PERIODS: usize = DECAY.0 as usize;
@@ -167,7 +167,8 @@ impl Controller {
 
     /// `wanted`, within the bounds.
     pub fn keep(&self, reading: &Reading, has_grown: bool) -> Keep {
-        let (Footprint { used, holes, .. }, limit) = (reading.footprint, reading.limit);
+        let Footprint { used, holes, .. } = reading.footprint;
+        let limit = reading.limit;
         let mut keep = Keep {
             surplus: self.wanted(reading),
             unoffered: self.most_unoffered(reading.now).min(limit.most_holes(used)),

@@ -5,7 +5,7 @@ use core::cell::Cell;
 
 use crate::heap::arena::Withdrawn;
 use crate::heap::arenas::Arenas;
-use crate::heap::blocks::BLOCK;
+use crate::heap::blocks::Blocks;
 use crate::heap::chunk::Chunk;
 use crate::mblock::{Hugepage, PageHeap, Releaser, Run, State};
 use crate::meta::{MBLOCK, Tick, Ticks};
@@ -45,9 +45,9 @@ impl PendingRestore {
         wait: Wait,
     ) -> Option<usize> {
         let page_heap = arenas.shared.mblocks.page_heap_of(withdrawn.chunk.mblock.get() as usize);
-        let Some(mut arena) = arenas.of(withdrawn.chunk).try_lock(wait) else {
+        let Some(mut arena) = arenas.of(&withdrawn.chunk).try_lock(wait) else {
             self.0.set(Some((withdrawn, is_released)));
-            arenas.shared.pacer.notice_if(true);
+            arenas.shared.scheduler.notice_if(true);
             return None;
         };
         // SAFETY: the caller's promise, and the withdrawn pages keep the chunk in this arena.
@@ -80,13 +80,13 @@ pub(super) struct Survey {
 
 pub(super) struct Visit<'a> {
     pub worker: Worker<'a>,
-    pub page_heap: &'static PageHeap,
+    pub page_heap: &'a PageHeap,
     pub run: Run,
     pub age: Age,
 }
 
 impl Visit<'_> {
-    pub fn record(&self) -> &'static Hugepage {
+    pub fn record(&self) -> &Hugepage {
         self.page_heap.context.hugepage(self.run.start)
     }
 
@@ -121,7 +121,7 @@ impl Visit<'_> {
         true
     }
 
-    fn chunks(&self) -> impl Iterator<Item = &'static Chunk> {
+    fn chunks(&self) -> impl Iterator<Item = &Chunk> {
         self.run.indices().filter_map(|mblock| self.worker.arenas.shared.page_map.chunk(mblock))
     }
 
@@ -160,9 +160,9 @@ impl Visit<'_> {
         for chunk in self.chunks().filter(|chunk| chunk.has_idle.get()) {
             let released = chunk.released.count();
             add(
-                chunk.idle.count().saturating_sub(released) * BLOCK,
+                Blocks(chunk.idle.count().saturating_sub(released)).bytes(),
                 self.has_expired(chunk),
-                released * BLOCK,
+                Blocks(released).bytes(),
             );
         }
         Survey { has_changed: self.chunks().any(|chunk| chunk.has_changed.get()), ..survey }
@@ -170,7 +170,8 @@ impl Visit<'_> {
 
     /// Releases the expired pages, and returns their size.
     pub fn release(&self) -> usize {
-        let (page_heap, page_map) = (self.page_heap, &self.worker.arenas.shared.page_map);
+        let page_heap = self.page_heap;
+        let page_map = &self.worker.arenas.shared.page_map;
         let releaser =
             Releaser { wait: self.worker.wait, on_release: &|run| page_map.discard_span_tables(run) };
         let dirty = self.run.indices().filter(|&mblock| page_heap.context.state(mblock) == State::Dirty);
@@ -185,14 +186,15 @@ impl Visit<'_> {
         of_mblocks + of_chunks.sum::<usize>()
     }
 
-    fn release_from(&self, chunk: &'static Chunk) -> Option<usize> {
+    fn release_from(&self, chunk: &Chunk) -> Option<usize> {
         let Worker { arenas, wait, pending_restore, .. } = self.worker;
         if !pending_restore.retry(arenas, wait) {
             return None;
         }
         let withdrawn = arenas.lock_chunk(chunk, wait)?.withdraw_idle(chunk)?;
         // The withdrawn pages keep the chunk as it is, but until then its MBlock could have been anyone's.
-        let (shared, mblock) = (arenas.shared, chunk.mblock.get() as usize);
+        let shared = arenas.shared;
+        let mblock = chunk.mblock.get() as usize;
         let page_heap =
             shared.mblocks.page_heap_of(mblock).filter(|heap| heap.may_discard(Run::new(mblock, 1)));
         let is_split = page_heap

@@ -35,12 +35,12 @@ use walker::Walker;
 
 use super::arenas::Arenas;
 use super::cache::CacheRegistry;
-use super::pacer::Check;
+use super::scheduler::Check;
 use super::shared::Shared;
-use crate::mblock::{PageHeap, Releaser};
-use crate::meta::{Flag, MBLOCK, TICK_MS, Tick, U64, Word};
+use crate::heap::tuning::WORTH_RELEASING;
+use crate::mblock::{Hints, PageHeap, Releaser};
+use crate::meta::{Flag, MBLOCK, Record, TICK_MS, Tick, U64, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
-use crate::tuning::WORTH_RELEASING;
 
 /// How a heap gives memory back.
 #[derive(Clone, Copy)]
@@ -50,12 +50,12 @@ pub(crate) struct Policy {
     /// The soft limit. `None` follows the cgroup's.
     pub limit: Option<usize>,
     /// Wakes the thread that calls `helper_tick` until that returns false, and says whether there is one.
-    pub start_helper: fn() -> bool,
+    pub wake_helper: fn() -> bool,
 }
 
 impl Policy {
     /// It splits, follows the cgroup's limit, and has no helper.
-    pub const DEFAULT: Self = Self { may_split: true, limit: None, start_helper: || false };
+    pub const DEFAULT: Self = Self { may_split: true, limit: None, wake_helper: || false };
 }
 
 /// What the scavenger's lock guards.
@@ -73,9 +73,9 @@ struct State {
 }
 
 pub(crate) struct Scavenger {
-    shared: &'static Shared,
-    arenas: &'static Arenas,
-    caches: &'static CacheRegistry,
+    shared: Record<Shared>,
+    arenas: Record<Arenas>,
+    caches: Record<CacheRegistry>,
     policy: Policy,
     choices: Choices,
     most_resident: Word,
@@ -86,7 +86,7 @@ pub(crate) struct Scavenger {
     is_trimming: Flag,
     /// One more than the bytes that had gone back when the holder was last seen to stall.
     stalled_at: Word,
-    state: &'static SlowMutex<State>,
+    state: Record<SlowMutex<State>>,
 }
 
 /// A memory cgroup does not count hugetlb pages, so such a heap may well be larger than its limit.
@@ -96,11 +96,7 @@ fn default_limit(shared: &Shared) -> Option<usize> {
 
 impl Scavenger {
     #[inline(never)]
-    pub(super) fn new(
-        arenas: &'static Arenas,
-        caches: &'static CacheRegistry,
-        policy: Policy,
-    ) -> Option<Self> {
+    pub(super) fn new(arenas: Record<Arenas>, caches: Record<CacheRegistry>, policy: Policy) -> Option<Self> {
         let shared = arenas.shared;
         let state = shared.mblocks.metadata().place(|| {
             SlowMutex::new(State {
@@ -115,7 +111,7 @@ impl Scavenger {
             })
         })?;
         let choices = Choices::default();
-        choices.choose_limit(policy.limit.or(default_limit(shared)));
+        choices.choose_limit(policy.limit.or(default_limit(&shared)));
         Some(Self {
             shared,
             arenas,
@@ -133,14 +129,14 @@ impl Scavenger {
 
     /// The soft limit that is in force.
     pub fn limit(&self) -> Option<usize> {
-        self.choices.limit(self.shared.kernel).bytes()
+        self.choices.limit(&*self.shared.kernel).bytes()
     }
 
     /// Changes the soft limit. `None` is the default. The next poll releases what that demands.
     pub fn set_limit(&self, limit: Option<usize>) {
-        self.choices.choose_limit(limit.or(default_limit(self.shared)));
+        self.choices.choose_limit(limit.or(default_limit(&self.shared)));
         self.arenas.settle(Wait::Long);
-        self.shared.pacer.ask_for(Check::Changed);
+        self.shared.scheduler.ask_for(Check::Changed);
     }
 
     /// Changes how long free memory stays. `None` adapts to the program. The next poll acts on that.
@@ -148,9 +144,9 @@ impl Scavenger {
         self.choices.choose_delay(delay);
         let footprint = self.shared.footprint();
         self.shared
-            .pacer
+            .scheduler
             .notice_if(footprint.surplus + footprint.holes >= self.shared.scaled(WORTH_RELEASING / 2));
-        self.shared.pacer.ask_for(Check::Changed);
+        self.shared.scheduler.ask_for(Check::Changed);
     }
 
     /// The highest footprint so far with untouched capacity, of which `resident` is the newest.
@@ -161,45 +157,46 @@ impl Scavenger {
     /// Acts on what slow paths have asked for. The caller holds no lock.
     #[inline]
     pub fn poll(&self) {
-        if self.shared.pacer.wants_poll() {
+        if self.shared.scheduler.wants_poll() {
             self.answer_poll();
         }
     }
 
     #[cold]
     pub(super) fn answer_poll(&self) {
-        let (pacer, now_ms) = (&self.shared.pacer, self.shared.kernel.now_ms());
-        if pacer.take_metadata_request() {
+        let scheduler = &self.shared.scheduler;
+        let now_ms = self.shared.kernel.now_ms();
+        if scheduler.take_metadata_request() {
             self.shared.mblocks.metadata().replenish();
         }
-        if let Some(check) = pacer.take_check() {
+        if let Some(check) = scheduler.take_check() {
             self.check(check, now_ms);
         }
-        let wants_helper = if pacer.try_start() {
+        let wants_helper = if scheduler.try_start() {
             self.next_call_ms.set(now_ms + TICK_MS);
             true
         } else {
             // A helper may have started since the last tick.
-            pacer.is_left_to_callers() && self.tick_inside_call(now_ms) && pacer.try_relieve_callers()
+            scheduler.is_left_to_callers() && self.tick_inside_call(now_ms) && scheduler.try_relieve_callers()
         };
-        if wants_helper && !(self.policy.start_helper)() {
-            pacer.leave_to_callers();
+        if wants_helper && !(self.policy.wake_helper)() {
+            scheduler.leave_to_callers();
         }
     }
 
     pub fn has_work(&self) -> bool {
-        self.shared.pacer.has_work()
+        self.shared.scheduler.has_work()
     }
 
     /// For the helper: whether it must tick this heap. It takes over from the callers.
     pub fn wants_helper(&self) -> bool {
-        self.shared.pacer.is_left_to_helper() || self.shared.pacer.try_relieve_callers()
+        self.shared.scheduler.is_left_to_helper() || self.shared.scheduler.try_relieve_callers()
     }
 
     /// For a helper thread that ends. The program's calls go on with any work that it has left.
     pub fn helper_quits(&self) {
-        if self.shared.pacer.is_left_to_helper() {
-            self.shared.pacer.leave_to_callers();
+        if self.shared.scheduler.is_left_to_helper() {
+            self.shared.scheduler.leave_to_callers();
         }
     }
 
@@ -209,17 +206,14 @@ impl Scavenger {
             now: Tick::at_ms(now_ms),
             footprint: shared.footprint(),
             dense: shared.in_use_on_hugepages(),
-            faulted: shared
-                .mblocks
-                .total(|hints| hints.opened.get())
-                .wrapping_add(shared.arena_totals.refaulted()),
-            limit: self.choices.limit(shared.kernel),
+            faulted: shared.mblocks.total(Hints::opened).wrapping_add(shared.arena_totals.refaulted()),
+            limit: self.choices.limit(&*shared.kernel),
             delay: self.choices.delay(),
         }
     }
 
-    fn worker<'a>(&self, pending_restore: &'a PendingRestore, wait: Wait) -> Worker<'a> {
-        Worker { arenas: self.arenas, wait, pending_restore, may_split: self.policy.may_split }
+    fn worker<'a>(&'a self, pending_restore: &'a PendingRestore, wait: Wait) -> Worker<'a> {
+        Worker { arenas: &self.arenas, wait, pending_restore, may_split: self.policy.may_split }
     }
 
     /// Runs `release` on each page heap with the bytes that are still to go, and returns the bytes that went.
@@ -246,7 +240,7 @@ impl Scavenger {
         self.release_with(state, bytes, wait, PageHeap::release)
     }
 
-    pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(self.state);
+    pub(super) fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
+        held.hold(&self.state);
     }
 }

@@ -1,6 +1,6 @@
 //! Which whole hugepages to split: the emptiest, and only as many as it takes. This is policy: it calls nothing.
 
-use crate::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
+use crate::heap::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS};
 
 /// How much of a hugepage is idle, in sixteenths.
 pub(super) fn sixteenths(idle: usize, len: usize) -> usize {
@@ -38,12 +38,12 @@ impl Histogram {
 
 /// Release up to `quota` bytes from whole hugepages of which at least `least` sixteenths are idle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Plan {
+pub(super) struct SplitPlan {
     pub least: usize,
     pub quota: usize,
 }
 
-impl Plan {
+impl SplitPlan {
     /// The plan that leaves a heap no more than its allowance. It has `used` bytes in use, and `holes` between them.
     pub fn new(histogram: &Histogram, used: usize, holes: usize, min_allowance: usize) -> Self {
         // A heap that is two thirds holes is far from dense, though few of its pages may be empty.
@@ -64,13 +64,13 @@ mod tests {
 
     const LEN: usize = 2 << 20;
 
-    fn plan(pages: &[(usize, usize)], used: usize) -> Plan {
+    fn plan(pages: &[(usize, usize)], used: usize) -> SplitPlan {
         let mut histogram = Histogram::default();
         pages
             .iter()
             .for_each(|&(count, percent)| (0..count).for_each(|_| histogram.add(LEN * percent / 100, LEN)));
         let holes = (pages.iter().map(|(count, _)| count).sum::<usize>() * LEN).saturating_sub(used);
-        Plan::new(&histogram, used, holes, 1 << 20)
+        SplitPlan::new(&histogram, used, holes, 1 << 20)
     }
 
     #[test]

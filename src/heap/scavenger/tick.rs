@@ -8,11 +8,11 @@ use super::controller::Reading;
 use super::hugepage::Age;
 use super::{Scavenger, State};
 use crate::heap::cache::Flush;
-use crate::heap::pacer::{Check, Ticker};
+use crate::heap::scheduler::{Check, Ticker};
+use crate::heap::tuning::{CALL_BUDGET_MS, WORK_SHARE_DIVISOR, WORTH_RELEASING};
 use crate::mblock::PageHeap;
 use crate::meta::{TICK_MS, Ticks};
 use crate::sync::Wait;
-use crate::tuning::{CALL_BUDGET_MS, WORK_SHARE_DIVISOR, WORTH_RELEASING};
 
 /// The helper's time for each tick, in milliseconds. It then sleeps for a tick, which keeps it to its share.
 pub(in crate::heap) const HELPER_BUDGET_MS: u64 = TICK_MS / (WORK_SHARE_DIVISOR - 1);
@@ -23,8 +23,8 @@ impl Scavenger {
         let Some(mut state) = self.state.try_lock(Wait::UnlessForking) else { return true };
         let has_work = self.tick(&mut state, Wait::UnlessForking, HELPER_BUDGET_MS);
         drop(state);
-        self.check(self.shared.pacer.take_check().unwrap_or(Check::Changed), self.shared.kernel.now_ms());
-        has_work || !self.shared.pacer.try_stop(Ticker::Helper)
+        self.check(self.shared.scheduler.take_check().unwrap_or(Check::Changed), self.shared.kernel.now_ms());
+        has_work || !self.shared.scheduler.try_stop(Ticker::Helper)
     }
 
     /// Does a little of the work on one of the program's threads, if any is due. Says whether it did, and more is left.
@@ -37,15 +37,16 @@ impl Scavenger {
         self.next_call_ms.set(state.timer.next_call_ms(self.shared.kernel.now_ms()));
         drop(state);
         // The caches that it has emptied may have freed hugepages, and the program may make no other call.
-        if let Some(check) = self.shared.pacer.take_check() {
+        if let Some(check) = self.shared.scheduler.take_check() {
             self.check(check, now_ms);
         }
-        has_work || !self.shared.pacer.try_stop(Ticker::Callers)
+        has_work || !self.shared.scheduler.try_stop(Ticker::Callers)
     }
 
     /// Says whether there is more to do.
     fn tick(&self, state: &mut State, wait: Wait, budget_ms: u64) -> bool {
-        let (shared, started_ms) = (self.shared, self.shared.kernel.now_ms());
+        let shared = self.shared;
+        let started_ms = self.shared.kernel.now_ms();
         let reading = self.read(started_ms);
         state.controller.update(&reading);
         let mut has_more = true;
@@ -60,7 +61,7 @@ impl Scavenger {
         if state.timer.is_walking() {
             self.walk(state, &reading, wait, started_ms + budget_ms);
         }
-        let surplus = shared.mblocks.total(|hints| hints.surplus.get() + hints.deferred.get());
+        let surplus = shared.mblocks.total(|hints| hints.surplus() + hints.deferred());
         let has_surplus =
             surplus >= shared.scaled(WORTH_RELEASING / 2) && reading.delay != Some(Ticks::NEVER);
         has_more || has_surplus || !state.timer.is_off()
@@ -68,12 +69,13 @@ impl Scavenger {
 
     /// Gets free memory out of the caches and the arenas' queues. Says whether another sweep must follow.
     fn sweep(&self, state: &mut State, reading: &Reading, wait: Wait) -> bool {
-        let (shared, guidance) = (self.shared, &self.shared.guidance);
+        let shared = self.shared;
+        let guidance = &self.shared.guidance;
         // What the caches and arenas may hold counts before they give it up.
         let are_caches_large = shared.are_caches_large();
-        let is_restored = state.pending_restore.retry(self.arenas, wait);
+        let is_restored = state.pending_restore.retry(&self.arenas, wait);
         let is_settled = self.arenas.settle(wait);
-        let has_news = shared.pacer.take_notice();
+        let has_news = shared.scheduler.take_notice();
         if has_news {
             state.timer.notice(reading.now);
         }
@@ -111,7 +113,8 @@ impl Scavenger {
     }
 
     fn walk(&self, state: &mut State, reading: &Reading, wait: Wait, deadline_ms: u64) {
-        let (kernel, started_ms) = (self.shared.kernel, self.shared.kernel.now_ms());
+        let kernel = self.shared.kernel;
+        let started_ms = self.shared.kernel.now_ms();
         let age = Age { now: reading.now, needed: state.controller.decay(reading) };
         let may_go_on = || !self.is_wanted.get() && kernel.now_ms() < deadline_ms;
         let (released, findings) =

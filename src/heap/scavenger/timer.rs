@@ -1,7 +1,7 @@
 //! Decides when the walker runs, and for how long. This is policy: it is handed the time, and calls nothing.
 
+use crate::heap::tuning::{MAX_WATCH_PAUSE, REST_FACTOR, WORK_SHARE_DIVISOR};
 use crate::meta::{TICK_MS, Tick, Ticks};
-use crate::tuning::{MAX_WATCH_PAUSE, REST_FACTOR, WORK_SHARE_DIVISOR};
 
 /// What a finished walk leaves to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,17 +5,17 @@
 use super::hugepage::Worker;
 use super::timer::Timer;
 use super::{Scavenger, State};
-use crate::heap::pacer::Ticker;
+use crate::heap::scheduler::Ticker;
+use crate::heap::tuning::{COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPLIT_SIXTEENTHS, WORTH_RELEASING};
+use crate::mblock::Hints;
+use crate::mblock::tuning::SPARE_ADDRESSES_DIVISOR;
 use crate::sync::Wait;
-use crate::tuning::{
-    COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, SPARE_ADDRESSES_DIVISOR, SPLIT_SIXTEENTHS, WORTH_RELEASING,
-};
 
 impl Scavenger {
     fn trimming<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let state = &mut *self.state.lock();
         self.is_trimming.set(true);
-        state.pending_restore.retry(self.arenas, Wait::Forever);
+        state.pending_restore.retry(&self.arenas, Wait::Forever);
         let result = work(state);
         self.is_trimming.set(false);
         result
@@ -43,20 +43,21 @@ impl Scavenger {
 
     /// After a trim: releases now what the next ticks would, so that no helper is needed until more is freed.
     pub fn finish(&self) {
-        let (shared, pacer) = (self.shared, &self.shared.pacer);
+        let shared = self.shared;
+        let scheduler = &self.shared.scheduler;
         self.trimming(|state| {
             let footprint = shared.footprint();
             let goal = footprint.holes.saturating_sub(footprint.used / IDLE_ALLOWANCE_DIVISOR);
-            if self.policy.may_split && pacer.has_work() && goal >= WORTH_RELEASING / 2 {
+            if self.policy.may_split && scheduler.has_work() && goal >= WORTH_RELEASING / 2 {
                 self.release_pages(state, goal, SPLIT_SIXTEENTHS);
             }
             shared.guidance.set_compacting(false);
             shared.arena_totals.count_new_holes_from(shared.arena_totals.holes());
             // Hugepages that wait to be collapsed still need ticks.
-            if shared.mblocks.total(|hints| hints.split.get() + hints.forked.get()) == 0 {
+            if shared.mblocks.total(|hints| hints.split() + hints.forked()) == 0 {
                 state.timer = Timer::OFF;
-                pacer.take_notice();
-                pacer.stop(Ticker::Callers);
+                scheduler.take_notice();
+                scheduler.stop(Ticker::Callers);
             }
         });
     }
@@ -75,7 +76,7 @@ impl Scavenger {
     #[cold]
     pub fn make_room_for(&self, bytes: usize) -> bool {
         let missing = bytes.saturating_sub(self.shared.unused_address_space() + WORTH_RELEASING / 2);
-        let may_fit = self.shared.mblocks.terms().limit.is_none_or(|limit| bytes <= limit)
+        let may_fit = self.shared.mblocks.limits().limit.is_none_or(|limit| bytes <= limit)
             && (missing == 0 || self.shared.kernel.could_map(missing));
         if may_fit {
             self.make_room();
@@ -85,7 +86,8 @@ impl Scavenger {
 
     /// The calling thread is about to fork, and holds no lock of the heap.
     pub fn before_fork(&self) {
-        let (shared, kernel) = (self.shared, self.shared.kernel);
+        let shared = self.shared;
+        let kernel = self.shared.kernel;
         // Under strict overcommit, a child is charged again for every address that is mapped.
         let worth_unmapping = kernel.total_memory() / (2 * SPARE_ADDRESSES_DIVISOR);
         if kernel.is_overcommit_strict() && shared.unused_address_space() >= worth_unmapping {
@@ -102,10 +104,10 @@ impl Scavenger {
     /// shared before they are.
     pub(in crate::heap) fn note_fork(&self) {
         let shared = self.shared;
-        if shared.mblocks.total(|hints| hints.open.get()) > WORTH_RELEASING {
+        if shared.mblocks.total(Hints::open) > WORTH_RELEASING {
             shared.kernel.note_fork();
             shared.guidance.set_sharing_pages(true);
-            shared.pacer.notice_if(true);
+            shared.scheduler.notice_if(true);
         }
     }
 
@@ -113,7 +115,7 @@ impl Scavenger {
     pub(in crate::heap) fn forget_other_threads(&self) -> bool {
         self.is_wanted.set_if_changed(false);
         self.stalled_at.set_if_changed(0);
-        self.shared.pacer.restart()
+        self.shared.scheduler.restart()
     }
 
     /// In a forked child. Inherited free memory is not warm, since each write would copy it, so whole hugepages go back.

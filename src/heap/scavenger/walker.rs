@@ -5,11 +5,11 @@
 //! and collapses. An *urgent* one releases a number of bytes at once.
 
 use super::hugepage::{Age, Survey, Visit, Worker};
-use super::plan::{Histogram, Plan, sixteenths};
+use super::plan::{Histogram, SplitPlan, sixteenths};
 use super::timer::Outlook;
+use crate::heap::tuning::{COLLAPSE_DIVISOR, DECAY, WORTH_RELEASING};
 use crate::mblock::Placement;
 use crate::meta::{Tick, Ticks};
-use crate::tuning::{COLLAPSE_DIVISOR, DECAY, WORTH_RELEASING};
 
 /// What a walk has found.
 #[derive(Clone, Copy, Default)]
@@ -36,7 +36,7 @@ pub(super) struct Walker {
     /// The counts of the last whole walk, and of the present one so far.
     last_count: Histogram,
     count: Histogram,
-    plan: Plan,
+    plan: SplitPlan,
     findings: Findings,
 }
 
@@ -72,7 +72,9 @@ impl Walker {
                 return (released, None);
             }
         }
-        let (shared, plan_before, mut findings) = (worker.arenas.shared, self.plan, self.findings);
+        let shared = worker.arenas.shared;
+        let plan_before = self.plan;
+        let mut findings = self.findings;
         self.start_again(worker);
         // The same plan again would do no more.
         if self.plan.quota > 0 && self.plan != plan_before {
@@ -90,7 +92,8 @@ impl Walker {
     fn start_again(&mut self, worker: Worker<'_>) {
         let shared = worker.arenas.shared;
         let gaps = shared.arena_totals.holes() + shared.arena_totals.released();
-        self.plan = Plan::new(&self.count, shared.footprint().used, gaps, shared.scaled(WORTH_RELEASING / 4));
+        self.plan =
+            SplitPlan::new(&self.count, shared.footprint().used, gaps, shared.scaled(WORTH_RELEASING / 4));
         self.last_count = core::mem::take(&mut self.count);
         self.findings = Findings::default();
         self.cursor = 0;
@@ -119,7 +122,8 @@ impl Walker {
     }
 
     fn release_expired(&mut self, visit: &Visit<'_>) -> usize {
-        let (survey, was_whole) = (visit.survey(), visit.is_whole());
+        let survey = visit.survey();
+        let was_whole = visit.is_whole();
         let is_worth_it = if was_whole {
             self.plan.allows(survey.idle, visit.len())
                 && 2 * sixteenths(survey.expired, visit.len()) >= self.plan.least
@@ -139,7 +143,9 @@ impl Walker {
     }
 
     fn consider_collapse(&mut self, visit: &Visit<'_>, survey: Survey) {
-        let (shared, record, extent) = (visit.worker.arenas.shared, visit.record(), visit.run.extent());
+        let shared = visit.worker.arenas.shared;
+        let record = visit.record();
+        let extent = visit.run.extent();
         let is_sparse = record.placement() == Placement::Sparse;
         // A hugepage that only a fork has split had its free pages before too.
         let free = survey.released + if record.is_split() { survey.idle } else { 0 };

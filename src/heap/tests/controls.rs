@@ -33,7 +33,7 @@ fn never_needs_no_helper_and_can_be_undone() {
         leave_free_memory(kernel, thread);
         assert!(!wait(kernel, heap, 20_000) && charged(kernel).0 >= 126);
         heap.scavenger.set_delay(None);
-        assert!(heap.shared.pacer.has_work());
+        assert!(heap.shared.scheduler.has_work());
         assert!(!wait(kernel, heap, 8000) && charged(kernel).0 <= 8);
     });
 }

@@ -1,7 +1,7 @@
 //! The counters' estimates against the exact count, and against the simulated kernel.
 
 use super::*;
-use crate::tuning::COUNTED_CACHES;
+use crate::heap::tuning::COUNTED_CACHES;
 
 fn exact(heap: &Heap) -> usize {
     let in_use = |node| Backing::ALL.map(|backing| heap.usage(node, backing).in_use);

@@ -13,7 +13,7 @@ const KIB: usize = 1024;
 fn a_cache_that_could_not_be_emptied_at_an_exit_loses_no_object_to_its_next_thread() {
     with_thread(|_, heap, first| {
         free(first, 64, take(first, 64, 100));
-        let cache = first.context().unwrap().1.unwrap();
+        let cache = first.thread_heap().unwrap().1.unwrap();
         let mut as_a_sweep = HeldLocks::new();
         heap.caches.hold_locks(&mut as_a_sweep);
         // SAFETY: the thread does not use its cache again.

@@ -17,8 +17,9 @@ mod waiting;
 use core::alloc::Layout;
 
 use super::*;
+use crate::heap::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP};
+use crate::meta::TICK_MS;
 use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, new_heap};
-use crate::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP, TICK_MS};
 
 fn with_heap(nodes: &[u32], has_helper: bool, test: impl FnOnce(&'static Simulated, &'static Heap)) {
     Simulated::run(nodes, |kernel| test(kernel, new_heap(kernel, has_helper)));

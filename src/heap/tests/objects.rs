@@ -229,7 +229,7 @@ fn buffers_that_are_handed_on_fast_are_recycled_and_others_keep_their_exact_leng
             let rounded: usize = (0..1000).map(&mut hand_on).sum();
             assert!(if is_recycled { rounded > 4000 } else { rounded == 0 }, "{rounded}");
             assert!(footprint(heap) < 100, "{} MiB", footprint(heap));
-            heap.shared.pacer.notice_if(true);
+            heap.shared.scheduler.notice_if(true);
             assert!(!wait(kernel, heap, 6000) && footprint(heap) < 8, "{} MiB", footprint(heap));
         });
     }

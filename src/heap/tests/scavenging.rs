@@ -1,8 +1,8 @@
 //! What the scavenger releases, splits and collapses, with the simulated kernel as the witness.
 
 use super::*;
+use crate::heap::tuning::HELPER_BUDGET_MS;
 use crate::mblock::Placement;
-use crate::tuning::HELPER_BUDGET_MS;
 
 const KIB: usize = 1024;
 
@@ -178,8 +178,8 @@ fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
 fn a_hugetlb_heap_keeps_its_pages_whatever_the_memory_cgroup_allows() {
     Simulated::run(&[0], |kernel| {
         kernel.machine().memory_limit = 16 * MBLOCK;
-        let policy = Policy { start_helper: || true, ..Policy::DEFAULT };
-        let heap = Heap::new(MBlocks::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
+        let policy = Policy { wake_helper: || true, ..Policy::DEFAULT };
+        let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
         let thread = Thread::new(heap).unwrap();
         wait(kernel, heap, 2000);
         free(thread, 8 * MBLOCK, filled(thread, 8 * MBLOCK, 8));
@@ -202,8 +202,8 @@ fn a_reserve_protects_its_own_bytes_and_no_others() {
 fn with_splitting_off_and_on_hugetlb_only_whole_pages_go_back() {
     for (backing, may_split) in [(Backing::Thp, false), (Backing::Huge2M, true)] {
         Simulated::run(&[0], |kernel| {
-            let policy = Policy { may_split, limit: Some(MBLOCK), start_helper: || true, ..Policy::DEFAULT };
-            let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
+            let policy = Policy { may_split, limit: Some(MBLOCK), wake_helper: || true, ..Policy::DEFAULT };
+            let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap();
             let thread = Thread::new(heap).unwrap();
             thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 1024), 32);
             take(thread, MBLOCK, 32);

@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::*;
+use crate::heap::tuning::{FREES_TO_RECYCLE, RELEASE_STALL_MS};
 use crate::sync::observer::{Event, observing};
-use crate::tuning::{FREES_TO_RECYCLE, RELEASE_STALL_MS};
 
 const KIB: usize = 1024;
 const SIZES: [usize; 8] = [16, 48, 700, 20 * KIB, 40 * KIB, 300 * KIB, 3 * MBLOCK, 17 * MBLOCK];
@@ -66,9 +66,9 @@ fn without_sleeping(run: impl FnOnce()) {
 /// the kernel. Meanwhile other threads work, start and exit. Returns the number of arenas and of extra shards.
 fn stall(backing: Backing, seed: u64, victim: fn(&Objects, Thread, &mut fastrand::Rng)) -> usize {
     Simulated::run(&[0], |kernel| {
-        let start_helper = if seed % 2 == 1 { || true } else { || false };
-        let policy = Policy { start_helper, ..Policy::DEFAULT };
-        let heap = Heap::new(MBlocks::new(kernel).unwrap(), backing, policy).unwrap();
+        let wake_helper = if seed % 2 == 1 { || true } else { || false };
+        let policy = Policy { wake_helper, ..Policy::DEFAULT };
+        let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap();
         let (objects, stalls) = (Objects { kernel, all: Rc::default() }, Rc::new(Cell::new(0)));
         let [own, other] = [(); 2].map(|()| Thread::new(heap).unwrap());
         let (shared, count, random) =
@@ -210,7 +210,7 @@ fn growth_that_avoids_stalls_calls_for_the_scavenger_however_it_happens() {
                 None => _ = filled(thread, size, 40 * MBLOCK / size),
             }
             assert!(
-                charged(kernel).1 < 210 && heap.shared.pacer.has_work(),
+                charged(kernel).1 < 210 && heap.shared.scheduler.has_work(),
                 "{case:?}: {:?}",
                 charged(kernel)
             );
@@ -225,7 +225,7 @@ fn beside_busy_threads_only_the_scavenger_collapses() {
     with_thread(|kernel, heap, thread| {
         kernel.machine().has_busy_threads = true;
         [4 * KIB, MBLOCK].into_iter().for_each(|size| _ = filled(thread, size, 10 * MBLOCK / size));
-        assert!(kernel.machine().collapses == 0 && heap.shared.pacer.has_work());
+        assert!(kernel.machine().collapses == 0 && heap.shared.scheduler.has_work());
         wait(kernel, heap, 4000);
         assert!(charged(kernel).1 >= 18, "{:?}", charged(kernel));
     });

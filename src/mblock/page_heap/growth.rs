@@ -5,8 +5,8 @@ use super::PageHeap;
 use crate::mblock::address_space::{AddressSpace, Place};
 use crate::mblock::descriptor::{Placement, State};
 use crate::mblock::free_lists::FreeLists;
-use crate::mblock::run::{Run, round_up};
-use crate::meta::Reach;
+use crate::mblock::run::{Run, RunShape, round_up};
+use crate::meta::{MBlocks, Reach};
 use crate::sync::Wait;
 use crate::sys::{Backing, FallbackCause, OrAbort};
 
@@ -29,11 +29,8 @@ fn free_until(lists: &FreeLists, space: &AddressSpace, like: usize, from: usize,
 
 impl PageHeap {
     /// Takes `len` MBlocks, opening whole hugepages if need be. The excess goes on a list.
-    pub(in crate::mblock) fn take_or_grow(
-        &self,
-        wanted: Placement,
-        (len, align): (usize, usize),
-    ) -> Result<Run, Failure> {
+    pub(in crate::mblock) fn take_or_grow(&self, wanted: Placement, shape: RunShape) -> Result<Run, Failure> {
+        let RunShape { len: MBlocks(len), align: MBlocks(align) } = shape;
         let grow = |space: &mut AddressSpace| {
             // Other threads take from the lists without the address space's lock, so a round may be in vain.
             loop {
@@ -60,7 +57,7 @@ impl PageHeap {
             let listed = lists.take(placement, len, align);
             // Split hugepages that are all free may hold pages that would otherwise be wasted.
             let may_be_split = listed.is_none() && placement != Placement::Sparse;
-            let split = may_be_split.then(|| lists.take_whole(Placement::Sparse, len, align)).flatten();
+            let split = if may_be_split { lists.take_whole(Placement::Sparse, len, align) } else { None };
             (listed, split, lists.longest(placement))
         };
         let (listed, split, longest) = self.with_lists(Wait::Long, look).ok_or(Failure::Busy)?;
@@ -103,7 +100,9 @@ impl PageHeap {
 
     /// Gives whole hugepages that the caller holds a placement, and lists all but `len` MBlocks.
     fn keep_front(&self, whole: Run, placement: Placement, len: usize) -> Run {
-        self.context.hugepages(whole).for_each(|(_, hugepage)| hugepage.placement.set(placement as u8));
+        for (_, hugepage) in self.context.hugepages(whole) {
+            hugepage.placement.set(placement as u8);
+        }
         self.give(Run::between(whole.start + len, whole.end()), State::Dirty, Wait::Long);
         // This brings the hints up to date.
         self.with_lists(Wait::Never, |_| ());
@@ -121,7 +120,8 @@ impl PageHeap {
     /// Takes exactly `part`, if all from `from` to its end is retained, can be mapped, or is on the
     /// list that the MBlock `like` belongs to. The part starts at `from`, or in a listed run that does.
     fn stretch_and_take(&self, space: &mut AddressSpace, like: usize, from: usize, part: Run) -> Option<Run> {
-        let (context, hugepage) = (self.context, self.context.hugepage(like));
+        let context = self.context;
+        let hugepage = self.context.hugepage(like);
         let placement = hugepage.placement();
         if hugepage.is_reserved() || placement == Placement::Spans {
             return None;
@@ -140,7 +140,9 @@ impl PageHeap {
         // Take the listed pieces first. Nobody else can take the retained ones.
         let take_listed = |lists: &mut FreeLists| {
             let starts_well = from == part.start || lists.run_at(like, from)?.end() > part.start;
-            (starts_well && free_until(lists, space, like, from, part.end()) >= part.end()).then_some(())?;
+            if !starts_well || free_until(lists, space, like, from, part.end()) < part.end() {
+                return None;
+            }
             let mut start = from;
             while start < part.end() {
                 let listed = lists.run_at(like, start);
@@ -179,11 +181,13 @@ impl PageHeap {
     ///
     /// The caller has just taken the run.
     unsafe fn probe(&self, run: Run) {
-        let (context, kernel, stalls) = (self.context, self.context.kernel(), &self.context.shared.stalls);
+        let context = self.context;
+        let kernel = self.context.kernel();
+        let stalls = &self.context.shared.stalls;
         let is_new =
             |one: &Run| context.descriptor(one.start).zeroed.get() && !context.hugepage(one.start).is_split();
         let may_watch = stalls.is_watching.get() && kernel.allows_queries();
-        if !may_watch || self.hints.is_starting.get() || kernel.is_background_thread() {
+        if !may_watch || self.hints.is_in_initial_region.get() || kernel.is_background_thread() {
             return;
         }
         // The program may never touch so long a run.
@@ -201,7 +205,9 @@ impl PageHeap {
             }
             if stalls.is_avoiding(kernel) {
                 let rest = Run::between(hugepage.end(), round_up(run.end(), context.granule));
-                (rest.len > 0).then(|| self.make_small(rest, Wait::Long));
+                if rest.len > 0 {
+                    self.make_small(rest, Wait::Long);
+                }
                 return;
             }
         }
@@ -226,16 +232,16 @@ impl PageHeap {
     /// # Safety
     ///
     /// The caller holds the run, and after success nothing uses its old addresses.
-    pub unsafe fn remap(&self, old: Run, (len, align): (usize, usize), placement: Placement) -> Option<Run> {
+    pub unsafe fn remap(&self, old: Run, shape: RunShape, placement: Placement) -> Option<Run> {
+        let RunShape { len: MBlocks(len), align: MBlocks(align) } = shape;
         let context = self.context;
         if !self.may_discard(old) || !(old.start | old.len | len).is_multiple_of(context.granule) {
             return None;
         }
-        let (shape, is_sparse) =
-            ((len, align.max(context.granule)), self.effective(placement) == Placement::Sparse);
+        let is_sparse = self.effective(placement) == Placement::Sparse;
         let new = self.with_space(Wait::Long, |space| {
             // SAFETY: the caller's promise.
-            let new = unsafe { space.remap(old, shape, is_sparse) }?;
+            let new = unsafe { space.remap(old, len, align.max(context.granule), is_sparse) }?;
             self.hints.opened.set(self.hints.opened.get().wrapping_add(len - old.len));
             Some(new)
         })??;

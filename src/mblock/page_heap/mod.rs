@@ -6,21 +6,23 @@
 #![allow(unsafe_code, reason = "moves and touches memory")]
 
 mod growth;
+mod hints;
 mod release;
 mod split;
 
 pub(super) use growth::Failure;
+pub(crate) use hints::Hints;
 pub(crate) use release::Releaser;
 
 use super::address_space::{AddressSpace, Place};
 use super::context::Context;
 use super::descriptor::{Descriptor, Placement, State};
 use super::free_lists::{self, FreeLists};
-use super::run::Run;
-use crate::meta::{Flag, Gauge, Link, MBLOCK, Stack, Stacked, Word};
-use crate::sync::{HeldLocks, Mutex, SlowMutex, Wait, urgent_fork};
+use super::run::{Run, RunShape};
+use crate::mblock::tuning::INITIAL_REGION;
+use crate::meta::{Gauge, Link, MBLOCK, MBlocks, Placed, Record, Stack, Stacked};
+use crate::sync::{HeldLocks, Mutex, RETRY_MS, SlowMutex, Wait, urgent_fork};
 use crate::sys::{Backing, Errno, FallbackCause, OrAbort};
-use crate::tuning::{RETRY_MS, STARTER};
 
 /// A page heap's figures, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,41 +30,6 @@ pub(crate) struct Usage {
     pub in_use: usize,
     pub cached: usize,
     pub returned: usize,
-}
-
-/// Copies of figures that the locks guard, for readers that will not wait. They count MBlocks.
-#[derive(Default)]
-pub(crate) struct Hints {
-    /// Mapped and not retained.
-    pub open: Word,
-    /// Listed, whether dirty or released.
-    listed: Word,
-    pub deferred: Gauge,
-    /// On their way back to the kernel, and so on no list.
-    pub releasing: Word,
-    /// Dirty, and not in the reserve.
-    pub dirty: Word,
-    /// The dirty ones that make up whole hugepages.
-    pub surplus: Word,
-    /// The part of the surplus that has not been offered to the kernel.
-    pub unoffered: Word,
-    pub free_in_reserve: Word,
-    /// On hugepages that are split.
-    pub split: Word,
-    /// On the other hugepages that were THPs at a fork, and may no longer be.
-    pub forked: Word,
-    /// Taken from retained runs or from the kernel since the start.
-    pub opened: Word,
-    /// The layer above sets this: with more unoffered MBlocks, it wants to decide what to keep.
-    pub check_above: Word,
-    pub is_starting: Flag,
-}
-
-impl Hints {
-    #[inline]
-    pub fn in_use(&self) -> usize {
-        self.open.get().saturating_sub(self.listed.get())
-    }
 }
 
 #[repr(C, align(128))]
@@ -76,8 +43,11 @@ pub(crate) struct PageHeap {
     pub hints: Hints,
     deferred: Stack<Descriptor>,
     lists: Mutex<FreeLists>,
-    space: &'static SlowMutex<AddressSpace>,
+    space: Record<SlowMutex<AddressSpace>>,
 }
+
+// SAFETY: its only constructor places it.
+unsafe impl Placed for PageHeap {}
 
 #[repr(align(128))]
 struct NextLine;
@@ -89,11 +59,11 @@ impl Stacked for PageHeap {
 }
 
 impl PageHeap {
-    pub(super) fn new(context: Context, has_starter: bool) -> Option<&'static Self> {
+    pub(super) fn new(context: Context, has_initial_region: bool) -> Option<Record<Self>> {
         let first_id = u32::from(context.owner) * (free_lists::IDS + 1);
-        let space = AddressSpace::new(context, first_id, has_starter)?;
+        let space = AddressSpace::new(context, first_id, has_initial_region)?;
         let page_heap = Self::place(context, FreeLists::new(context, first_id + 1)?, space)?;
-        page_heap.hints.is_starting.set(space.lock().is_starting());
+        page_heap.hints.is_in_initial_region.set(space.lock().is_in_initial_region());
         Some(page_heap)
     }
 
@@ -101,8 +71,8 @@ impl PageHeap {
     fn place(
         context: Context,
         lists: FreeLists,
-        space: &'static SlowMutex<AddressSpace>,
-    ) -> Option<&'static Self> {
+        space: Record<SlowMutex<AddressSpace>>,
+    ) -> Option<Record<Self>> {
         context.shared.metadata.place(|| Self {
             context,
             older: Link::new(),
@@ -118,7 +88,8 @@ impl PageHeap {
     /// `None` means that the lock stayed taken.
     #[inline]
     fn with_lists<R>(&self, wait: Wait, change: impl FnOnce(&mut FreeLists) -> R) -> Option<R> {
-        let (lists, hints) = (&mut *self.lists.try_lock(wait)?, &self.hints);
+        let lists = &mut *self.lists.try_lock(wait)?;
+        let hints = &self.hints;
         if !self.deferred.is_empty() {
             self.list_deferred(lists);
         }
@@ -146,7 +117,7 @@ impl PageHeap {
         self.hints.open.set(space.open_len());
         self.hints.split.set(space.advice.split * self.context.granule);
         self.hints.forked.set(space.advice.forked * self.context.granule);
-        self.hints.is_starting.set(space.is_starting());
+        self.hints.is_in_initial_region.set(space.is_in_initial_region());
     }
 
     /// Lists a run that the caller holds, now or by deferring it.
@@ -198,9 +169,9 @@ impl PageHeap {
         drop(self.lists.try_lock(Wait::Ms(RETRY_MS)));
     }
 
-    /// Whether `len` more MBlocks would still lie in the starter, on small pages.
-    pub fn fits_starter(&self, len: usize) -> bool {
-        self.hints.is_starting.get() && self.hints.in_use() + len <= STARTER / MBLOCK
+    /// Whether `len` more MBlocks would still lie in the initial region, on small pages.
+    pub fn fits_initial_region(&self, len: MBlocks) -> bool {
+        self.hints.is_in_initial_region.get() && (self.hints.in_use() + len).bytes() <= INITIAL_REGION
     }
 
     /// Placements share hugepages where keeping them apart would gain nothing, or cost too much.
@@ -212,8 +183,8 @@ impl PageHeap {
             Placement::Spans => {
                 self.context.granule > 1
                     && !self.context.is_coarse()
-                    && !self.hints.is_starting.get()
-                    && !self.context.shared.terms.is_tight()
+                    && !self.hints.is_in_initial_region.get()
+                    && !self.context.shared.limits.is_tight()
             }
             Placement::Sparse => self.context.backing == Backing::Thp,
         };
@@ -221,12 +192,8 @@ impl PageHeap {
     }
 
     #[inline]
-    pub(super) fn take_listed(
-        &self,
-        placement: Placement,
-        (len, align): (usize, usize),
-        wait: Wait,
-    ) -> Option<Run> {
+    pub(super) fn take_listed(&self, placement: Placement, shape: RunShape, wait: Wait) -> Option<Run> {
+        let RunShape { len: MBlocks(len), align: MBlocks(align) } = shape;
         if self.hints.listed.get() + self.hints.deferred.get() < len {
             return None;
         }
@@ -237,7 +204,9 @@ impl PageHeap {
     ///
     /// The caller holds the run, which is this page heap's, and nothing uses it again.
     pub(super) unsafe fn put_back(&self, run: Run) {
-        self.context.descriptors(run).for_each(|descriptor| descriptor.zeroed.set(false));
+        for descriptor in self.context.descriptors(run) {
+            descriptor.zeroed.set(false);
+        }
         self.give(run, State::Dirty, Wait::Short);
     }
 
@@ -245,13 +214,16 @@ impl PageHeap {
     ///
     /// The caller holds the run, which holds only zeroes.
     pub unsafe fn fault_in(&self, run: Run) -> Result<(), Errno> {
-        let (kernel, extent) = (self.context.kernel(), run.extent());
+        let kernel = self.context.kernel();
+        let extent = run.extent();
         match kernel.populate(extent) {
             // Before Linux 5.14.
             Err(Errno(libc::EINVAL)) => {
                 let pages = (extent.addr..extent.end()).step_by(kernel.page_size());
-                // SAFETY: the caller's promise.
-                pages.for_each(|page| unsafe { (page as *mut u8).write_volatile(0) });
+                for page in pages {
+                    // SAFETY: the caller holds the page, and it has a zero there already.
+                    unsafe { (page as *mut u8).write_volatile(0) };
+                }
                 Ok(())
             }
             result => result,
@@ -263,8 +235,8 @@ impl PageHeap {
         self.with_space(Wait::Forever, change).or_abort("a wait with no end gets the lock")
     }
 
-    pub(super) fn end_starter(&self) {
-        self.in_space(AddressSpace::end_starter);
+    pub(super) fn end_initial_region(&self) {
+        self.in_space(AddressSpace::end_initial_region);
     }
 
     /// Faults in `len` MBlocks, a whole number of granules. They are never released or split.
@@ -274,7 +246,9 @@ impl PageHeap {
             let run = space.map(len, Place::Aligned(1), false)?;
             // SAFETY: the run was just mapped, and is on no list.
             let is_resident = unsafe { self.fault_in(run) }.is_ok();
-            self.context.hugepages(run).for_each(|(_, hugepage)| hugepage.is_reserved.set(is_resident));
+            for (_, hugepage) in self.context.hugepages(run) {
+                hugepage.is_reserved.set(is_resident);
+            }
             // SAFETY: as above.
             if is_resident || !unsafe { space.unmap(run) } {
                 self.open(space, run, Placement::Dense, 0);
@@ -285,11 +259,11 @@ impl PageHeap {
 
     pub fn usage(&self) -> Usage {
         let cached = self.with_lists(Wait::Forever, |lists| lists.len() - lists.released).unwrap_or(0);
-        Usage { in_use: self.hints.in_use() * MBLOCK, cached: cached * MBLOCK, returned: self.returned.get() }
+        Usage { in_use: self.hints.in_use().bytes(), cached: cached * MBLOCK, returned: self.returned.get() }
     }
 
-    pub(super) fn hold_locks(&'static self, held: &mut HeldLocks) {
-        held.hold(self.space);
+    pub(super) fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {
+        held.hold(&self.space);
         held.hold(&self.lists);
     }
 }
@@ -322,13 +296,15 @@ impl PageHeap {
     /// Checks that the lists, the records and the counts agree, and returns the bytes that are mapped.
     pub fn audit(&self) -> usize {
         self.usage();
-        let (space, lists, context) = (self.space.lock(), self.lists.lock(), self.context);
+        let space = self.space.lock();
+        let lists = self.lists.lock();
+        let context = self.context;
         lists.audit();
         space.retained.audit();
         assert_eq!(space.retained.len(), space.retained.in_whole_granules());
         let mut retained = space.retained.iter().flat_map(Run::indices);
         assert!(retained.all(|mblock| context.state(mblock) == State::Retained));
-        assert_eq!(space.mapped, self.hints.in_use() + lists.len() + space.retained.len());
+        assert_eq!(space.mapped, self.hints.in_use().0 + lists.len() + space.retained.len());
         let next = |from| context.shared.descriptors.find_from(from, |one| one.owner.get() == context.owner);
         let first = (space.mapped > 0).then(|| next(0)).flatten();
         let hugepages = core::iter::successors(first, |&start| next(start + context.granule));
@@ -340,7 +316,7 @@ impl PageHeap {
         let mblocks = core::iter::successors(first, |&mblock| next(mblock + 1));
         assert_eq!(
             mblocks.filter(|&mblock| context.state(mblock) == State::InUse).count(),
-            self.hints.in_use()
+            self.hints.in_use().0
         );
         space.mapped * MBLOCK
     }

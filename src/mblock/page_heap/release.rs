@@ -9,9 +9,9 @@ use crate::mblock::address_space::AddressSpace;
 use crate::mblock::descriptor::{Placement, State};
 use crate::mblock::free_lists::{FreeLists, RELEASABLE};
 use crate::mblock::run::{Run, round_up};
+use crate::mblock::tuning::RELEASE_PIECE;
 use crate::meta::{MBLOCK, Tick, Ticks};
 use crate::sync::Wait;
-use crate::tuning::RELEASE_PIECE;
 
 /// The thread that releases.
 #[derive(Clone, Copy)]
@@ -50,7 +50,8 @@ impl PageHeap {
     /// Offers the whole surplus to the kernel, which takes it only if it needs memory. Returns the number of calls.
     pub fn offer_surplus(&self, wait: Wait) -> usize {
         // A thread that frees as fast as this offers must not keep it here.
-        let (mut left, mut calls) = (self.hints.unoffered.get(), 0);
+        let mut left = self.hints.unoffered.get();
+        let mut calls = 0;
         let longest = round_up(RELEASE_PIECE / MBLOCK, self.context.granule);
         let take = |lists: &mut FreeLists| Some((lists.least_surplus(), lists.take_for_offer(longest)?));
         while left > 0
@@ -83,7 +84,8 @@ impl PageHeap {
 
     fn release_from(&self, list: Placement, limit: usize, releaser: Releaser<'_>) -> usize {
         // A thread that frees as fast as this releases must not keep it here.
-        let (mut left, mut released) = (limit.min(self.hints.surplus.get()), 0);
+        let mut left = limit.min(self.hints.surplus.get());
+        let mut released = 0;
         let longest = round_up(RELEASE_PIECE / MBLOCK, self.context.granule);
         while left > 0
             && let Some(Some((piece, dirty))) =
@@ -97,7 +99,8 @@ impl PageHeap {
             if !is_gone {
                 break;
             }
-            (left, released) = (left - piece.len, released + dirty * MBLOCK);
+            left = left - piece.len;
+            released += dirty * MBLOCK;
         }
         self.count_returned(released)
     }
@@ -111,8 +114,12 @@ impl PageHeap {
         let is_empty =
             !self.context.is_hugetlb() && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
         let let_go = |space: &mut AddressSpace| {
-            // SAFETY: the caller's promise.
-            is_empty.then(|| space.retain(run)).is_some() || unsafe { space.unmap(run) }
+            if is_empty {
+                space.retain(run);
+                return true;
+            }
+            // SAFETY: the caller gives up the run.
+            unsafe { space.unmap(run) }
         };
         let is_gone = self.with_space(wait, let_go) == Some(true);
         if !is_gone {
@@ -154,8 +161,8 @@ impl PageHeap {
         let Some(Some(run)) = self.with_lists(releaser.wait, |lists| lists.take_dirty_mblock(mblock)) else {
             return 0;
         };
-        let (descriptor, idle_since) =
-            (self.context.descriptor(mblock), self.context.descriptor(mblock).idle_since.get());
+        let descriptor = self.context.descriptor(mblock);
+        let idle_since = self.context.descriptor(mblock).idle_since.get();
         (releaser.on_release)(run);
         // SAFETY: the MBlock was free, and is on no list now.
         let is_empty = self.split_at(run.extent().addr, releaser.wait)

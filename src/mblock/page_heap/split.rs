@@ -62,7 +62,7 @@ impl PageHeap {
     pub fn note_fork(&self, hugepage: Run) {
         if self.is_open_thp(hugepage) && !self.context.hugepage(hugepage.start).is_forked() {
             self.in_space(|space| {
-                if self.is_open_thp(hugepage) && !space.is_starting() {
+                if self.is_open_thp(hugepage) && !space.is_in_initial_region() {
                     space.advice.set_forked(self.context.hugepage(hugepage.start));
                 }
             });
@@ -71,14 +71,18 @@ impl PageHeap {
 
     /// Readies an MBlock for `discard` of some of its pages, of which the one at `addr` is the first.
     pub fn split_at(&self, addr: usize, wait: Wait) -> bool {
-        let (context, mblock) = (self.context, addr / MBLOCK);
+        let context = self.context;
+        let mblock = addr / MBLOCK;
         if context.backing != Backing::Thp {
             return context.backing == Backing::Small;
         }
         let record = context.hugepage(mblock);
         let is_small = (record.is_split() && record.is_advised_small.get())
             || self.make_small(Run::new(mblock, 1).widened(context.granule), wait);
-        // The kernel may have declined an earlier split, so ask each time.
-        is_small.then(|| context.kernel().split(addr)).is_some()
+        if is_small {
+            // The kernel may have declined an earlier split, so ask each time.
+            context.kernel().split(addr);
+        }
+        is_small
     }
 }

@@ -9,10 +9,9 @@ use crate::heap::Policy;
 use crate::process::state::{self, KERNEL, SETTINGS, STARTING, WITHOUT_GLOBAL_HEAP};
 use crate::process::{helper, load, registry, start, thread};
 use crate::settings::Settings;
-use crate::sync::ShardedCount;
+use crate::sync::{COUNT_SHARDS, ShardedCount};
 use crate::sys::numa::{NodePolicy, PolicyError};
 use crate::sys::{Linux, thread_numbers};
-use crate::tuning::COUNT_SHARDS;
 
 /// The instance's address, with the shard that this reference is counted on in its low bits.
 pub(crate) struct Handle(NonNull<Instance>);
@@ -41,17 +40,17 @@ fn host() -> (&'static Settings, &'static Linux) {
 
 impl Handle {
     /// `Ok(None)` means that there is no memory for the heap's records.
-    pub fn new(nodes: NodePolicy, plan: HeapSpec) -> Result<Option<Self>, PolicyError> {
+    pub fn new(nodes: NodePolicy, spec: HeapSpec) -> Result<Option<Self>, PolicyError> {
         // This comes first, since it starts the global heap if that is the program's allocator.
         let room = core::hint::black_box(Box::new_uninit());
         let (settings, kernel) = host();
         let kernel = Box::write(room, kernel.for_explicit_heap(nodes)?);
         let policy =
-            Policy { may_split: settings.split && plan.may_use_small_pages, ..start::policy(settings) };
-        let Some(instance) = Instance::new(kernel, plan, policy) else { return Ok(None) };
+            Policy { may_split: settings.split && spec.may_use_small_pages, ..start::policy(settings) };
+        let Some(instance) = Instance::new(kernel, spec, policy) else { return Ok(None) };
         registry::add(&instance.entry);
         thread::note_safe_moment();
-        Ok(Some(Self(instance.into())))
+        Ok(Some(Self(NonNull::from(&*instance))))
     }
 
     #[inline(always)]
@@ -98,7 +97,8 @@ impl Clone for Handle {
 impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
-        let (instance, shard) = (self.instance(), self.0.addr().get() % COUNT_SHARDS);
+        let instance = self.instance();
+        let shard = self.0.addr().get() % COUNT_SHARDS;
         // SAFETY: this reference is counted on that shard, and is not used again.
         unsafe {
             if ShardedCount::remove(&raw const (*instance).handles, shard) {

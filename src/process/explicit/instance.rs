@@ -1,19 +1,21 @@
 //! One explicit heap: the same parts as the global heap, with a kernel and a table of caches of its own.
 #![allow(unsafe_code, reason = "vouches that a thread's cache is its own, and unmaps the heap")]
 
-use core::ptr;
 use core::time::Duration;
 
 use super::recent::{self, Serial};
-use crate::heap::{Bins, Caller, Context, Heap, Meter, Policy, ThreadCache};
-use crate::mblock::{MBlocks, Terms};
-use crate::meta::{Link, U8, Word};
+use crate::heap::{Bins, Caller, Heap, Meter, OwnCache, Policy, ThreadCache, ThreadHeap};
+use crate::mblock::{Limits, MBlockLayer};
+use crate::meta::{Link, Record, U8, Word};
 use crate::process::locals::CLOSED;
 use crate::process::{gather, registry, thread};
 use crate::stats::{Counters, HeapId, Part, Stats, Usage};
 use crate::sync::{ShardedCount, Wait};
-use crate::sys::{Backing, FallbackCause, Linux, thread_numbers};
-use crate::tuning::METERED_ADDRESSES;
+use crate::sys::{Backing, FallbackCause, Kernel, Linux, thread_numbers};
+
+/// A hard limit of fewer bytes is too small to count in MBlocks, so it counts each object. Such a heap has no more pages
+/// than one with this limit, so that a higher limit never holds less.
+pub(crate) const METERED_LIMIT: usize = 4 << 20;
 
 /// What a builder has chosen.
 #[derive(Clone, Copy)]
@@ -33,13 +35,13 @@ pub(crate) struct HeapSpec {
 #[repr(C)]
 pub(crate) struct Instance {
     /// The cache of each thread number. Only the number's holder sets its entry.
-    caches: &'static [Link<ThreadCache>; thread_numbers::COUNT],
+    caches: Record<[Link<ThreadCache>; thread_numbers::COUNT]>,
     pub(super) serial: Serial,
-    pub meter: Option<&'static Meter>,
-    pub heap: &'static Heap,
-    pub plan: HeapSpec,
+    pub meter: Option<Record<Meter>>,
+    pub heap: Record<Heap>,
+    pub spec: HeapSpec,
     /// It comes from a `Box`.
-    pub kernel: &'static Linux,
+    pub kernel: Record<Linux>,
     pub(super) handles: ShardedCount,
     pub(super) entry: registry::Entry,
     /// The size of the last request that failed, or zero, and its cause. Failures at once may mix these.
@@ -49,24 +51,27 @@ pub(crate) struct Instance {
 
 impl Instance {
     /// Gives `None`, and leaves nothing behind, if there is no memory for the records.
-    pub(super) fn new(kernel: Box<Linux>, plan: HeapSpec, policy: Policy) -> Option<&'static Self> {
-        let terms = Terms {
-            lowest: if plan.is_required { plan.backing } else { Backing::Small },
-            limit: if plan.is_metered { Some(METERED_ADDRESSES) } else { plan.limit },
-            allows_hugepages: !plan.is_metered,
-            has_starter: plan.may_use_small_pages,
+    pub(super) fn new(kernel: Box<Linux>, spec: HeapSpec, policy: Policy) -> Option<Record<Self>> {
+        let limits = Limits {
+            lowest: if spec.is_required { spec.backing } else { Backing::Small },
+            limit: if spec.is_metered { Some(METERED_LIMIT) } else { spec.limit },
+            allows_hugepages: !spec.is_metered,
+            has_initial_region: spec.may_use_small_pages,
             is_bound: kernel.topology().is_bound(),
             is_explicit: true,
         };
         let owned = Box::into_raw(kernel);
         // SAFETY: the box is freed only after all records that refer to it.
-        let kernel = unsafe { &*owned };
-        let mblocks = MBlocks::with_terms(kernel, terms);
-        let placed = mblocks.and_then(|mblocks| Self::place(mblocks, kernel, plan, policy));
+        let kernel = unsafe { Record::new(&*owned) };
+        let mblocks =
+            MBlockLayer::with_limits(Record::map(kernel, |linux| linux as &(dyn Kernel + 'static)), limits);
+        let placed = mblocks.and_then(|mblocks| Self::place(mblocks, kernel, spec, policy));
         if placed.is_none() {
             // SAFETY: nothing knows of either.
             unsafe {
-                mblocks.map(ptr::from_ref).into_iter().for_each(|mblocks| MBlocks::destroy(mblocks));
+                if let Some(mblocks) = mblocks {
+                    MBlockLayer::destroy(Record::as_ptr(mblocks));
+                }
                 drop(Box::from_raw(owned));
             }
         }
@@ -74,28 +79,32 @@ impl Instance {
     }
 
     fn place(
-        mblocks: &'static MBlocks,
-        kernel: &'static Linux,
-        plan: HeapSpec,
+        mblocks: Record<MBlockLayer>,
+        kernel: Record<Linux>,
+        spec: HeapSpec,
         policy: Policy,
-    ) -> Option<&'static Self> {
-        let (metadata, heap) = (mblocks.metadata(), Heap::new(mblocks, plan.backing, policy)?);
-        heap.scavenger.set_delay(plan.release_delay);
-        let meter = match plan.limit.filter(|_| plan.is_metered) {
+    ) -> Option<Record<Self>> {
+        let metadata = mblocks.metadata();
+        let heap = Heap::new(mblocks, spec.backing, policy)?;
+        heap.scavenger.set_delay(spec.release_delay);
+        let meter = match spec.limit.filter(|_| spec.is_metered) {
             Some(limit) => Some(metadata.place(|| Meter::new(limit))?),
             None => None,
         };
-        let (caches, handles, serial) = (metadata.sparse_table()?, ShardedCount::new(), Serial::next());
+        let caches = metadata.sparse_table()?;
+        let handles = ShardedCount::new();
+        let serial = Serial::next();
         let (failed_bytes, failure_cause) = Default::default();
         metadata.place(|| Self {
             caches,
             serial,
             meter,
             heap,
-            plan,
+            spec,
             kernel,
             handles,
-            entry: registry::Entry::new(heap, serial.0),
+            // SAFETY: the entry is placed with the instance.
+            entry: unsafe { registry::Entry::new(heap, serial.0) },
             failed_bytes,
             failure_cause,
         })
@@ -107,15 +116,18 @@ impl Instance {
     pub(super) unsafe fn destroy(this: *const Self) {
         // SAFETY: the caller's promise. Both pointers are read before the records go.
         unsafe {
-            let (mblocks, kernel) = (ptr::from_ref((*this).heap.mblocks), ptr::from_ref((*this).kernel));
-            MBlocks::destroy(mblocks);
-            drop(Box::from_raw(kernel.cast_mut()));
+            let mblocks = Record::as_ptr(Record::borrow((*this).heap).mblocks);
+            let kernel = Record::as_ptr((*this).kernel);
+            MBlockLayer::destroy(mblocks);
+            drop(Box::from_raw(kernel));
         }
     }
 
     #[inline(always)]
-    fn own_cache(&self) -> Option<&'static ThreadCache> {
-        self.caches[thread_numbers::current()].get()
+    fn own_cache(&self) -> Option<OwnCache<'_>> {
+        let cache = self.caches[thread_numbers::current()].get()?;
+        // SAFETY: a cache is in the entry of one number, which one thread holds at a time.
+        Some(unsafe { OwnCache::new(cache) })
     }
 
     /// The fastest way in, if this is the heap that the thread has last made its recent one.
@@ -129,24 +141,28 @@ impl Instance {
     #[inline]
     pub fn make_recent(&self) {
         if let (None, Some(cache)) = (self.meter, self.own_cache()) {
-            recent::remember(self.serial, cache.bins);
+            recent::remember(self.serial, &cache.bins);
         }
     }
 
     #[cold]
-    fn start_caching(&self) -> Option<&'static ThreadCache> {
+    fn start_caching(&self) -> Option<OwnCache<'_>> {
         thread::note_rust_call();
         let number =
             Some(thread_numbers::current_or_new()).filter(|&number| number != thread_numbers::NONE)?;
         let entry = self.caches.get(number)?;
         // The number's last holder may have left a cache.
-        entry.get().or_else(|| self.heap.caches.take().inspect(|&cache| entry.set(Some(cache))))
+        if entry.get().is_none() {
+            entry.set(self.heap.caches.take());
+        }
+        self.own_cache()
     }
 
     /// Notes a request that has failed, and returns why it did.
     #[cold]
     pub fn note_failure(&self, bytes: usize, is_by_meter: bool) -> FallbackCause {
-        let (mblocks, is_over) = (self.heap.mblocks, self.plan.limit.is_some_and(|limit| bytes > limit));
+        let mblocks = self.heap.mblocks;
+        let is_over = self.spec.limit.is_some_and(|limit| bytes > limit);
         // The MBlock layer never hears of a request that is beyond the machine.
         let of_pages = mblocks.fallbacks.last_failure().filter(|_| bytes <= mblocks.kernel().total_memory());
         let cause = if is_by_meter || is_over {
@@ -167,8 +183,10 @@ impl Instance {
     /// Empties the caches, releases free hugepages, and if `splits`, free pages too. Returns the bytes of the
     /// hugepages.
     pub fn trim(&self, splits: bool) -> usize {
-        // SAFETY: the cache is this thread's. This works even where `membarrier` is refused.
-        self.own_cache().inspect(|cache| _ = unsafe { cache.empty(Wait::Forever) });
+        // This works even where `membarrier` is refused.
+        if let Some(cache) = self.own_cache() {
+            cache.empty(Wait::Forever);
+        }
         let released = self.heap.scavenger.trim();
         if splits {
             self.heap.scavenger.release_free_pages();
@@ -177,18 +195,18 @@ impl Instance {
     }
 
     pub fn counters(&self) -> Counters {
-        let counters = gather::counters(self.heap, self.own_cache());
-        Counters { limit: self.plan.limit.or(counters.limit), heap: HeapId(self.serial.0), ..counters }
+        let counters = gather::counters(&self.heap, self.own_cache().as_deref());
+        Counters { limit: self.spec.limit.or(counters.limit), heap: HeapId(self.serial.0), ..counters }
     }
 
     pub fn stats(&self) -> Stats {
-        let (stats, nodes) =
-            (gather::stats(self.heap), self.kernel.topology().interleaved().collect::<Vec<_>>());
+        let stats = gather::stats(&self.heap);
+        let nodes = self.kernel.topology().interleaved().collect::<Vec<_>>();
         Stats {
             parts: if nodes.is_empty() { stats.parts } else { interleave(&stats.parts, &nodes) },
-            limit: self.plan.limit.or(stats.limit),
-            is_limit_hard: self.plan.limit.is_some(),
-            is_required: self.plan.is_required,
+            limit: self.spec.limit.or(stats.limit),
+            is_limit_hard: self.spec.limit.is_some(),
+            is_required: self.spec.is_required,
             ..stats
         }
     }
@@ -209,28 +227,28 @@ fn interleave(parts: &[Part], nodes: &[u32]) -> Vec<Part> {
 // SAFETY: an instance has one heap, and a cache is in the entry of one number, which one thread holds at a time.
 unsafe impl Caller for &Instance {
     #[inline(always)]
-    fn bins(self) -> &'static Bins {
-        self.own_cache().map_or(&CLOSED, |cache| cache.bins)
+    fn bins(&self) -> &Bins {
+        self.own_cache().map_or(&CLOSED, |own| &own.cache().bins)
     }
 
     #[inline]
-    fn context(self) -> Option<Context> {
-        Some((self.heap, self.own_cache().or_else(|| self.start_caching())))
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
+        Some(ThreadHeap { heap: &self.heap, cache: self.own_cache().or_else(|| self.start_caching()) })
     }
 }
 
 #[derive(Clone, Copy)]
-struct WithBins<'a>(&'a Instance, &'static Bins);
+struct WithBins<'a>(&'a Instance, &'a Bins);
 
 // SAFETY: as for the instance, whose bins these are. It is made and used within one call on one thread.
 unsafe impl Caller for WithBins<'_> {
     #[inline(always)]
-    fn bins(self) -> &'static Bins {
+    fn bins(&self) -> &Bins {
         self.1
     }
 
     #[inline]
-    fn context(self) -> Option<Context> {
-        self.0.context()
+    fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
+        self.0.thread_heap()
     }
 }

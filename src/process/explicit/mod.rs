@@ -11,4 +11,4 @@ mod instance;
 mod recent;
 
 pub(crate) use handle::Handle;
-pub(crate) use instance::{HeapSpec, Instance};
+pub(crate) use instance::{HeapSpec, Instance, METERED_LIMIT};

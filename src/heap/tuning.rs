@@ -1,4 +1,4 @@
-//! Every tunable of the MBlock layer and the heap, with its unit and the workload that set it.
+//! Every tunable of the heap, with its unit and the workload that set it.
 //!
 //! Workloads with a hyphenated name are those of `benches/peers`, and "patterns" are those of its cliff hunter.
 
@@ -6,34 +6,6 @@ use crate::meta::Ticks;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-
-// Taking memory from the kernel.
-
-/// The most page heaps that a node has of each backing. That is one for every eight arenas on 144 CPUs.
-pub(crate) const MAX_SHARDS: usize = if cfg!(loom) { 2 } else { 36 };
-/// The arenas that share a page heap. More would share its lock more, and fewer would leave more hugepages partly used.
-pub(crate) const ARENAS_PER_SHARD: usize = 8;
-/// The runs that an arena takes from other page heaps before it grows its own. Otherwise own-buffers shares one lock.
-pub(crate) const MAX_BORROWED: u32 = 8;
-/// The bytes of a node's first THP memory that lie on small pages, so that a tiny program stays tiny.
-pub(crate) const STARTER: usize = 4 * MIB;
-/// Address space grows by this fraction of itself, which keeps system calls and mappings few.
-pub(crate) const STEP_DIVISOR: usize = 4;
-/// The least bytes of such a step, so that a small heap maps only a few times.
-pub(crate) const MIN_STEP: usize = 16 * MIB;
-/// The most bytes of such a step, which strict overcommit charges for.
-pub(crate) const MAX_STEP: usize = 1024 * MIB;
-/// hugetlb and locked memory are resident as soon as they are mapped, so they grow by this smaller fraction.
-pub(crate) const RESIDENT_STEP_DIVISOR: usize = 64;
-/// A THP fault that takes more microseconds than this may have compacted memory. An ordinary one takes about 170.
-pub(crate) const SLOW_FAULT_US: u64 = 1000;
-/// After faults that did compact, new memory lies on small pages for this many milliseconds.
-pub(crate) const STALL_PAUSE_MS: u64 = 2000;
-/// Changes of advice may take this fraction of `vm.max_map_count`, and half as much again each time that the heap
-/// doubles from there.
-pub(crate) const MAPPINGS_DIVISOR: usize = 16;
-/// Where nodes' mappings interleave, a thread looks this many bytes each way for the addresses of its own.
-pub(crate) const LOCAL_STRETCH: usize = 32 * MIB;
 
 // The controller.
 
@@ -60,14 +32,6 @@ pub(crate) const CGROUP_PERCENT: usize = 90;
 pub(crate) const LIMIT_REFRESH_MS: u64 = 1000;
 /// Near the limit, a call waits for a thread that is releasing, unless that stalls for this many milliseconds.
 pub(crate) const RELEASE_STALL_MS: u8 = 4;
-/// The most bytes that one system call releases, which bounds how long the kernel holds its own locks.
-pub(crate) const RELEASE_PIECE: usize = 64 * MIB;
-/// A stretch of released addresses of this many bytes is unmapped, which frees its page tables and its charge against
-/// `ulimit -v`. Shorter ones stay, or the mappings would multiply.
-pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
-/// Under `ulimit -v` or `ulimit -d`, the heap keeps unused addresses up to this fraction of the limit. That is 64 MiB
-/// of 1 GiB, as much as glibc may keep.
-pub(crate) const SPARE_ADDRESSES_DIVISOR: usize = 16;
 /// From this size in bytes glibc always maps an object by itself. So a program may free one with a guard page in it,
 /// and may count on a zeroed one costing only what it touches.
 pub(crate) const ALWAYS_UNMAPPED_BY_GLIBC: usize = 32 * MIB;
@@ -116,8 +80,6 @@ pub(crate) const PROBES: usize = 8;
 pub(crate) const SAMPLED_PART: usize = 512 * KIB;
 /// Faulting a small page in takes this many times as long as writing zeroes to one: 902 and 30 ms for each GiB.
 pub(crate) const FAULT_TO_ZEROING_PRICE: usize = 30;
-/// From this size in bytes, zeroes are written past the CPU's caches, in which they would not stay anyway.
-pub(crate) const WORTH_STREAMING: usize = 16 * MIB;
 /// A heap of fewer bytes is small. It makes no system call that glibc's would not, and its caches may hold as much.
 pub(crate) const SMALL_HEAP: usize = 16 * MIB;
 
@@ -150,6 +112,8 @@ pub(crate) const COMPACTION_PAUSE: Ticks = Ticks::from_ms(60_000);
 
 // Arenas.
 
+/// The arenas that share a page heap. More would share its lock more, and fewer would leave more hugepages partly used.
+pub(crate) const ARENAS_PER_SHARD: usize = 8;
 /// A thread leaves a shared arena once it has met others there this often. So the busy threads of inherit share no lock.
 pub(crate) const COLLISIONS_TO_MOVE: u32 = 16;
 /// It must also have taken this many bytes, so that the quiet threads of idle-threads share spans.
@@ -162,9 +126,11 @@ pub(crate) const MAX_ARENAS_PER_NODE: usize = if cfg!(loom) { 2 } else { 576 };
 pub(crate) const ARENA_PROBES: usize = 8;
 /// An arena that gave out nothing for this many milliseconds serves other threads before the heap grows.
 pub(crate) const QUIET_MS: u64 = 30;
+/// A thread reads the clock for that once in so many requests.
+pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
 /// The bytes that a thread may take from busy arenas in its life, rather than grow the heap. That helps the short-lived
 /// threads of inherit, and ends in a steady state.
-pub(crate) const MAX_INTRUSION: usize = 4 * MIB;
+pub(crate) const MAX_STOLEN: usize = 4 * MIB;
 /// The most deferred frees that one call finishes for other threads, which bounds its time.
 pub(crate) const DEFERRED_PER_LOCK: usize = 256;
 
@@ -188,50 +154,5 @@ pub(crate) const REALLOC_SLACK_DIVISOR: usize = 8;
 
 /// The counters read this many thread caches, and four times as many arenas. They estimate the rest.
 pub(crate) const COUNTED_CACHES: usize = 8;
-/// Under a hard limit of fewer bytes, small and large objects share hugepages.
-pub(crate) const TIGHT_LIMIT: usize = 32 * MIB;
 /// A program may have a thousand explicit heaps, so for those the amounts that are worth releasing are shifted down by this.
 pub(crate) const EXPLICIT_SHIFT: u8 = 4;
-
-// OTHERS
-pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
-pub(crate) const CLASS_MAP: bool = cfg!(any(feature = "malloc", all(test, not(loom)), fuzzing));
-pub(crate) use crate::meta::TICK_MS;
-// Locks.
-
-/// How often a thread looks at a lock that is taken. The first figure, a few microseconds, outlasts a
-/// batch of frees. After the second, which outlasts a few page faults, the holder counts as stalled.
-pub(crate) const SHORT_SPIN: u32 = if cfg!(loom) { 0 } else { 200 };
-pub(crate) const LONG_SPIN: u32 = if cfg!(loom) { 0 } else { 2000 };
-/// A thread that has nowhere else to go sleeps this long, and then looks everywhere again.
-pub(crate) const RETRY_MS: u8 = 1;
-/// A helper that waits for a lock looks this often, in milliseconds, whether a signal handler wants to fork.
-pub(crate) const URGENT_FORK_POLL_MS: u64 = 2;
-/// A C call waits twice this long, in milliseconds, for a fork to end, and then takes memory apart from the heap.
-/// Nearly every fork is over by then, unless it waits for a lock that the caller holds.
-#[cfg(feature = "malloc")]
-pub(crate) const FORK_WAIT_MS: u64 = 10;
-
-/// Records are mapped in steps. The first is small, since `mlockall` counts address space.
-pub(crate) const FIRST_METADATA_STEP: usize = 512 * KIB;
-pub(crate) const METADATA_STEP: usize = MIB;
-/// The longest that a trim waits for the helper thread to end.
-pub(crate) const HELPER_EXIT_MS: u64 = 2000;
-/// A forked child, or a C program, may count on having one thread. It gets a helper only for this much.
-pub(crate) const WORTH_A_SECOND_THREAD: usize = 16 * MIB;
-/// A hard limit below this is too small to count in MBlocks, so it counts each object. Its memory lies on
-/// small pages, in no more addresses than the second figure.
-pub(crate) const METERED_LIMIT: usize = 4 * MIB;
-pub(crate) const METERED_ADDRESSES: usize = 16 * MIB;
-/// This many threads at a time may have caches in explicit heaps. Any more take a lock for each call.
-pub(crate) const MAX_NUMBERED_THREADS: usize = 1 << 15;
-/// Threads count their handles on this many cache lines.
-pub(crate) const COUNT_SHARDS: usize = if cfg!(loom) { 2 } else { 16 };
-
-// Profiles.
-
-/// Whether the heap has the code that samples allocations.
-pub(crate) const PROFILES: bool = cfg!(any(feature = "profile", fuzzing, loom));
-/// Samples are rare, so their node needs only enough arenas and shards to get around a stalled thread.
-pub(crate) const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { 16 };
-pub(crate) const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };

@@ -32,9 +32,9 @@ pub(super) enum Check {
 /// Every slow path reads this, and few write it.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Pacer(AtomicU32);
+pub(super) struct Scheduler(AtomicU32);
 
-impl Pacer {
+impl Scheduler {
     #[inline]
     fn raise(&self, bits: u32) {
         if self.0.load(Relaxed) & bits != bits {

@@ -1,12 +1,12 @@
 //! What the owner of an MBlock layer demands of it, and the count that enforces its hard limit.
 
+use crate::mblock::tuning::TIGHT_LIMIT;
 use crate::meta::{MBLOCK, written};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::Backing;
-use crate::tuning::TIGHT_LIMIT;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
+pub(crate) struct Limits {
     /// No request falls back below this backing.
     pub lowest: Backing,
     /// The most bytes that may have pages: all that is mapped and not retained.
@@ -14,19 +14,19 @@ pub(crate) struct Terms {
     /// Whether the limit has room for hugepages at all.
     pub allows_hugepages: bool,
     /// Whether the first THP memory lies on small pages.
-    pub has_starter: bool,
+    pub has_initial_region: bool,
     /// Whether the kernel may take pages from one node only.
     pub is_bound: bool,
     /// Whether it serves an explicit heap, of which a process may have many.
     pub is_explicit: bool,
 }
 
-impl Terms {
+impl Limits {
     pub const NONE: Self = Self {
         lowest: Backing::Small,
         limit: None,
         allows_hugepages: true,
-        has_starter: true,
+        has_initial_region: true,
         is_bound: false,
         is_explicit: false,
     };
