@@ -99,7 +99,7 @@ impl PageHeap {
             if !is_gone {
                 break;
             }
-            left = left - piece.len;
+            left -= piece.len;
             released += dirty * MBLOCK;
         }
         self.count_returned(released)
