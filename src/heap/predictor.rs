@@ -70,9 +70,16 @@ pub(super) struct Growth {
     pub bytes: usize,
     /// How far the heap may grow before it reaches its limit.
     pub headroom: usize,
+    /// What the heap has in use on hugepages.
+    pub on_hugepages: usize,
     /// Whether the object is so large that a part of it can be sampled.
     pub has_parts: bool,
     pub now: Tick,
+}
+
+/// Whether memory may be expected to be used like less memory before it. That holds for a vector that doubles.
+pub(super) fn is_organic(old_size: usize, new_size: usize) -> bool {
+    new_size <= 2 * old_size + old_size / 4
 }
 
 /// What is known of one group.
@@ -96,8 +103,8 @@ pub(super) struct Predictor {
     /// The most bytes that were known to be dense at one time, and the largest dense sample since the last surprise.
     seen_dense: Word,
     largest_dense: Word,
-    /// The group that has most recently used up credit for a sample.
-    last_borrower: U8,
+    /// The group of the newest sample.
+    last_sampled: U8,
 }
 
 // SAFETY: every field is, down to those of the groups.
@@ -130,16 +137,20 @@ impl Predictor {
         Some(Sample { object: BlockRange::new(start, Blocks(evidence.len.get().max(1))), method })
     }
 
-    /// The group whose sample would renew the credit, if any of that is used.
-    pub fn last_borrower(&self) -> Option<Group> {
-        (self.on_credit.get() > 0).then(|| Group(self.last_borrower.get()))
+    /// Another group whose sample could renew or raise the credit, if that matters for this group's verdict.
+    pub fn other_evidence_for(&self, group: Group) -> Option<Group> {
+        let other = Group(self.last_sampled.get());
+        let matters = self.on_credit.get() > 0 || self.density(group).is_none();
+        (matters && other != group).then_some(other)
     }
 
     pub fn decide(&self, group: Group, growth: Growth) -> Verdict {
         let on_credit = self.on_credit.get();
-        let credit = FIRST_CREDIT + self.seen_dense.get() / CREDIT_DIVISOR;
+        // Spans of small objects are dense with no sample.
+        let dense = self.seen_dense.get().max(growth.on_hugepages.saturating_sub(on_credit));
+        let credit = FIRST_CREDIT + dense / CREDIT_DIVISOR;
         // A table that doubles is always larger than all that came before it, so one object may overdraw the credit.
-        let may_overdraw = on_credit <= credit / 2 && growth.bytes <= 2 * self.largest_dense.get();
+        let may_overdraw = on_credit <= credit / 2 && is_organic(self.largest_dense.get(), growth.bytes);
         let has_credit =
             growth.bytes <= growth.headroom && (on_credit + growth.bytes <= credit || may_overdraw);
         let is_unknown = self.density(group).is_none();
@@ -158,7 +169,6 @@ impl Predictor {
         }
         self.on_credit.set(on_credit + growth.bytes);
         if is_sample {
-            self.last_borrower.set(group.0);
             return Verdict::Sample(Method::Part);
         }
         Verdict::Dense
@@ -179,6 +189,7 @@ impl Predictor {
         evidence.scans.set(0);
         evidence.sampled_at.set(now);
         evidence.start.set(sample.object.start);
+        self.last_sampled.set_if_changed(group.0);
     }
 
     pub fn abandon(&self, group: Group) {
@@ -252,6 +263,7 @@ mod tests {
                 let growth = Growth {
                     bytes: self.size,
                     headroom: self.headroom,
+                    on_hugepages: self.on_hugepages,
                     has_parts: self.size >= 4 * MIB,
                     now,
                 };

@@ -66,14 +66,19 @@ impl Sampler<'_> {
         let thp_size = shared.kernel.thp_size();
         let may_measure = shared.may_measure();
         if may_measure {
-            if let Some(borrower) = predictor.last_borrower().filter(|&borrower| borrower != group) {
-                self.scan(borrower, false);
+            if let Some(other) = predictor.other_evidence_for(group) {
+                self.scan(other, false);
             }
             self.scan(group, true);
         }
         let has_parts = may_measure && bytes >= 2 * thp_size;
-        let growth =
-            Growth { bytes: bytes.max(thp_size), headroom: shared.guidance.headroom(), has_parts, now };
+        let growth = Growth {
+            bytes: bytes.max(thp_size),
+            headroom: shared.guidance.headroom(),
+            on_hugepages: shared.in_use_on_hugepages(),
+            has_parts,
+            now,
+        };
         match predictor.decide(group, growth) {
             Verdict::Sample(_) if !may_measure => Verdict::Sparse,
             verdict => verdict,
@@ -134,7 +139,9 @@ impl Sampler<'_> {
     fn sampled_part(self, object: BlockRange) -> Option<Extent> {
         let thp_size = self.0.kernel.thp_size();
         let hugepages = object.extent().aligned_within(thp_size)?;
-        let chosen = scramble(object.start + object.end) % (hugepages.len / thp_size);
+        // The object may have been rounded up to the end of its last hugepage, where no program would write.
+        let count = (hugepages.len / thp_size - 1).max(1);
+        let chosen = scramble(object.start + object.end) % count;
         Some(Extent::new(hugepages.addr + (chosen + 1) * thp_size - SAMPLED_PART, SAMPLED_PART))
     }
 

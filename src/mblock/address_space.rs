@@ -13,7 +13,7 @@ use crate::mblock::tuning::{
     INITIAL_REGION, MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STEP_DIVISOR,
     WORTH_UNMAPPING,
 };
-use crate::meta::{MBLOCK, MBLOCK_SHIFT, Record};
+use crate::meta::{MBLOCK, MBLOCK_SHIFT, Record, Tick};
 use crate::sync::SlowMutex;
 use crate::sys::{Access, Backing, Errno, FallbackCause, invariant};
 
@@ -212,6 +212,7 @@ impl AddressSpace {
         }
         for (_, hugepage) in context.hugepages(run) {
             hugepage.has_page_table.set(false);
+            hugepage.collapse_after.set(Tick::LONG_AGO);
         }
     }
 

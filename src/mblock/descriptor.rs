@@ -70,7 +70,7 @@ pub(crate) struct Hugepage {
     pub(super) is_advised_small: Flag,
     /// It is retained and was split. Before Linux 6.14 its page table stays, and prevents a THP fault.
     pub(super) has_page_table: Flag,
-    /// The tick before which it is not collapsed. Only the scavenger uses this.
+    /// The tick before which it is not collapsed, or `Tick::LONG_AGO` until the scavenger has seen it dense.
     pub collapse_after: TickField,
 }
 

@@ -21,7 +21,7 @@ use super::arenas::Arenas;
 use super::binding::Client;
 use super::blocks::{BLOCK, BlockRange, Blocks};
 use super::large_class::{self, LargeClass};
-use super::predictor::{Group, Method, Verdict};
+use super::predictor::{Group, Method, Verdict, is_organic};
 use super::sampler::{self, Sampler};
 use super::scheduler::Check;
 use super::shared::Shared;
@@ -53,11 +53,6 @@ pub(super) fn blocks_of(object: usize, layout: Layout) -> BlockRange {
 
 fn sparse(request: BlockRequest) -> BlockRequest {
     BlockRequest { placement: Placement::Sparse, ..request }
-}
-
-/// Whether an object may be expected to go on as it has been used. A vector that doubles may.
-fn is_organic(old_size: usize, new_size: usize) -> bool {
-    new_size <= 2 * old_size + old_size / 4
 }
 
 /// What a new large object starts with.

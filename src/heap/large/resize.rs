@@ -11,10 +11,11 @@
 use core::alloc::Layout;
 use core::ptr;
 
-use super::{Contents, LargeObjects, contents, is_organic, request_for, sparse};
+use super::{Contents, LargeObjects, contents, request_for, sparse};
 use crate::heap::arena::{Arena, BlockRequest, Taken};
 use crate::heap::binding::Client;
 use crate::heap::blocks::{BLOCKS_PER_MBLOCK, BlockRange};
+use crate::heap::predictor::is_organic;
 use crate::heap::sampler::{Sampler, is_mostly_written};
 use crate::heap::tuning::REMAPPABLE;
 use crate::mblock::{Placement, Reach, Run};

@@ -165,6 +165,10 @@ impl Walker {
         let missing = extent.len.saturating_sub(resident);
         // Near the limit, a collapse must add nothing to the footprint.
         let is_fit = may_be_dense && is_dense(visit, missing) && missing <= shared.guidance.headroom();
+        if is_fit && record.collapse_after.get() == Tick::LONG_AGO {
+            // A collapse takes about a millisecond, which only memory that lasts pays back.
+            record.collapse_after.set(visit.age.now + DECAY);
+        }
         if is_fit && visit.age.now < record.collapse_after.get() {
             self.findings.expect(Outlook::Wait);
             return;
