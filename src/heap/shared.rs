@@ -8,7 +8,9 @@ use super::page_map::PageMap;
 use super::predictor::Predictor;
 use super::scheduler::{Check, Scheduler};
 use super::totals::{ArenaTotals, Cache, CacheTotals};
-use crate::heap::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, SMALL_HEAP, SPARSE_PERCENT, WORTH_RELEASING};
+use crate::heap::tuning::{
+    CACHE_PER_CPU, EXPLICIT_SHIFT, FAVOURED_CACHE_FACTOR, SMALL_HEAP, WORTH_RELEASING,
+};
 use crate::mblock::{Hints, MBlockLayer, PageHeap, Reach, Run};
 use crate::meta::{MBlocks, Record, Tick, Word};
 use crate::sys::{Backing, Extent, Kernel};
@@ -160,11 +162,15 @@ impl Shared {
         }));
     }
 
-    /// Whether all caches of a kind may hold `more` bytes than they may now. A *favoured* one may go on to four times
-    /// the limit: a busy bin, or a cache of sparse objects, of which less than a quarter is resident.
+    /// Whether all caches of a kind may hold `more` bytes than they may now. A *favoured* one may go beyond the limit: a
+    /// busy bin, or a cache of sparse objects.
     pub fn has_cache_room(&self, cache: Cache, more: usize, is_favoured: bool) -> bool {
-        let limit = if is_favoured { self.cache_limit / SPARSE_PERCENT * 100 } else { self.cache_limit };
-        self.cache_totals.capacity(cache) + more <= limit
+        let factor = match cache {
+            _ if !is_favoured => 1,
+            Cache::LargeStacks => 2 * FAVOURED_CACHE_FACTOR,
+            _ => FAVOURED_CACHE_FACTOR,
+        };
+        self.cache_totals.capacity(cache) + more <= factor * self.cache_limit
     }
 
     /// Lets a cache hold `more` bytes, if `has_cache_room` and the heap's limit allow. Threads that race may each exceed the limit once.

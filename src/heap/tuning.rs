@@ -87,6 +87,9 @@ pub(crate) const SMALL_HEAP: usize = 16 * MIB;
 
 /// On a larger machine, all caches of one kind may hold this many bytes for each CPU.
 pub(crate) const CACHE_PER_CPU: usize = 8 * MIB;
+/// Busy bins, and sparse objects of which little is resident, may take this many times as much. The arenas' stacks may
+/// take twice that, which holds what handed-buffers has in flight.
+pub(crate) const FAVOURED_CACHE_FACTOR: usize = 4;
 /// The objects of a thread's first batch. Eight fill whole cache lines, so that two threads' batches share none.
 pub(crate) const FIRST_BATCH: usize = if cfg!(loom) { 1 } else { 8 };
 /// The most bytes of that batch, which sets the memory of idle-threads.

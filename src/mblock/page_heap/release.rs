@@ -58,6 +58,8 @@ impl PageHeap {
             && let Some(Some((least_surplus, piece))) = self.with_lists(wait, take)
         {
             self.hints.releasing.set(piece.len);
+            // SAFETY: the piece was free, and is on no list now.
+            unsafe { self.renew_split(piece, wait) };
             // The kernel never takes hugetlb pages, and a memory cgroup does not count them.
             if !self.context.is_hugetlb() {
                 // SAFETY: the piece was free, and is on no list now.
@@ -71,6 +73,25 @@ impl PageHeap {
             calls += 1;
         }
         calls
+    }
+
+    /// Gives up the small pages of hugepages that have served dense objects, so that the next object gets THPs. Offering
+    /// small pages, and writing to them again, would cost more than that each time.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the run, which is whole hugepages, and has no use for its contents.
+    unsafe fn renew_split(&self, run: Run, wait: Wait) {
+        for (hugepage, record) in self.context.hugepages(run) {
+            if record.is_split() && record.placement() == Placement::Dense {
+                self.with_space(wait, |space| {
+                    // In a wider stride, a split neighbour would keep it on small pages.
+                    if space.advice.stride == self.context.granule {
+                        space.open(hugepage, Placement::Dense);
+                    }
+                });
+            }
+        }
     }
 
     /// Releases up to `bytes` in whole hugepages.
