@@ -288,6 +288,13 @@ impl<'a> Client<'a> {
         })
     }
 
+    /// The arena's stacks of large objects have served `bytes`.
+    #[inline]
+    pub fn note_recycled(self, arena: &Arena, bytes: usize) {
+        self.binding.bytes_taken.set(self.binding.bytes_taken.get().saturating_add(bytes));
+        self.note_served(arena);
+    }
+
     #[inline]
     fn note_served(self, arena: &Arena) {
         let requests = self.binding.requests.get();

@@ -11,6 +11,7 @@ pub(super) struct Guidance {
     limit_due_ms: U64,
     is_compacting: Flag,
     is_sharing_pages: Flag,
+    has_address_limit: Flag,
 }
 
 impl Guidance {
@@ -22,6 +23,7 @@ impl Guidance {
             limit_due_ms: U64::new(0),
             is_compacting: Flag::new(false),
             is_sharing_pages: Flag::new(false),
+            has_address_limit: Flag::new(false),
         }
     }
 
@@ -64,6 +66,16 @@ impl Guidance {
 
     pub fn set_untouched(&self, bytes: usize) {
         self.untouched.set_if_changed(bytes);
+    }
+
+    /// Whether addresses count against a limit such as `ulimit -v`, so that none should be wasted.
+    #[inline]
+    pub fn has_address_limit(&self) -> bool {
+        self.has_address_limit.get()
+    }
+
+    pub fn set_has_address_limit(&self, has_limit: bool) {
+        self.has_address_limit.set_if_changed(has_limit);
     }
 
     /// Whether frees should bypass the thread caches for a while.

@@ -22,10 +22,10 @@ impl Fill {
     }
 
     /// What all caches hold, if `self` is other threads'. The caller's own is known, and is no guide to them.
-    fn scaled(self, own: Self, total_capacity: usize) -> usize {
+    /// If none of them holds anything of this kind, they are taken to be `usual_share` 1024ths full.
+    fn scaled(self, own: Self, total_capacity: usize, usual_share: usize) -> usize {
         let unread = total_capacity.saturating_sub(self.capacity + own.capacity);
-        // A bin in use swings around half of its capacity.
-        let share = (self.held.min(self.capacity) * 1024).checked_div(self.capacity).unwrap_or(512);
+        let share = (self.held.min(self.capacity) * 1024).checked_div(self.capacity).unwrap_or(usual_share);
         own.held + self.held + unread / 1024 * share
     }
 }
@@ -53,7 +53,8 @@ impl CacheRegistry {
         }
         let own = own.map(fills).unwrap_or_default();
         let totals = &self.arenas.shared.cache_totals;
-        others[0].scaled(own[0], totals.capacity(Cache::Bins))
-            + others[1].scaled(own[1], totals.capacity(Cache::LargeBins))
+        // A bin in use swings around half of its capacity, and a slot for a large object is mostly full.
+        others[0].scaled(own[0], totals.capacity(Cache::Bins), 512)
+            + others[1].scaled(own[1], totals.capacity(Cache::LargeBins), 1024)
     }
 }

@@ -92,6 +92,7 @@ impl LargeObjects {
     #[inline]
     fn is_rounded(&self, len: Blocks) -> bool {
         large_class::ROUNDED.contains(&len)
+            && !self.shared.guidance.has_address_limit()
             && self
                 .shared
                 .predictor
@@ -159,8 +160,11 @@ impl LargeObjects {
 
     #[inline]
     fn pop_recycled(&self, client: Client<'_>, len: Blocks) -> Option<BlockRange> {
-        let stacks = client.arena().large_stacks.get().filter(|stacks| stacks.bytes.get() > 0)?;
-        stacks.try_lock(Wait::Short)?.pop(LargeClass::of(len))
+        let arena = client.choose();
+        let stacks = arena.large_stacks.get().filter(|stacks| stacks.bytes.get() > 0)?;
+        let object = stacks.try_lock(Wait::Short)?.pop(LargeClass::of(len))?;
+        client.note_recycled(arena, object.bytes());
+        Some(object)
     }
 
     /// The heap may have to grow, so this is the time to look at the last sample, and to take another.

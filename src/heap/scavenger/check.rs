@@ -117,10 +117,9 @@ impl Scavenger {
         if retained + free < UNOFFERED {
             return;
         }
-        let Some(allowed) = self.shared.kernel.address_limit().map(|limit| limit / SPARE_ADDRESSES_DIVISOR)
-        else {
-            return;
-        };
+        let limit = self.shared.kernel.address_limit();
+        self.shared.guidance.set_has_address_limit(limit.is_some());
+        let Some(allowed) = limit.map(|limit| limit / SPARE_ADDRESSES_DIVISOR) else { return };
         if retained + free <= allowed {
             return;
         }

@@ -43,9 +43,11 @@ impl Limit {
     }
 
     /// The holes that may stay. The rest of the process may need the other half of the room. A heap at its limit still
-    /// has a few, or it would split a hugepage for every free.
+    /// has a few, or it would split a hugepage for every free. Far beyond its limit it has some more, since releasing them
+    /// could not bring it back below.
     pub fn most_holes(self, used: usize) -> usize {
-        (self.room(used) / 2).max(self.floor(16))
+        let excess = used.saturating_sub(self.bytes().unwrap_or(usize::MAX));
+        (self.room(used) / 2).max(self.floor(16)).max(excess.min(used / 4) / 2)
     }
 
     /// `UNOFFERED`, or under a small limit, a fraction of that.
