@@ -45,8 +45,8 @@ pub(crate) const GAUGE_STEP: usize = 256 * KIB;
 pub(crate) const SPLIT_SIXTEENTHS: usize = 4;
 /// A hugepage is collapsed when no more than this fraction is missing. The gap to a split keeps it from flapping.
 pub(crate) const COLLAPSE_DIVISOR: usize = 8;
-/// Idle pages that make up this fraction of what is in use split nothing. It sets the last few percent of cache-eviction.
-pub(crate) const IDLE_ALLOWANCE_DIVISOR: usize = 16;
+/// Idle pages that make up this fraction of what is in use split nothing. It sets the last few percent of cache-shift.
+pub(crate) const IDLE_ALLOWANCE_DIVISOR: usize = 32;
 /// The walker takes at most this fraction of one core. That splits the 700 MiB of cache-eviction in about 4 s.
 pub(crate) const WORK_SHARE_DIVISOR: u64 = 6;
 /// The milliseconds for which the walker may hold up one call of the program's.

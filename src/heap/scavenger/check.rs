@@ -76,7 +76,7 @@ impl Scavenger {
     fn release_holes(&self, state: &mut State, reading: &Reading, keep: Keep, now_ms: u64) {
         let holes = reading.footprint.holes;
         // Each search pays for the next few frees too.
-        let step = (reading.footprint.resident() / (4 * IDLE_ALLOWANCE_DIVISOR)).max(WORTH_RELEASING / 2);
+        let step = (reading.footprint.resident() / (2 * IDLE_ALLOWANCE_DIVISOR)).max(WORTH_RELEASING / 2);
         let is_for_limit = holes > reading.limit.most_holes(reading.footprint.used);
         let least = if is_for_limit { 16 / COLLAPSE_DIVISOR } else { SPLIT_SIXTEENTHS };
         if !state.exhausted.may_find_more(holes, step, least, now_ms) {

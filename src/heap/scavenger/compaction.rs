@@ -3,7 +3,7 @@
 //! That helps a heap that has shrunk. A steady load may keep as much free for ever, and there it would
 //! only disturb busy threads. So it works in rounds, and pauses after one that changed nothing.
 
-use crate::heap::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE, IDLE_ALLOWANCE_DIVISOR, WORTH_RELEASING};
+use crate::heap::tuning::{COMPACTING_DIVISOR, COMPACTION_PAUSE, WORTH_RELEASING};
 use crate::meta::Tick;
 
 /// Fewer bytes of holes are not worth disturbing the threads for.
@@ -38,7 +38,9 @@ impl Compaction {
                 Self::Off | Self::Round(_) => Self::Off,
             },
             Self::Round(start) if now.bypassed - start.bypassed < WORTH_COMPACTING.max(now.used / 2) => *self,
-            Self::Round(start) if now.holes.abs_diff(start.holes) < start.holes / IDLE_ALLOWANCE_DIVISOR => {
+            Self::Round(start)
+                if now.holes.abs_diff(start.holes) < start.holes / (2 * COMPACTING_DIVISOR) =>
+            {
                 Self::Paused(now)
             }
             Self::Paused(start)
