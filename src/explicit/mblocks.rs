@@ -29,7 +29,7 @@ pub const MBLOCK_SIZE: usize = MBLOCK;
 /// # Ok::<(), megablock::HeapError>(())
 /// ```
 ///
-/// It never splits a hugepage. One that stays all free for about two seconds goes back to the kernel. A clone is
+/// It never splits a hugepage. One that is all free goes back to the kernel, unless the program keeps coming back for it. A clone is
 /// another handle on the same lists, and all memory goes back when the last handle and the last run have gone.
 #[derive(Clone)]
 #[doc(alias = "getMBlocks")]

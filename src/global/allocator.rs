@@ -71,7 +71,8 @@ impl Megablock {
     /// A soft limit on the heap's resident bytes (`MEGABLOCK_LIMIT`). Zero or `usize::MAX` is no limit.
     ///
     /// The default is 90% of the lowest memory limit of the process's cgroups, or none on hugetlb pages.
-    /// Near the limit, the heap gives free memory back at once. The limit never fails an allocation.
+    /// Near the limit, the heap gives free memory back at once, apart from a few MiB. The limit never fails an
+    /// allocation.
     ///
     /// ```
     /// #[global_allocator]
@@ -98,8 +99,9 @@ impl Megablock {
 
     /// How long memory must stay unused before it goes back to the kernel (`MEGABLOCK_RELEASE_DELAY`).
     ///
-    /// By default that is 1.5 s, and grows up to 8 s for a program that works in slow rounds. A chosen delay
-    /// is fixed, and is rounded up to 250 ms. More than a day means never. The limit and [`trim`] do not wait.
+    /// By default free hugepages go back at once until the program has come back for some, and then after 1.5 s to 8 s.
+    /// A chosen delay is approximate: memory may stay up to 25% plus 1 s longer. A delay over one day turns release
+    /// off. The limit and [`trim`] do not wait.
     #[must_use]
     #[doc(alias = "dirty_decay_ms", alias = "purge_delay")]
     pub const fn release_delay(self, delay: Duration) -> Self {
@@ -193,7 +195,7 @@ pub fn stats() -> Stats {
 
 /// Gives every free hugepage back to the kernel now, and returns how many bytes that was.
 ///
-/// That happens by itself within about two seconds, so few programs need this. It first empties
+/// That happens by itself within seconds, unless a program with no helper thread sleeps. It first empties
 /// every thread's cache. A reserve stays, and so does a hugepage with any object on it.
 ///
 /// In a program that has only one thread, it also does the remaining background work, for explicit heaps too,
@@ -211,10 +213,10 @@ pub fn trim() -> usize {
     process::trim(false)
 }
 
-/// Like [`trim`], and also gives back each free small page of a partly used transparent hugepage.
+/// Like [`trim`], and also gives back the free small pages of partly used transparent hugepages.
 ///
-/// By itself the heap splits only the emptiest hugepages, after a wait. This splits all that have a
-/// free page, even with [`Megablock::split`] off. hugetlb pages and a reserve are never split.
+/// By itself the heap splits only the emptiest hugepages, after a wait. This splits all that are at
+/// least an eighth free, even with [`Megablock::split`] off. hugetlb pages and a reserve are never split.
 #[doc(alias = "malloc_trim")]
 pub fn trim_splitting_hugepages() {
     process::trim(true);

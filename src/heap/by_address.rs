@@ -113,7 +113,7 @@ unsafe fn note_taken(bins: &Bins, class: Class, object: usize) {
         if bins.entry_at(object).is_none() {
             bins.look_at(object);
         }
-        // Where the window cannot go, the bit stays set. That only sends the object's free to the slow path.
+        // Where the view cannot go, the bit stays set. That only sends the object's free to the slow path.
         if let Some(entry) = bins.entry_at(object) {
             entry.note_taken();
         }

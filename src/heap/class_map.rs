@@ -175,7 +175,7 @@ impl MapView {
         Self { map: Some(map.0.root()), ..Self::unused() }
     }
 
-    /// Any thread may call this. If the owner moves the window meanwhile, it may stay open.
+    /// Any thread may call this. If the owner moves the view meanwhile, it may stay open.
     pub fn shut(&self) {
         self.len.set_if_changed(0);
     }
@@ -199,7 +199,7 @@ impl MapView {
             return None;
         }
         let word = self.entries.get().wrapping_add(addr / BLOCK);
-        // SAFETY: `move_to` keeps the window within one leaf, and other threads only shut it. Without the hint, callers
+        // SAFETY: `move_to` keeps the view within one leaf, and other threads only shut it. Without the hint, callers
         // would test for null.
         unsafe {
             core::hint::assert_unchecked(!word.is_null());

@@ -1,6 +1,6 @@
 //! What the scavenger has decided or measured, for the other parts to read with no lock. Only the scavenger writes here.
 
-use crate::meta::{Flag, U64, Word};
+use crate::meta::{Flag, U8, U64, Word};
 
 #[repr(align(128))]
 pub(super) struct Guidance {
@@ -11,6 +11,9 @@ pub(super) struct Guidance {
     limit_due_ms: U64,
     is_compacting: Flag,
     is_sharing_pages: Flag,
+    /// Counts forks, and wraps around.
+    generation: U8,
+    avoids_inherited: Flag,
     has_address_limit: Flag,
 }
 
@@ -23,6 +26,8 @@ impl Guidance {
             limit_due_ms: U64::new(0),
             is_compacting: Flag::new(false),
             is_sharing_pages: Flag::new(false),
+            generation: U8::new(0),
+            avoids_inherited: Flag::new(false),
             has_address_limit: Flag::new(false),
         }
     }
@@ -93,7 +98,30 @@ impl Guidance {
         self.is_sharing_pages.get()
     }
 
-    pub fn set_sharing_pages(&self, is_sharing: bool) {
-        self.is_sharing_pages.set_if_changed(is_sharing);
+    pub fn note_fork(&self) {
+        self.generation.set(self.generation.get().wrapping_add(1));
+        self.is_sharing_pages.set(true);
+        self.avoids_inherited.set(true);
+    }
+
+    pub fn end_sharing(&self) {
+        self.is_sharing_pages.set(false);
+        self.stop_avoiding_inherited();
+    }
+
+    /// What a new span remembers, so that it counts as inherited after the next fork.
+    #[inline]
+    pub fn generation(&self) -> u8 {
+        self.generation.get()
+    }
+
+    /// Whether the holes of inherited spans should stay unused. Filling one would copy a whole page.
+    #[inline]
+    pub fn avoids_inherited(&self) -> bool {
+        self.avoids_inherited.get()
+    }
+
+    pub fn stop_avoiding_inherited(&self) {
+        self.avoids_inherited.set_if_changed(false);
     }
 }

@@ -158,7 +158,7 @@ impl Predictor {
         if !(has_credit && (self.is_dense(group) || (is_unknown && growth.has_parts))) {
             // A group that is far from dense would otherwise spend more on scans than on faults.
             let is_clear = self.density(group).is_some_and(|percent| percent < SPARSE_PERCENT);
-            let is_sample = may_sample && (!is_clear || self.is_one_in(group, 8 * SCANS_OF_A_SAMPLE));
+            let is_sample = may_sample && (!is_clear || self.is_one_in(group, 4 * SCANS_OF_A_SAMPLE));
             return if is_sample { Verdict::Sample(Method::Whole) } else { Verdict::Sparse };
         }
         // The next sample starts at half of the credit, so that the rest lasts until its result is in.

@@ -32,6 +32,8 @@ pub(super) struct Span {
     class: U8,
     /// Which words of `free` are not zero.
     free_words: U8,
+    /// The result of `Guidance::generation` when the span was made.
+    pub generation: U8,
     free: Objects,
 }
 

@@ -110,6 +110,9 @@ impl LockedArena<'_> {
 
     #[inline]
     fn fullest_span(&mut self, class: Class) -> Option<Record<Span>> {
+        if self.shared.guidance.avoids_inherited() {
+            return self.span_that_copies_little(class);
+        }
         let [fuller @ .., emptiest] = &self.state.partial[class.index()];
         if let Some(span) = fuller.iter().find_map(List::front) {
             return Some(span);
@@ -117,6 +120,20 @@ impl LockedArena<'_> {
         let span = emptiest.front()?;
         let chunk = self.shared.page_map.chunk_at(span.blocks().addr());
         if chunk.has_idle.get() { self.span_in_gap(chunk, class).or(Some(span)) } else { Some(span) }
+    }
+
+    /// While a fork's other process shares the pages, a span that was made before is used only if it is half empty.
+    /// The spans that were made since lie at the front of their lists.
+    #[cold]
+    fn span_that_copies_little(&self, class: Class) -> Option<Record<Span>> {
+        let (fuller, emptier) = self.state.partial[class.index()].split_at(SPAN_LISTS / 2);
+        let own = fuller.iter().filter_map(List::front).find(|span| !self.is_inherited(span));
+        own.or_else(|| emptier.iter().find_map(List::front))
+    }
+
+    #[inline]
+    fn is_inherited(&self, span: &Span) -> bool {
+        span.generation.get() != self.shared.guidance.generation()
     }
 
     /// A chunk that has released pages fills its free blocks too before the next one has its turn.
@@ -153,7 +170,9 @@ impl LockedArena<'_> {
         if from != to {
             span.update_limit(shape);
             self.span_list(class, from).remove(span);
-            if to > 0 {
+            if to > 0 && self.shared.guidance.avoids_inherited() && self.is_inherited(span) {
+                self.span_list(class, to).push_back(span);
+            } else if to > 0 {
                 self.span_list(class, to).push_front(span);
             }
         }
@@ -183,6 +202,7 @@ impl LockedArena<'_> {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let span = chunk.add_span(blocks);
         span.begin(blocks.addr(), class);
+        span.generation.set(self.shared.guidance.generation());
         if let Some(classes) = self.shared.page_map.classes() {
             classes.show(span, blocks);
         }
@@ -313,8 +333,8 @@ impl LockedArena<'_> {
             0 => {}
             // SAFETY: the caller's promise, and all of the span's objects are free.
             free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
-            // A page that this process has just written is its own, while a write to any other would copy that.
-            free if self.shared.guidance.is_sharing_pages() => {
+            // `span_that_copies_little` looks only at the front.
+            free if self.shared.guidance.avoids_inherited() && !self.is_inherited(span) => {
                 self.span_list(class, shape.list_for(free)).push_front(span)
             }
             // At the back, the span gathers more free objects before its next turn.

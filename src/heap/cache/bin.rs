@@ -66,7 +66,7 @@ pub(crate) struct Bins {
     /// How many more pushes may succeed before a free takes the slow path.
     until_poll: Cell<isize>,
     /// The accepted range for a free that has no size. It shows only addresses that were accepted.
-    window: MapView,
+    view: MapView,
     countdown: Countdown,
     /// What the heap's gauge was last told that the bins may hold.
     pub(super) reported_capacity: Word,
@@ -74,7 +74,7 @@ pub(crate) struct Bins {
     pub(super) all: [Bin; Class::COUNT + 1],
 }
 
-// SAFETY: only the owner reaches the countdowns, and the parts of the window that are no atomics. On bins that are
+// SAFETY: only the owner reaches the countdowns, and the parts of the view that are no atomics. On bins that are
 // never opened, nothing writes those.
 unsafe impl Sync for Bins {}
 
@@ -90,11 +90,11 @@ macro_rules! constructors {
         impl Bins {
             /// Closed bins never touch a slot or count, so any number of threads may share them.
             pub $($constness)? fn closed() -> Self {
-                let window = MapView::unused();
+                let view = MapView::unused();
                 let start = Word::new(0);
                 let len = AtomicUsize::new(0);
                 let countdown = Countdown::new();
-                Self { start, len, until_poll: Cell::new(0), window, countdown, reported_capacity: Word::new(0), all: $all }
+                Self { start, len, until_poll: Cell::new(0), view, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
     };
@@ -107,29 +107,22 @@ constructors!(; core::array::from_fn(|_| Bin::closed()));
 
 impl Bins {
     /// Closed bins for a thread. They are most of a small stack, so they are built in place.
-    pub(super) fn place(metadata: &MetadataAllocator, window: MapView) -> Option<Record<Self>> {
+    pub(super) fn place(metadata: &MetadataAllocator, view: MapView) -> Option<Record<Self>> {
         let place = metadata.room_for::<Self>()?;
         // SAFETY: the memory is this function's alone and lasts, and each field is written before it is shared.
         unsafe {
             (&raw mut (*place).start).write(Word::new(0));
             (&raw mut (*place).len).write(AtomicUsize::new(0));
             (&raw mut (*place).until_poll).write(Cell::new(0));
-            (&raw mut (*place).window).write(window);
+            (&raw mut (*place).view).write(view);
             (&raw mut (*place).countdown).write(Countdown::new());
             (&raw mut (*place).reported_capacity).write(Word::new(0));
             for index in 0..=Class::COUNT {
                 (&raw mut (*place).all[index]).write(Bin::closed());
             }
             // A new field must be written above too.
-            let Self {
-                start: _,
-                len: _,
-                until_poll: _,
-                window: _,
-                countdown: _,
-                reported_capacity: _,
-                all: _,
-            } = &*place;
+            let Self { start: _, len: _, until_poll: _, view: _, countdown: _, reported_capacity: _, all: _ } =
+                &*place;
             Some(Record::new(&*place))
         }
     }
@@ -148,7 +141,7 @@ impl Bins {
     pub(super) fn accept_nothing(&self) {
         written(&self.len).store(0, Relaxed);
         if CLASS_MAP {
-            self.window.shut();
+            self.view.shut();
         }
     }
 
@@ -260,18 +253,18 @@ impl Bins {
 
 /// For frees that have no size. Each requires that the calling thread owns the bins, or that they are never opened.
 impl Bins {
-    /// The class map's entry for an address that the thread may cache, if the window shows it.
+    /// The class map's entry for an address that the thread may cache, if the view shows it.
     #[inline(always)]
     pub(in crate::heap) unsafe fn entry_at(&self, object: usize) -> Option<Entry<'_>> {
-        self.window.entry_at(object)
+        self.view.entry_at(object)
     }
 
-    /// Makes the window show an address, if that is accepted.
+    /// Makes the view show an address, if that is accepted.
     #[inline(always)]
     pub(in crate::heap) unsafe fn look_at(&self, object: usize) {
         let accepted = self.start.get()..self.start.get().saturating_add(self.len.load(Relaxed));
         if accepted.contains(&object) {
-            self.window.move_to(object, accepted);
+            self.view.move_to(object, accepted);
         }
     }
 

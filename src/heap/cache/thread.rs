@@ -93,9 +93,9 @@ impl ThreadCache {
     /// Its bins are closed.
     #[inline(never)]
     pub(super) fn new(arenas: Record<Arenas>, in_use: Record<Stack<Self, InUse>>) -> Option<Record<Self>> {
-        let window = arenas.shared.page_map.classes().map_or(MapView::unused(), MapView::on);
+        let view = arenas.shared.page_map.classes().map_or(MapView::unused(), MapView::on);
         let metadata = arenas.shared.mblocks.metadata();
-        let bins = Bins::place(metadata, window)?;
+        let bins = Bins::place(metadata, view)?;
         let states = BinStates::new(arenas)?;
         let large = LargeBins::new(arenas)?;
         metadata.place(|| Self {

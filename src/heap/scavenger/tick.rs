@@ -55,8 +55,11 @@ impl Scavenger {
             has_more = self.sweep(state, &reading, wait);
             self.release_expired(state, &reading, wait);
         }
-        if state.timer.try_start(reading.now) && shared.guidance.is_sharing_pages() {
-            shared.guidance.set_sharing_pages(shared.kernel.shares_pages());
+        if state.timer.try_start(reading.now)
+            && shared.guidance.is_sharing_pages()
+            && !shared.kernel.shares_pages()
+        {
+            shared.guidance.end_sharing();
         }
         if state.timer.is_walking() {
             self.walk(state, &reading, wait, started_ms + budget_ms);

@@ -64,6 +64,7 @@ impl Scavenger {
 
     /// Frees all the memory and address space that can be freed.
     pub fn make_room(&self) {
+        self.shared.guidance.stop_avoiding_inherited();
         self.trim();
         self.trimming(|_| {
             for page_heap in self.shared.mblocks.page_heaps() {
@@ -106,7 +107,7 @@ impl Scavenger {
         let shared = self.shared;
         if shared.mblocks.total(Hints::open) > WORTH_RELEASING {
             shared.kernel.note_fork();
-            shared.guidance.set_sharing_pages(true);
+            shared.guidance.note_fork();
             shared.scheduler.notice_if(true);
         }
     }
