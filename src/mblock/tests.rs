@@ -1,10 +1,10 @@
 //! The MBlock layer on a simulated kernel.
 
 use super::*;
-use crate::heap::tuning::{IDLE_TICKS, MAX_STARTER};
-use crate::mblock::tuning::INITIAL_REGION;
+use crate::sync::Wait;
 use crate::sys::FallbackCause;
 use crate::testing::{Simulated, drive_mblocks, for_each_seed};
+use crate::mblock::tuning::INITIAL_REGION;
 
 const GIB: usize = 1 << 30;
 
@@ -61,8 +61,8 @@ fn random_operations_agree_with_the_model() {
 }
 
 #[test]
-fn nearly_empty_chunks_stay_on_small_pages_up_to_a_bound_and_full_ones_do_not() {
-    for (touched, small) in [(16 << 10, MAX_STARTER), (MBLOCK, INITIAL_REGION)] {
+fn the_initial_region_lies_on_small_pages_and_what_follows_it_does_not() {
+    for touched in [64 << 10, MBLOCK] {
         with_rig(&[0], Backing::Thp, |rig| {
             let take_and_touch = || {
                 let addr = rig.take(1).extent().addr;
@@ -71,8 +71,14 @@ fn nearly_empty_chunks_stay_on_small_pages_up_to_a_bound_and_full_ones_do_not() 
                 rig.page_heap().audit();
                 rig.kernel.machine().charged()
             };
-            (1..=small / MBLOCK).for_each(|count| assert_eq!(take_and_touch(), (count * touched, 0)));
-            assert_eq!(take_and_touch(), (small + 2 * MBLOCK, small + 2 * MBLOCK));
+            let count = INITIAL_REGION / MBLOCK;
+            (1..=count).for_each(|count| assert_eq!(take_and_touch(), (count * touched, 0)));
+            assert_eq!(take_and_touch(), (count * touched + 2 * MBLOCK, 2 * MBLOCK));
+            assert_eq!(
+                rig.page_heap().hints.split.get(),
+                count,
+                "the scavenger would not collapse the initial region"
+            );
         });
     }
 }
@@ -144,14 +150,46 @@ fn a_freed_run_goes_to_its_own_node() {
 
 #[test]
 fn only_what_demand_has_left_alone_is_released() {
+    for offers in [false, true] {
+        with_rig(&[0], Backing::Thp, |rig| {
+            let page_heap = rig.page_heap();
+            let end_period = || {
+                if offers {
+                    page_heap.offer_surplus(Wait::Forever);
+                }
+                let released = page_heap.release_unused(usize::MAX, Releaser::PATIENT);
+                page_heap.start_period(Wait::Forever);
+                released / MBLOCK
+            };
+            rig.free(rig.take(100));
+            let round = |()| {
+                rig.free(rig.take(40));
+                end_period()
+            };
+            assert_eq!([(); 4].map(round), [0, 60, 0, 0]);
+            assert_eq!(end_period(), 40);
+        });
+    }
+}
+
+#[test]
+fn the_kernel_takes_offered_pages_until_they_are_written_again() {
     with_rig(&[0], Backing::Thp, |rig| {
-        rig.free(rig.take(100));
-        let round = |_| {
-            rig.free(rig.take(40));
-            rig.page_heap().release_idle(1, IDLE_TICKS, Releaser::PATIENT)
-        };
-        assert_eq!((0..3 * IDLE_TICKS).map(round).sum::<usize>(), 60 * MBLOCK);
-        assert_eq!(rig.page_heap().release_idle(IDLE_TICKS, IDLE_TICKS, Releaser::PATIENT), 40 * MBLOCK);
+        // SAFETY: the test fills only runs that it holds.
+        let fill = |run: Run| unsafe { (run.extent().addr as *mut u8).write_bytes(1, run.extent().len) };
+        let all = rig.take(16);
+        fill(all);
+        rig.free(all);
+        assert_eq!([(); 2].map(|()| rig.page_heap().offer_surplus(Wait::Forever)), [1, 0]);
+        let again = rig.take(4);
+        assert!(!again.indices().any(|mblock| rig.mblocks.was_zeroed(mblock)));
+        fill(again);
+        rig.kernel.machine().take_all_offers();
+        assert_eq!(rig.kernel.machine().charged().0, 4 * MBLOCK);
+        // SAFETY: the run is ours.
+        let contents = unsafe { core::slice::from_raw_parts(again.extent().addr as *const u8, 4 * MBLOCK) };
+        assert!(contents.iter().all(|&byte| byte == 1));
+        rig.page_heap().audit();
     });
 }
 
@@ -166,17 +204,6 @@ fn a_reserve_is_spread_takes_what_a_short_pool_has_and_stays() {
             rig.mblocks.nodes().iter().flat_map(|node| Backing::ALL.map(|backing| node.page_heap(backing)));
         let cached: Vec<_> = page_heaps.map(|heap| heap.usage().cached / MBLOCK).collect();
         assert_eq!(cached, [0, 64, 0, 0, 0, 22, 42, 0]);
-    });
-}
-
-#[test]
-fn growing_past_runs_that_are_too_short_releases_them() {
-    with_rig(&[0], Backing::Huge2M, |rig| {
-        let runs: Vec<_> = (0..100).map(|_| rig.take(4)).collect();
-        runs.into_iter().step_by(2).for_each(|run| rig.free(run));
-        rig.take(200);
-        rig.page_heap().release_overshoot(Releaser::PATIENT);
-        assert!(rig.mapped() <= 510 * MBLOCK, "{} MiB", rig.mapped() / MBLOCK);
     });
 }
 

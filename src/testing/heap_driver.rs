@@ -7,10 +7,9 @@ use core::time::Duration;
 use super::script::Script;
 use super::{Simulated, samples};
 use crate::heap::{Bins, ByAddress, Caller, Class, Heap, Policy, ThreadCache, ThreadHeap, usable_size};
-use crate::mblock::PROFILES;
-use crate::mblock::{Limits, MBlockLayer};
-use crate::meta::TICK_MS;
-use crate::meta::{MBLOCK, MBLOCK_SHIFT};
+use crate::mblock::{Limits, MBlockLayer, PROFILES};
+use crate::meta::{MBLOCK, MBLOCK_SHIFT, TICK_MS};
+use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent};
 
 /// A heap with the default policy. If it `has_helper`, the test runs that thread's ticks itself.
@@ -18,6 +17,14 @@ use crate::sys::{Backing, Extent};
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
     let policy = Policy { wake_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
     Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
+}
+
+/// Does what the process does around `fork`, and goes on as the parent.
+pub(crate) fn fork(kernel: &Simulated, heap: &'static Heap) {
+    heap.scavenger.before_fork();
+    let mut held = HeldLocks::new();
+    heap.hold_locks(&mut held);
+    kernel.machine().fork();
 }
 
 /// A thread of a test. Only one real thread may use it at a time.
@@ -88,12 +95,13 @@ impl Model {
         assert!(addr.is_multiple_of(layout.align()), "{addr:#x} for {layout:?}");
         self.kernel.machine().check_unused(Extent::new(addr, layout.size()));
         self.kernel.machine().live.insert(addr, end);
+        self.kernel.machine().copy_on_write(Extent::new(addr, layout.size()));
         let stamp = (self.objects.len() + layout.size()) as u8 | 1;
         // SAFETY: the object is ours.
         Object::stamped(addr, layout.size())
             .chain([(end - 1) as *mut u8])
             .for_each(|byte| unsafe { byte.write(stamp) });
-        // Some large objects are filled, so that both forecasts come up.
+        // Some large objects are filled, so that both dense and sparse ones come up.
         if layout.size() < 5 * MBLOCK && layout.size().ilog2().is_multiple_of(3) {
             // SAFETY: as above.
             Object::samples(addr, layout.size(), 4096).for_each(|byte| unsafe { byte.write(stamp) });
@@ -201,7 +209,7 @@ impl Model {
     fn step(&mut self, script: &mut Script<'_>) {
         let (heap, which) = (self.heap, script.below(4));
         let thread = self.threads[which];
-        match script.below(44) {
+        match script.below(46) {
             0..=7 => self.alloc(thread, layout(script), script.below(3) == 0),
             8 => {
                 let size = script.pick(&[33_000, 40_000, 64 << 10, MBLOCK, MBLOCK + 1, 4 << 20]);
@@ -231,8 +239,19 @@ impl Model {
                 self.threads[which] = Thread::new(heap).unwrap();
             }
             28..=29 => self.kernel.disturb(script),
-            30..=31 => (0..script.below(12)).for_each(|_| _ = heap.scavenger.helper_tick()),
-            32 => heap.after_fork(false),
+            30..=31 => {
+                for _ in 0..script.below(12) {
+                    self.kernel.machine().now_ms += TICK_MS;
+                    heap.scavenger.helper_tick();
+                }
+            }
+            32 => {
+                fork(self.kernel, heap);
+                // The script goes on as the child or as the parent.
+                if script.below(2) == 0 {
+                    heap.after_fork(false);
+                }
+            }
             33 if PROFILES && heap.mblocks.profile_node.is_some() => {
                 _ = heap.profiled.set_interval(&samples::HOOKS, script.pick(&[0, 500, 20_000, MBLOCK]))
             }
@@ -244,9 +263,26 @@ impl Model {
             }
             35 => self.reach_thps(thread),
             36..=41 => self.call_by_address(thread, script),
+            42 => self.come_back_for_buffers(thread, script),
+            43 => self.kernel.machine().end_children(),
             _ => self.check_counts(),
         }
+        self.kernel.machine().take_some_offers();
         heap.audit();
+    }
+
+    /// Takes and frees buffers in rounds. The heap learns from that to keep them, and offers them to the kernel.
+    fn come_back_for_buffers(&mut self, thread: Thread, script: &mut Script<'_>) {
+        let layout = Layout::from_size_align(script.pick(&[3, 12, 34]) * MBLOCK, 8).unwrap();
+        let first = self.objects.len();
+        for _ in 0..2 {
+            for _ in 0..(12 * MBLOCK).div_ceil(layout.size()) {
+                self.alloc(thread, layout, script.below(8) == 0);
+            }
+            while self.objects.len() > first {
+                self.free(thread, first);
+            }
+        }
     }
 
     /// A heap takes no THP until it would fill half of one, which a script's objects may never do.

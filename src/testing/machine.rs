@@ -2,9 +2,13 @@
 //!
 //! A hugepage with `MADV_HUGEPAGE` becomes a THP as soon as any of its pages is touched, as by a fault
 //! or by khugepaged. A THP is charged whole until it is split or all of it is freed.
+//!
+//! After a fork, the hugepages that had pages are *shared* with the child until it exits. A test reports its own writes
+//! to those with `copy_on_write`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::offers::Offers;
 use super::shape::{self, Shape};
 use crate::meta::MBLOCK;
 use crate::sys::{Backing, Errno, Extent, FallbackCause, memory};
@@ -20,6 +24,13 @@ pub(crate) struct Machine {
     /// The hugepages that have `MADV_HUGEPAGE`, and those that are known to be THPs.
     advised: BTreeSet<usize>,
     huge: BTreeSet<usize>,
+    /// The hugepages that a child shares, and those that a write after a fork has put on small pages.
+    shared: BTreeSet<usize>,
+    copied: BTreeSet<usize>,
+    /// Whether the heap has announced a fork, and whether the child of such a fork is alive.
+    pub(super) is_fork_noted: bool,
+    pub(super) has_noted_child: bool,
+    pub offers: Offers,
     pub(super) metadata_len: usize,
     pub metadata_mappings: usize,
     /// The end of each object that the program holds, by its start. Tests keep this up to date.
@@ -28,7 +39,11 @@ pub(crate) struct Machine {
     pub pools: [usize; 2],
     pub hugetlb_limit: usize,
     pub address_limit: usize,
+    /// The cgroup's limit, and what the process last read of it.
     pub memory_limit: usize,
+    pub(super) known_memory_limit: usize,
+    pub allows_queries: bool,
+    pub cpus: usize,
     pub max_mappings: usize,
     pub thp: Result<(), FallbackCause>,
     pub thp_size: usize,
@@ -41,8 +56,6 @@ pub(crate) struct Machine {
     pub refuses_discard: bool,
     pub current_node: u32,
     pub current_cpu: usize,
-    pub has_busy_threads: bool,
-    pub(super) others_cpu_us: u64,
     pub is_background_thread: bool,
     /// How long a THP fault takes, whether it has to compact memory, and how many have had to.
     pub fault_us: u64,
@@ -52,6 +65,7 @@ pub(crate) struct Machine {
     /// How far each split and collapse moves the clock.
     pub cost_ms: u64,
     pub discards: usize,
+    pub offer_calls: usize,
     pub splits: usize,
     pub collapses: usize,
     pub measurements: usize,
@@ -64,6 +78,11 @@ impl Machine {
             mapped: BTreeMap::new(),
             advised: BTreeSet::new(),
             huge: BTreeSet::new(),
+            shared: BTreeSet::new(),
+            copied: BTreeSet::new(),
+            is_fork_noted: false,
+            has_noted_child: false,
+            offers: Offers::default(),
             metadata_len: 0,
             metadata_mappings: 0,
             live: BTreeMap::new(),
@@ -71,6 +90,9 @@ impl Machine {
             hugetlb_limit: usize::MAX,
             address_limit: MOST_ADDRESSES,
             memory_limit: usize::MAX,
+            known_memory_limit: usize::MAX,
+            allows_queries: true,
+            cpus: 4,
             max_mappings: 65_530,
             thp: Ok(()),
             thp_size: Shape::USUAL.thp_size,
@@ -81,8 +103,6 @@ impl Machine {
             refuses_discard: false,
             current_node,
             current_cpu: 0,
-            has_busy_threads: false,
-            others_cpu_us: 0,
             is_background_thread: false,
             fault_us: 0,
             is_fragmented: false,
@@ -90,6 +110,7 @@ impl Machine {
             now_ms: 0,
             cost_ms: 0,
             discards: 0,
+            offer_calls: 0,
             splits: 0,
             collapses: 0,
             measurements: 0,
@@ -101,6 +122,12 @@ impl Machine {
     pub fn set_shape(&mut self, shape: Shape) {
         self.page_size = shape.page_size.max(memory::page_size());
         (self.thp_size, self.address_bits) = (shape.thp_size, shape.address_bits);
+    }
+
+    /// Sets the cgroup's limit as if the process had started under it, and so had read it.
+    pub fn start_under_limit(&mut self, bytes: usize) {
+        self.memory_limit = bytes;
+        self.known_memory_limit = bytes;
     }
 
     /// Whether the address space is too small for windows, so that the kernel places every mapping.
@@ -154,7 +181,8 @@ impl Machine {
 
     fn is_huge(&mut self, hugepage: usize) -> bool {
         let is_touched = || shape::resident(Extent::new(hugepage, self.thp_size), self.thp_size) > 0;
-        if !self.huge.contains(&hugepage) && self.advised.contains(&hugepage) && is_touched() {
+        let may_become_huge = self.advised.contains(&hugepage) && !self.copied.contains(&hugepage);
+        if !self.huge.contains(&hugepage) && may_become_huge && is_touched() {
             self.huge.insert(hugepage);
         }
         self.huge.contains(&hugepage)
@@ -174,7 +202,19 @@ impl Machine {
 
     pub(super) fn collapse(&mut self, extent: Extent) {
         (self.now_ms, self.collapses) = (self.now_ms + self.cost_ms, self.collapses + 1);
-        self.huge.extend(self.hugepages(extent).filter(|hugepage| self.advised.contains(hugepage)));
+        for hugepage in self.hugepages(extent) {
+            if self.advised.contains(&hugepage) {
+                self.forget_pages(hugepage);
+                self.huge.insert(hugepage);
+            }
+        }
+    }
+
+    /// All pages of a hugepage have been freed or replaced.
+    fn forget_pages(&mut self, hugepage: usize) {
+        self.huge.remove(&hugepage);
+        self.shared.remove(&hugepage);
+        self.copied.remove(&hugepage);
     }
 
     pub(super) fn split(&mut self, addr: usize) {
@@ -190,11 +230,12 @@ impl Machine {
         self.check_mapped(extent);
         self.check_unused(extent);
         self.discards += 1;
+        self.offers.remove(extent);
         for hugepage in self.hugepages(extent) {
             let backing = self.backing_at(hugepage.max(extent.addr)).expect("not mapped");
             assert_eq!(backing.hugetlb_size(), None, "a hugetlb page goes back only by unmapping");
             if extent.addr <= hugepage && hugepage + self.thp_size <= extent.end() {
-                self.huge.remove(&hugepage);
+                self.forget_pages(hugepage);
             } else if backing == Backing::Thp {
                 assert!(!self.advised.contains(&hugepage), "khugepaged would fill {extent:x?} again");
             }
@@ -203,15 +244,81 @@ impl Machine {
 
     pub(super) fn forget(&mut self, extent: Extent) {
         (extent.addr..extent.end()).step_by(MBLOCK).for_each(|addr| _ = self.mapped.remove(&addr));
-        self.hugepages(extent)
-            .for_each(|hugepage| _ = (self.advised.remove(&hugepage), self.huge.remove(&hugepage)));
+        self.forget_contents(extent);
+    }
+
+    /// The range has no pages and no advice any more.
+    pub(super) fn forget_contents(&mut self, extent: Extent) {
+        self.offers.remove(extent);
+        for hugepage in self.hugepages(extent) {
+            self.advised.remove(&hugepage);
+            self.forget_pages(hugepage);
+        }
+    }
+
+    /// The parts of a range that no child shares.
+    pub(super) fn unshared(&self, extent: Extent) -> Vec<Extent> {
+        let hugepages = self.hugepages(extent).filter(|hugepage| !self.shared.contains(hugepage));
+        hugepages.map(|hugepage| self.part_in(hugepage, extent)).collect()
+    }
+
+    fn part_in(&self, hugepage: usize, extent: Extent) -> Extent {
+        let start = hugepage.max(extent.addr);
+        Extent::new(start, (hugepage + self.thp_size).min(extent.end()) - start)
+    }
+
+    fn take_offers_in(&mut self, extent: Extent) {
+        let mut hugepages: Vec<_> =
+            self.offers.take(extent).iter().map(|page| page & !(self.thp_size - 1)).collect();
+        hugepages.dedup();
+        for hugepage in hugepages {
+            if shape::resident(Extent::new(hugepage, self.thp_size), self.thp_size) == 0 {
+                self.forget_pages(hugepage);
+            }
+        }
+    }
+
+    /// Takes a few offered pages, if the machine is under pressure.
+    pub(super) fn take_some_offers(&mut self) {
+        if let Some(extent) = self.offers.pick() {
+            self.take_offers_in(extent);
+        }
+    }
+
+    /// Takes every offered page that has not been written since, as the kernel does before it kills a process.
+    pub fn take_all_offers(&mut self) {
+        self.take_offers_in(Extent::new(0, usize::MAX));
+    }
+
+    /// Makes a child, which shares every hugepage that has a page.
+    pub fn fork(&mut self) {
+        let hugepages: BTreeSet<_> = self.mapped.keys().map(|addr| addr & !(self.thp_size - 1)).collect();
+        for hugepage in hugepages {
+            if self.resident(Extent::new(hugepage, self.thp_size)) > 0 {
+                self.shared.insert(hugepage);
+            }
+        }
+        self.has_noted_child |= core::mem::take(&mut self.is_fork_noted);
+    }
+
+    pub fn end_children(&mut self) {
+        self.shared.clear();
+        self.has_noted_child = false;
+    }
+
+    /// The program has written to a range. Each THP of it that a child shares stays on small pages until a collapse.
+    pub fn copy_on_write(&mut self, extent: Extent) {
+        for hugepage in self.hugepages(extent) {
+            if self.shared.contains(&hugepage) && self.huge.remove(&hugepage) {
+                self.copied.insert(hugepage);
+            }
+        }
     }
 
     pub(super) fn resident(&mut self, extent: Extent) -> usize {
         let hugepages = self.hugepages(extent);
         let part = |hugepage: usize| {
-            let start = hugepage.max(extent.addr);
-            let part = Extent::new(start, (hugepage + self.thp_size).min(extent.end()) - start);
+            let part = self.part_in(hugepage, extent);
             if self.is_huge(hugepage) { part.len } else { shape::resident(part, self.page_size) }
         };
         hugepages.map(part).sum()

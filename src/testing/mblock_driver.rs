@@ -125,6 +125,26 @@ impl Model {
         }
     }
 
+    /// Frees a run by mapping it afresh, if it is sparse, and otherwise in the usual way.
+    fn release_if_sparse(&mut self, script: &mut Script<'_>) {
+        let Some((run, _)) = self.let_go(script) else { return };
+        // SAFETY: the run was ours, and is freed only once.
+        unsafe {
+            if !self.mblocks.page_heap_of(run.start).is_some_and(|heap| heap.release_if_sparse(run)) {
+                self.mblocks.free(run);
+            }
+        }
+    }
+
+    fn fork(&self) {
+        let mut from = 0;
+        while let Some((heap, hugepage)) = self.mblocks.next_hugepage(from) {
+            heap.note_fork(hugepage);
+            from = hugepage.end();
+        }
+        self.kernel.machine().fork();
+    }
+
     /// Every MBlock that the kernel has mapped is held, listed or retained.
     fn check_counts(&self) {
         for backing in Backing::ALL {
@@ -164,7 +184,7 @@ pub fn drive_mblocks(bytes: &[u8]) {
         let page_heaps = || mblocks.page_heaps();
         let release_all = || page_heaps().for_each(|heap| _ = heap.release(usize::MAX, Releaser::PATIENT));
         while !script.is_over() {
-            match script.below(22) {
+            match script.below(26) {
                 0..=5 => model.allocate(script, usual),
                 6 => script
                     .pick(&Backing::ALL)
@@ -177,8 +197,11 @@ pub fn drive_mblocks(bytes: &[u8]) {
                 }
                 13..=15 => model.let_go(script).into_iter().for_each(|held| model.resize(script, held)),
                 16 => {
-                    let ticks = 1 + script.below(8);
-                    page_heaps().for_each(|heap| _ = heap.release_idle(ticks, IDLE_TICKS, Releaser::PATIENT));
+                    let bytes = script.pick(&[2 * MBLOCK, 20 * MBLOCK, usize::MAX]);
+                    for heap in page_heaps() {
+                        heap.release_unused(bytes, Releaser::PATIENT);
+                        heap.start_period(Wait::Forever);
+                    }
                 }
                 17 if script.below(2) == 0 => {
                     page_heaps().for_each(|heap| heap.unmap_retained(Wait::Forever))
@@ -186,8 +209,17 @@ pub fn drive_mblocks(bytes: &[u8]) {
                 17 => release_all(),
                 18 => kernel.disturb(script),
                 19..=20 => model.reshape(script),
+                21..=22 => {
+                    for heap in page_heaps() {
+                        heap.offer_surplus(Wait::Forever);
+                        assert_eq!(heap.hints.unoffered.get(), 0);
+                    }
+                }
+                23 => model.release_if_sparse(script),
+                24 if script.below(4) == 0 => model.fork(),
                 _ => model.check_counts(),
             }
+            kernel.machine().take_some_offers();
             page_heaps().for_each(|heap| _ = heap.audit());
         }
         model.check_counts();

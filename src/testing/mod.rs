@@ -5,6 +5,7 @@
 mod heap_driver;
 mod machine;
 mod mblock_driver;
+mod offers;
 mod parsers;
 #[cfg(feature = "dma")]
 mod pool_driver;
@@ -16,6 +17,8 @@ mod shape;
 mod simulated;
 
 pub use heap_driver::drive_heap;
+#[cfg(all(test, not(loom)))]
+pub(crate) use heap_driver::fork;
 #[cfg(test)]
 pub(crate) use heap_driver::{Thread, new_heap};
 pub use mblock_driver::drive_mblocks;

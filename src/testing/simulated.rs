@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use super::machine::{MOST_ADDRESSES, Machine, NO_MEMORY};
 use super::script::Script;
-use super::shape::Shape;
+use super::shape::{self, Shape};
 use crate::meta::MBLOCK;
 use crate::sync::observer::{Event, observe};
 use crate::sys::{Access, Backing, Errno, Extent, FallbackCause, Kernel, memory};
@@ -66,6 +66,10 @@ impl Simulated {
         Self::run(script.pick(&[&[0][..], &[0], &[1, 4], &[0, 2, 700]]), |kernel| {
             kernel.machine().uses_hints = script.below(4) > 0;
             kernel.machine().pools = [script.below(4) * GIB, script.below(64) * 8 * MBLOCK];
+            kernel.machine().cpus = script.pick(&[1, 4, 144]);
+            kernel.machine().offers.pressure = script.pick(&[None, Some(1), Some(2)]);
+            let memory_limit = script.pick(&[usize::MAX, usize::MAX, usize::MAX, 200 * MBLOCK]);
+            kernel.machine().start_under_limit(memory_limit);
             kernel.machine().max_mappings = script.pick(&[65_530, 65_530, 200]);
             kernel.machine().set_shape(match script.below(14) {
                 0 => Shape::NARROW,
@@ -82,7 +86,7 @@ impl Simulated {
     /// Changes one thing about the machine, as the script says.
     pub(super) fn disturb(&self, script: &mut Script<'_>) {
         let machine = &mut *self.machine();
-        match script.below(13) {
+        match script.below(16) {
             0 => machine.failures = script.below(1 << 16) as u64,
             1 => machine.failures = 1 << script.below(8),
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
@@ -95,7 +99,10 @@ impl Simulated {
                     script.pick(&[(0, false), (5000, false), (5000, true)])
             }
             8 => machine.is_background_thread = script.below(3) == 0,
-            9 => machine.has_busy_threads = script.below(3) == 0,
+            9 => machine.allows_queries = script.below(3) > 0,
+            10 => machine.offers.pressure = Some(script.below(256) as u64).filter(|seed| seed % 4 > 0),
+            11 => machine.take_all_offers(),
+            12 => machine.end_children(),
             _ => machine.current_node = script.pick(&self.nodes),
         }
     }
@@ -104,10 +111,13 @@ impl Simulated {
         self.machine.lock().unwrap()
     }
 
-    /// Every system call starts here, so none can be made under a lock that others need.
+    /// Every system call starts here, so none can be made under a lock that others need. The kernel may take offered
+    /// pages meanwhile.
     fn call(&self) -> MutexGuard<'_, Machine> {
         observe(Event::SystemCall);
-        self.machine()
+        let mut machine = self.machine();
+        machine.take_some_offers();
+        machine
     }
 
     fn place(
@@ -156,7 +166,7 @@ impl Simulated {
     }
 }
 
-// SAFETY: ranges are handed out once, and are discarded when they come back.
+// SAFETY: ranges are handed out once, and are discarded when they come back. Only offered pages change otherwise.
 unsafe impl Kernel for Simulated {
     fn map(
         &self,
@@ -266,6 +276,38 @@ unsafe impl Kernel for Simulated {
         unsafe { memory::discard(extent) }
     }
 
+    unsafe fn offer(&self, extent: Extent) {
+        let machine = &mut *self.call();
+        machine.check_whole_pages(extent);
+        machine.check_unused(extent);
+        assert_eq!(
+            machine.backing_at(extent.addr).unwrap().hugetlb_size(),
+            None,
+            "hugetlb cannot be offered"
+        );
+        machine.offer_calls += 1;
+        if machine.refuses_discard {
+            return;
+        }
+        // The kernel ignores the advice for a page that another process shares.
+        for part in machine.unshared(extent) {
+            // SAFETY: the caller has no use for the contents, and unmapping ends the offer.
+            unsafe { machine.offers.add(part) };
+        }
+    }
+
+    unsafe fn map_afresh(&self, extent: Extent) -> Result<(), Errno> {
+        let machine = &mut *self.call();
+        machine.check_whole_pages(extent);
+        machine.check_unused(extent);
+        assert_eq!(machine.backing_at(extent.addr).unwrap().hugetlb_size(), None, "hugetlb would be lost");
+        assert_eq!(shape::resident(extent, machine.page_size), 0, "{extent:x?} was not discarded first");
+        machine.may_fail()?;
+        machine.forget_contents(extent);
+        protect(extent, libc::PROT_READ | libc::PROT_WRITE);
+        Ok(())
+    }
+
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
         let machine = &mut *self.call();
         machine.check_whole_pages(old);
@@ -285,6 +327,7 @@ unsafe impl Kernel for Simulated {
                 }
             }
         }
+        machine.offers.follow_move(old, addr);
         Self::remove(machine, old);
         Ok(addr)
     }
@@ -324,8 +367,27 @@ unsafe impl Kernel for Simulated {
         machine.may_fail().ok().map(|()| machine.resident(extent))
     }
 
-    fn written(&self, extent: Extent) -> Option<usize> {
-        self.resident(extent)
+    fn written(&self, extent: Extent) -> usize {
+        let machine = &mut *self.call();
+        machine.measurements += 1;
+        machine.unshared(extent).into_iter().map(|part| machine.resident(part)).sum()
+    }
+
+    fn note_fork(&self) {
+        // This call is made under every lock of the heap, as the fork itself is.
+        self.machine().is_fork_noted = true;
+    }
+
+    fn shares_pages(&self) -> bool {
+        self.call().has_noted_child
+    }
+
+    fn allows_queries(&self) -> bool {
+        self.machine().allows_queries
+    }
+
+    fn cpus(&self) -> usize {
+        self.machine().cpus
     }
 
     fn set_policy(&self, _: Extent, node: u32) -> Result<(), Errno> {
@@ -351,8 +413,15 @@ unsafe impl Kernel for Simulated {
         self.machine().page_size
     }
 
-    fn memory_limit(&self) -> Option<usize> {
-        Some(self.call().memory_limit)
+    fn memory_limit(&self) -> usize {
+        self.machine().known_memory_limit
+    }
+
+    fn read_memory_limit(&self) {
+        let machine = &mut *self.call();
+        if machine.allows_queries {
+            machine.known_memory_limit = machine.memory_limit;
+        }
     }
 
     fn max_mappings(&self) -> usize {
@@ -381,12 +450,6 @@ unsafe impl Kernel for Simulated {
             return node;
         }
         self.machine().current_node
-    }
-
-    fn others_cpu_us(&self) -> u64 {
-        let machine = &mut *self.call();
-        machine.others_cpu_us += if machine.has_busy_threads { 1_000_000 } else { 0 };
-        machine.others_cpu_us
     }
 
     fn now_ms(&self) -> u64 {

@@ -4,12 +4,14 @@
 //! holders, or that changes hands without ordering. `tests/scripts/weaken-orderings` checks the models.
 #![allow(unsafe_code, reason = "calls the allocator")]
 
+mod large;
 mod profiled;
 mod splits;
 mod sweeps;
 mod waiting;
 
 use core::alloc::Layout;
+use core::time::Duration;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
@@ -19,6 +21,7 @@ use loom::thread::JoinHandle;
 use super::{Caller, Heap};
 use crate::mblock::Releaser;
 use crate::meta::MBLOCK;
+use crate::sync::Wait;
 use crate::sys::Backing;
 use crate::testing::{Simulated, Thread, new_heap, spawn};
 
@@ -76,6 +79,15 @@ impl World {
         }
     }
 
+    /// Leaves two free hugepages on the lists, so that a release or an offer has work whichever thread comes first.
+    fn leave_surplus(&self, thread: Thread) {
+        self.heap.scavenger.set_delay(Some(Duration::MAX));
+        for object in [(); 2].map(|()| self.alloc(thread, LARGE)) {
+            self.free(thread, object, LARGE);
+        }
+        assert_eq!(self.heap.shared.footprint().surplus, 2 * LARGE.size());
+    }
+
     /// A thread whose every call goes to an arena.
     fn uncached_thread(&self) -> Thread {
         Thread { is_exiting: true, ..self.thread() }
@@ -93,10 +105,14 @@ fn explore(scenario: fn(&World)) {
 }
 
 fn explore_on(nodes: &'static [u32], scenario: fn(&World)) {
+    explore_with(nodes, true, scenario);
+}
+
+fn explore_with(nodes: &'static [u32], has_helper: bool, scenario: fn(&World)) {
     let mut model = loom::model::Builder::new();
     (model.max_branches, model.preemption_bound) = (100_000, Some(3));
     let run = move |kernel: &'static Simulated| {
-        let heap = new_heap(kernel, true);
+        let heap = new_heap(kernel, has_helper);
         scenario(&World { kernel, heap, is_lent: Arc::default() });
         heap.audit();
         heap.scavenger.make_room();
@@ -138,10 +154,8 @@ fn thread_exit_against_remote_free() {
 #[test]
 fn release_against_allocation() {
     explore(|world| {
-        let thread = world.thread();
-        // Two, so that the release has work whichever thread comes first.
-        let objects = [(); 2].map(|()| world.alloc(thread, LARGE));
-        objects.into_iter().for_each(|object| world.free(thread, object, LARGE));
+        let thread = world.uncached_thread();
+        world.leave_surplus(thread);
         let releasing = world.spawn(|world| {
             world
                 .heap
@@ -153,6 +167,27 @@ fn release_against_allocation() {
         releasing.join().unwrap();
         world.free(thread, object, LARGE);
     });
+}
+
+/// The kernel must not be able to take a page that the new holder has written.
+#[test]
+fn an_offer_against_reuse() {
+    fn model(world: &World, layout: Layout) {
+        let thread = world.uncached_thread();
+        world.leave_surplus(thread);
+        let offering = world.spawn(|world| {
+            for page_heap in world.heap.mblocks.page_heaps() {
+                page_heap.offer_surplus(Wait::Long);
+            }
+        });
+        let object = world.alloc(thread, layout);
+        offering.join().unwrap();
+        world.kernel.machine().take_all_offers();
+        world.heap.audit();
+        world.free(thread, object, layout);
+    }
+    explore(|world| model(world, LARGE));
+    explore(|world| model(world, HALF));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A profile's small objects, whose frees must never be inline.
 
 use super::*;
-use crate::heap::cache::BlockRequest;
+use crate::heap::cache::Flush;
 use crate::testing::samples;
 
 #[test]
@@ -26,7 +26,7 @@ fn sweep_against_a_pop_that_counts() {
         let (owner, sweeper) = (world.thread(), world.uncached_thread());
         let [cached, pin] = [(); 2].map(|()| world.alloc(owner, SMALL));
         world.free(owner, cached, SMALL);
-        world.heap.caches.sweep(Some(BlockRequest::Review));
+        world.heap.caches.sweep(Some(Flush::Unused));
         let sweeping = world.spawn(move |world| {
             world.heap.caches.sweep(None);
             [(); 2].map(|()| world.alloc(sweeper, SMALL))

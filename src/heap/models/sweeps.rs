@@ -1,7 +1,8 @@
 //! Sweeps of other threads' caches, and the ticks that run them.
 
 use super::*;
-use crate::heap::cache::BlockRequest;
+use crate::heap::cache::Flush;
+use crate::meta::TICK_MS;
 
 /// Runs `fast_path` on a bin that holds one object, while another thread sweeps it and allocates.
 fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option<usize>) {
@@ -10,7 +11,7 @@ fn against_a_sweep(world: &World, fast_path: fn(&World, Thread, usize) -> Option
     let [cached, pin, held] = [(); 3].map(|()| world.alloc(owner, SMALL));
     world.free(owner, cached, SMALL);
     // The sweep finds its request unanswered, while the owner's call is already under way.
-    world.heap.caches.sweep(Some(BlockRequest::Review));
+    world.heap.caches.sweep(Some(Flush::Unused));
     owner.cache.bins.accept(0..usize::MAX);
     let sweeping = world.spawn(move |world| {
         world.heap.caches.sweep(None);
@@ -43,38 +44,20 @@ fn sweep_against_push() {
 }
 
 #[test]
-fn sweep_against_a_cached_buffer() {
-    explore(|world| {
-        let (owner, sweeper) = (world.thread(), world.uncached_thread());
-        (0..3).for_each(|_| world.free(owner, world.alloc(owner, BUFFER), BUFFER));
-        assert_eq!(owner.cache.large.kept().count(), 1);
-        let held = world.alloc(owner, BUFFER);
-        let sweeping = world.spawn(move |world| {
-            owner.cache.empty_large();
-            [(); 2].map(|()| world.alloc(sweeper, BUFFER))
-        });
-        world.free(owner, held, BUFFER);
-        let again = world.alloc(owner, BUFFER);
-        let swept = sweeping.join().unwrap();
-        swept.into_iter().chain([again]).for_each(|object| world.free(owner, object, BUFFER));
-    });
-}
-
-#[test]
 fn a_request_and_a_closing_against_the_answer() {
     explore(|world| {
         let owner = world.thread();
         let [cached, held] = [(); 2].map(|()| world.alloc(owner, SMALL));
         world.free(owner, cached, SMALL);
         let sweeping = world.spawn(|world| {
-            [Some(BlockRequest::Compact), None].map(|request| world.heap.caches.sweep(request))
+            [Some(Flush::All), None].map(|request| world.heap.caches.sweep(request))
         });
         world.free(owner, held, SMALL);
         world.free(owner, world.alloc(owner, SMALL), SMALL);
         sweeping.join().unwrap();
         // However the race went, sweeps must know of a cache that has been used since.
         world.free(owner, world.alloc(owner, SMALL), SMALL);
-        _ = [Some(BlockRequest::Review), None].map(|request| world.heap.caches.sweep(request));
+        _ = [Some(Flush::Unused), None].map(|request| world.heap.caches.sweep(request));
         owner.cache.for_each_object(|object| panic!("{object:#x} is still cached"));
     });
 }
@@ -122,5 +105,33 @@ fn the_last_tick_against_a_notice() {
         scheduler.notice_if(true);
         let has_started_another = scheduler.try_start();
         assert_ne!(helper.join().unwrap(), has_started_another, "there must be exactly one helper");
+    });
+}
+
+/// With no helper, two frees that hit their caches count down to a poll at once, and either may run the tick.
+#[test]
+fn two_countdowns_against_each_other() {
+    explore_with(&[0], false, |world| {
+        let (scheduler, sleeper) = (&world.heap.shared.scheduler, world.thread());
+        world.free(sleeper, world.alloc(sleeper, SMALL), SMALL);
+        world.heap.caches.sweep(Some(Flush::Unused));
+        world.kernel.machine().now_ms += 1;
+        scheduler.notice_if(true);
+        world.heap.scavenger.poll();
+        assert!(scheduler.is_left_to_callers());
+        let [(first, first_object), (second, second_object)] = [(); 2].map(|()| {
+            let thread = world.thread();
+            let [object, held] = [(); 2].map(|()| world.alloc(thread, SMALL));
+            world.free(thread, object, SMALL);
+            assert!(thread.cache.bins.accepts(held));
+            (thread, held)
+        });
+        world.kernel.machine().now_ms += TICK_MS;
+        let freeing = world.spawn(move |world| world.free(second, second_object, SMALL));
+        world.free(first, first_object, SMALL);
+        freeing.join().unwrap();
+        assert_eq!(world.kernel.machine().fences, 1, "exactly one tick must have swept");
+        sleeper.cache.for_each_object(|object| panic!("{object:#x} is still cached"));
+        assert!(scheduler.is_left_to_callers(), "the next tick was lost");
     });
 }

@@ -1,4 +1,4 @@
-//! The ways around a lock that is taken, and objects that pass between threads with no arena's lock.
+//! The ways around a lock that is taken.
 
 use super::*;
 
@@ -34,42 +34,9 @@ fn growth_against_growth() {
         let [first, second] = [(); 2].map(|()| world.uncached_thread());
         let growing = world.spawn(move |world| world.alloc(first, layout));
         let own = world.alloc(second, layout);
-        world.heap.arenas.iter().for_each(|arena| drop(arena.try_lock(crate::sync::Wait::Never)));
+        world.heap.arenas.iter().for_each(|arena| drop(arena.try_lock(Wait::Never)));
         [own, growing.join().unwrap()].into_iter().for_each(|object| world.free(second, object, layout));
     }
     explore(|world| model(world, SMALL));
     explore(|world| model(world, LARGE));
-}
-
-/// A producer and a consumer that has freed two of its four buffers, and so has made the depot.
-fn recycling(world: &World) -> (Thread, Thread, [usize; 2]) {
-    let [producer, consumer] = [(); 2].map(|()| world.thread());
-    let [first, second, held @ ..] = [(); 4].map(|()| world.alloc(producer, BUFFER));
-    [first, second].into_iter().for_each(|object| world.free(consumer, object, BUFFER));
-    (producer, consumer, held)
-}
-
-#[test]
-fn recycling_against_the_producer() {
-    explore(|world| {
-        let (producer, consumer, held) = recycling(world);
-        let before = world.alloc(producer, BUFFER);
-        let freeing = world.spawn(move |world| held.map(|object| world.free(consumer, object, BUFFER)));
-        let again = world.alloc(producer, BUFFER);
-        freeing.join().unwrap();
-        [before, again].into_iter().for_each(|object| world.free(producer, object, BUFFER));
-    });
-}
-
-#[test]
-fn sweep_against_an_outbox() {
-    explore(|world| {
-        let (producer, consumer, held) = recycling(world);
-        let sweeping = world.spawn(move |world| {
-            consumer.cache.empty_large();
-            [(); 3].map(|()| world.alloc(producer, BUFFER))
-        });
-        held.into_iter().for_each(|object| world.free(consumer, object, BUFFER));
-        sweeping.join().unwrap().into_iter().for_each(|object| world.free(producer, object, BUFFER));
-    });
 }

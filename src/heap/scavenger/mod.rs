@@ -30,6 +30,8 @@ use choices::{Choices, NO_LIMIT};
 use compaction::Compaction;
 use controller::{Controller, Reading};
 use hugepage::{PendingRestore, Worker};
+#[cfg(all(test, not(loom)))]
+pub(super) use tick::HELPER_BUDGET_MS;
 use timer::Timer;
 use walker::Walker;
 
@@ -238,6 +240,11 @@ impl Scavenger {
     /// Releases about `bytes` in whole hugepages, and returns their size.
     fn release_hugepages(&self, state: &mut State, bytes: usize, wait: Wait) -> usize {
         self.release_with(state, bytes, wait, PageHeap::release)
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_wanted.get()
     }
 
     pub(super) fn hold_locks<'a>(&'a self, held: &mut HeldLocks<'a>) {

@@ -1,6 +1,7 @@
 //! Capacity that is never touched, with the simulated kernel as the witness.
 
 use super::*;
+use crate::sys::{Extent, Kernel};
 
 fn reserved(thread: Thread, size: usize, count: usize) -> Vec<usize> {
     (0..count).map(|_| take(thread, size, 1)[0]).inspect(|&object| touch(object, 1)).collect()
@@ -160,6 +161,50 @@ fn buffers_leave_no_gaps_where_address_space_is_limited() {
             }
             let got = (0..).take_while(|_| !thread.alloc(bytes(size)).is_null()).count() * size;
             assert!(got >= 180 * MBLOCK, "{} MiB in buffers of {size} bytes", got / MBLOCK);
+        });
+    }
+}
+
+#[test]
+fn a_sparse_table_that_grows_by_realloc_stays_small() {
+    with_thread(|kernel, heap, thread| {
+        // Dense objects come first, so that the heap has credit for hugepages.
+        let dense = filled(thread, 8 * MBLOCK, 8).len() * 8;
+        let mut table = take(thread, 64 << 10, 1)[0];
+        let entries = |len: usize| (0..len).step_by(512 << 10);
+        for len in (16..28).map(|shift| 1 << shift) {
+            entries(len).for_each(|offset| touch(table + offset, 1));
+            table = resize(thread, table, len, 2 * len);
+            // SAFETY: the table is ours.
+            assert!(entries(len).all(|offset| unsafe { ((table + offset) as *const u8).read() } == 1));
+        }
+        entries(256 * MBLOCK).for_each(|offset| touch(table + offset, 1));
+        let most = dense + 512 * kernel.machine().page_size / MBLOCK + 6;
+        assert!(charged(kernel).0 <= most, "{:?}", charged(kernel));
+        wait(kernel, heap, 10_000);
+        assert!(charged(kernel).0 <= most, "{:?} after the walks", charged(kernel));
+    });
+}
+
+#[test]
+fn a_huge_zeroed_object_is_not_zeroed_by_hand_after_a_filled_one() {
+    const SIZE: usize = 64 * MBLOCK;
+    // After more than one round, the heap has kept the last object's pages.
+    for rounds in [1, 4] {
+        with_thread(|kernel, _, thread| {
+            for _ in 0..rounds {
+                let object = thread.alloc_zeroed(bytes(SIZE)) as usize;
+                touch(object, SIZE);
+                free(thread, SIZE, [object]);
+            }
+            let object = thread.alloc_zeroed(bytes(SIZE)) as usize;
+            let resident = kernel.resident(Extent::new(object, SIZE)).unwrap();
+            // A sample may take one hugepage, and the heap may time the fault of another.
+            assert!(resident <= 4 * MBLOCK, "{} MiB after {rounds} rounds", resident / MBLOCK);
+            // SAFETY: the object is ours.
+            assert!(
+                (object..object + SIZE).step_by(4096).all(|addr| unsafe { (addr as *const u8).read() } == 0)
+            );
         });
     }
 }

@@ -80,7 +80,8 @@ impl Lines {
 fn shared_writes(load: Load, count: usize) -> [usize; 2] {
     const TURNS: usize = 48;
     Simulated::run(&[0, 1], |kernel| {
-        kernel.machine().memory_limit = 1 << 40;
+        kernel.machine().start_under_limit(1 << 40);
+        kernel.machine().cpus = count;
         let heap = new_heap(kernel, true);
         let threads: Vec<_> = (0..count).map(|_| Thread::new(heap).unwrap()).collect();
         let (estates, mut random) =

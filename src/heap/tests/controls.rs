@@ -41,7 +41,7 @@ fn never_needs_no_helper_and_can_be_undone() {
 #[test]
 fn a_new_limit_acts_at_once_whatever_the_delay_and_the_cgroups_comes_back() {
     with_thread(|kernel, heap, thread| {
-        kernel.machine().memory_limit = 1000 * MBLOCK;
+        kernel.machine().start_under_limit(1000 * MBLOCK);
         heap.scavenger.set_delay(Some(Duration::MAX));
         leave_free_memory(kernel, thread);
         let set = |limit| {

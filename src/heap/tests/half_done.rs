@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use super::*;
+use crate::heap::totals::Cache;
 use crate::sync::HeldLocks;
 use crate::sync::observer::{Event, observing};
 
@@ -37,12 +38,12 @@ fn a_childs_helper_ends_although_a_deferred_free_was_counted_and_never_pushed() 
         free(thread, KIB, filled(thread, KIB, 20_000));
         heap.arenas.iter().next().unwrap().deferred.bytes.add(KIB as isize);
         heap.mblocks.nodes()[0].page_heap(Backing::Thp).hints.deferred.add(8);
-        heap.shared.change_large_capacity(64 * MBLOCK as isize);
+        heap.shared.resize_cache(Cache::LargeBins, 64 * MBLOCK as isize);
         assert!(wait(kernel, heap, 20_000));
         heap.after_fork(false);
         heap.scavenger.poll();
         assert!(!wait(kernel, heap, 20_000));
-        assert_eq!(heap.shared.gauges.large_capacity.get(), 0);
+        assert_eq!(heap.shared.cache_totals.capacity(Cache::LargeBins), 0);
     });
 }
 

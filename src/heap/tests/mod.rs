@@ -6,6 +6,7 @@ mod contention;
 mod controls;
 mod counting;
 mod half_done;
+mod keeping;
 mod objects;
 #[cfg(feature = "profile")]
 mod profiled;
@@ -17,9 +18,14 @@ mod waiting;
 use core::alloc::Layout;
 
 use super::*;
-use crate::heap::tuning::{IDLE_TICKS, MAX_BATCH, REQUESTS_TO_KEEP};
 use crate::meta::TICK_MS;
-use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, new_heap};
+use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, fork, new_heap};
+use crate::heap::tuning::{DECAY, MAX_BATCH};
+
+/// The ticks for which free memory stays before any refault.
+const IDLE_TICKS: usize = DECAY.0 as usize;
+/// A thread keeps a large object once it has asked for its length this often in a row.
+const REQUESTS_TO_KEEP: usize = 2;
 
 fn with_heap(nodes: &[u32], has_helper: bool, test: impl FnOnce(&'static Simulated, &'static Heap)) {
     Simulated::run(nodes, |kernel| test(kernel, new_heap(kernel, has_helper)));
@@ -90,6 +96,11 @@ fn wait(kernel: &Simulated, heap: &Heap, ms: u64) -> bool {
     let is_running = (0..ms / TICK_MS).map(tick).fold(false, |_, is_running| is_running);
     heap.audit();
     is_running
+}
+
+/// Plays the helper thread until it stops, and returns the ticks that this took.
+fn ticks_until_idle(kernel: &Simulated, heap: &Heap) -> usize {
+    (1..100).find(|_| !wait(kernel, heap, TICK_MS)).expect("the helper never stops")
 }
 
 /// The MiB that a cgroup would be charged, and those of them that are THPs.

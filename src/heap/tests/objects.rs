@@ -34,13 +34,13 @@ fn objects_that_are_freed_almost_in_order_free_no_neighbour() {
 
 #[test]
 fn a_sleeping_threads_cache_does_not_pin_hugepages() {
-    with_heap(&[0], true, |_, heap| {
+    with_heap(&[0], true, |kernel, heap| {
         let sleeper = Thread::new(heap).unwrap();
         let mut objects = take(sleeper, 256, 256 << 10);
         fastrand::Rng::with_seed(1).shuffle(&mut objects);
         free(sleeper, 256, objects);
         assert!(footprint(heap) >= 64);
-        let ticks = (1..100).find(|_| !heap.scavenger.helper_tick()).expect("the helper never stops");
+        let ticks = ticks_until_idle(kernel, heap);
         assert!(ticks <= IDLE_TICKS + 4, "{ticks} ticks");
         assert!(footprint(heap) < 8);
     });
@@ -122,12 +122,12 @@ fn a_thread_keeps_a_large_buffer_only_if_its_length_repeats() {
 
 #[test]
 fn the_buffers_that_sleeping_threads_keep_go_back() {
-    with_heap(&[0], true, |_, heap| {
+    with_heap(&[0], true, |kernel, heap| {
         for sleeper in [(); 16].map(|()| Thread::new(heap).unwrap()) {
             (0..=REQUESTS_TO_KEEP).for_each(|_| _ = cycle(sleeper, 4 * MBLOCK));
         }
         assert!(footprint(heap) >= 64);
-        (1..100).find(|_| !heap.scavenger.helper_tick()).expect("the helper never stops");
+        ticks_until_idle(kernel, heap);
         assert!(footprint(heap) < 8);
     });
 }

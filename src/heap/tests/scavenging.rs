@@ -1,7 +1,7 @@
 //! What the scavenger releases, splits and collapses, with the simulated kernel as the witness.
 
 use super::*;
-use crate::heap::tuning::HELPER_BUDGET_MS;
+use crate::heap::scavenger::HELPER_BUDGET_MS;
 use crate::mblock::Placement;
 
 const KIB: usize = 1024;
@@ -108,6 +108,7 @@ fn a_tick_keeps_to_its_budget_and_the_next_goes_on() {
         thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 4096), 32);
         kernel.machine().cost_ms = 10;
         for _ in 0..40 {
+            kernel.machine().now_ms += TICK_MS;
             let before = kernel.machine().now_ms;
             heap.scavenger.helper_tick();
             assert!(kernel.machine().now_ms - before <= HELPER_BUDGET_MS);
@@ -139,7 +140,7 @@ fn alternating_dense_and_sparse_hugepages_stay_far_below_the_limit_on_mappings()
 #[test]
 fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
     with_thread(|kernel, _, thread| {
-        kernel.machine().memory_limit = 100 * MBLOCK;
+        kernel.machine().start_under_limit(100 * MBLOCK);
         thin_out(kernel, thread, 16 * KIB, filled(thread, 16 * KIB, 5000), 16);
         assert!(charged(kernel).0 < 25, "{:?} just after the frees", charged(kernel));
         let buffers = filled(thread, 5 * MBLOCK, 15);
@@ -166,7 +167,7 @@ fn a_steady_load_notices_a_lower_limit() {
 #[test]
 fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
     with_thread(|kernel, _, thread| {
-        kernel.machine().memory_limit = 700 * MBLOCK;
+        kernel.machine().start_under_limit(700 * MBLOCK);
         let objects = filled(thread, 32 * KIB, 12_000);
         free(thread, 32 * KIB, objects.into_iter().step_by(5));
         filled(thread, 100 * KIB, 3200);
@@ -177,7 +178,7 @@ fn holes_that_growth_leaves_alone_still_go_back_at_the_limit() {
 #[test]
 fn a_hugetlb_heap_keeps_its_pages_whatever_the_memory_cgroup_allows() {
     Simulated::run(&[0], |kernel| {
-        kernel.machine().memory_limit = 16 * MBLOCK;
+        kernel.machine().start_under_limit(16 * MBLOCK);
         let policy = Policy { wake_helper: || true, ..Policy::DEFAULT };
         let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
         let thread = Thread::new(heap).unwrap();

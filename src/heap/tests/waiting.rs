@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::*;
-use crate::heap::tuning::{FREES_TO_RECYCLE, RELEASE_STALL_MS};
+use crate::heap::tuning::RELEASE_STALL_MS;
 use crate::sync::observer::{Event, observing};
 
 const KIB: usize = 1024;
@@ -131,8 +131,7 @@ fn a_stalled_trim_tick_or_count_holds_up_no_allocation_or_free() {
 #[test]
 fn any_amount_can_be_freed_to_a_stalled_arena_and_comes_back() {
     with_thread(|kernel, heap, thread| {
-        let (small, large) =
-            (take(thread, 24, 500_000), take(thread, 100 * KIB, 2 * FREES_TO_RECYCLE as usize));
+        let (small, large) = (take(thread, 24, 500_000), take(thread, 100 * KIB, 2048));
         let stalled = heap.arenas.current_node().first.lock();
         std::thread::scope(|scope| {
             scope.spawn(|| without_sleeping(|| (free(thread, 24, small), free(thread, 100 * KIB, large)).1));
@@ -147,7 +146,7 @@ fn any_amount_can_be_freed_to_a_stalled_arena_and_comes_back() {
 fn over_the_limit_a_stalled_scavenger_costs_one_short_sleep_and_a_trim_none() {
     for (is_trim, expected) in [(false, 1), (true, 0)] {
         with_thread(|kernel, heap, thread| {
-            kernel.machine().memory_limit = 64 * MBLOCK;
+            kernel.machine().start_under_limit(64 * MBLOCK);
             let (sleeps, buffers) = (Rc::new(Cell::new(0)), RefCell::new(filled(thread, MBLOCK, 60)));
             let count = Rc::clone(&sleeps);
             let meanwhile = move |event| {
@@ -221,9 +220,8 @@ fn growth_that_avoids_stalls_calls_for_the_scavenger_however_it_happens() {
 }
 
 #[test]
-fn beside_busy_threads_only_the_scavenger_collapses() {
+fn only_the_scavenger_collapses() {
     with_thread(|kernel, heap, thread| {
-        kernel.machine().has_busy_threads = true;
         [4 * KIB, MBLOCK].into_iter().for_each(|size| _ = filled(thread, size, 10 * MBLOCK / size));
         assert!(kernel.machine().collapses == 0 && heap.shared.scheduler.has_work());
         wait(kernel, heap, 4000);
