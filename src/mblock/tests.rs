@@ -1,10 +1,10 @@
 //! The MBlock layer on a simulated kernel.
 
 use super::*;
+use crate::mblock::tuning::INITIAL_REGION;
 use crate::sync::Wait;
 use crate::sys::FallbackCause;
-use crate::testing::{Simulated, drive_mblocks, for_each_seed};
-use crate::mblock::tuning::INITIAL_REGION;
+use crate::testing::{Simulated, drive_mblocks, for_each_seed, lasting};
 
 const GIB: usize = 1 << 30;
 
@@ -15,7 +15,9 @@ struct Rig {
 }
 
 fn with_rig(nodes: &[u32], backing: Backing, test: impl FnOnce(Rig)) {
-    Simulated::run(nodes, |kernel| test(Rig { kernel, mblocks: MBlockLayer::new(kernel).unwrap(), backing }));
+    Simulated::run(nodes, |kernel| {
+        test(Rig { kernel, mblocks: lasting(MBlockLayer::new(kernel).unwrap()), backing })
+    });
 }
 
 impl Rig {
@@ -27,7 +29,7 @@ impl Rig {
         let order = Order {
             backing: self.backing,
             placement: Placement::Dense,
-            shape: (len, 1),
+            shape: RunShape::new(len, 1),
             home: &Home::default(),
         };
         self.mblocks.nodes()[position].allocate(order, Reach::Kernel).unwrap()
@@ -75,7 +77,7 @@ fn the_initial_region_lies_on_small_pages_and_what_follows_it_does_not() {
             (1..=count).for_each(|count| assert_eq!(take_and_touch(), (count * touched, 0)));
             assert_eq!(take_and_touch(), (count * touched + 2 * MBLOCK, 2 * MBLOCK));
             assert_eq!(
-                rig.page_heap().hints.split.get(),
+                rig.page_heap().hints.split().0,
                 count,
                 "the scavenger would not collapse the initial region"
             );
@@ -225,7 +227,7 @@ fn addresses_are_reused_rather_than_walked_through() {
 fn a_small_heap_takes_no_thp_of_512_mib() {
     Simulated::run(&[0], |kernel| {
         kernel.machine().thp_size = 512 * MBLOCK;
-        let rig = Rig { kernel, mblocks: MBlockLayer::new(kernel).unwrap(), backing: Backing::Thp };
+        let rig = Rig { kernel, mblocks: lasting(MBlockLayer::new(kernel).unwrap()), backing: Backing::Thp };
         assert_eq!(
             [1, 255, 1].map(|len| rig.backing_of(rig.take(len))),
             [Backing::Small, Backing::Small, Backing::Thp]

@@ -5,10 +5,12 @@ use core::alloc::Layout;
 use core::time::Duration;
 
 use super::script::Script;
-use super::{Simulated, samples};
-use crate::heap::{Bins, ByAddress, Caller, Class, Heap, Policy, ThreadCache, ThreadHeap, usable_size};
+use super::{Simulated, lasting, samples};
+use crate::heap::{
+    Bins, ByAddress, Caller, Class, Heap, OwnCache, Policy, ThreadCache, ThreadHeap, usable_size,
+};
 use crate::mblock::{Limits, MBlockLayer, PROFILES};
-use crate::meta::{MBLOCK, MBLOCK_SHIFT, TICK_MS};
+use crate::meta::{MBLOCK, MBLOCK_SHIFT, Record, TICK_MS};
 use crate::sync::HeldLocks;
 use crate::sys::{Backing, Extent};
 
@@ -16,7 +18,7 @@ use crate::sys::{Backing, Extent};
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
     let policy = Policy { wake_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
-    Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap()
+    lasting(Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap())
 }
 
 /// Does what the process does around `fork`, and goes on as the parent.
@@ -38,23 +40,25 @@ pub(crate) struct Thread {
 
 impl Thread {
     pub fn new(heap: &'static Heap) -> Option<Self> {
-        Some(Self { heap, cache: heap.caches.take()?, is_exiting: false })
+        Some(Self { heap, cache: lasting(heap.caches.take()?), is_exiting: false })
     }
 
     pub fn exit(self) {
         // SAFETY: the cache is this thread's, and tests do not use a thread after its exit.
-        unsafe { self.heap.caches.retire(self.cache) };
+        unsafe { self.heap.caches.retire(OwnCache::new(self.cache)) };
     }
 }
 
 // SAFETY: each has a cache of its own, and one that is exiting never opens its bins.
 unsafe impl Caller for Thread {
     fn bins(&self) -> &Bins {
-        self.cache.bins
+        &self.cache.bins
     }
 
     fn thread_heap(&self) -> Option<ThreadHeap<'_>> {
-        Some((self.heap, (!self.is_exiting).then_some(self.cache)))
+        // SAFETY: only one real thread uses the cache at a time.
+        let cache = unsafe { OwnCache::new(self.cache) };
+        Some(ThreadHeap { heap: self.heap, cache: (!self.is_exiting).then_some(cache) })
     }
 }
 
@@ -376,14 +380,14 @@ pub fn drive_heap(bytes: &[u8]) {
         let backing =
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
         let mblocks = match script.below(3) {
-            0 => MBlockLayer::with_limits(kernel, limits(script, backing)).unwrap(),
+            0 => MBlockLayer::with_limits(Record::from_static(kernel), limits(script, backing)).unwrap(),
             _ => MBlockLayer::for_heap(kernel).unwrap(),
         };
         let policy = Policy {
             may_split: script.below(8) > 0 && mblocks.limits().has_initial_region,
             ..Policy::DEFAULT
         };
-        let heap = Heap::new(mblocks, backing, policy).unwrap();
+        let heap = lasting(Heap::new(mblocks, backing, policy).unwrap());
         let reserved = heap.mblocks.reserve(script.pick(&[0, 0, 0, 6]) * MBLOCK, backing);
         let threads =
             [false, false, false, true].map(|is_exiting| Thread { is_exiting, ..Thread::new(heap).unwrap() });
@@ -406,7 +410,7 @@ pub fn drive_heap(bytes: &[u8]) {
         }
         samples::clear();
         // SAFETY: nothing uses the heap again.
-        unsafe { MBlockLayer::destroy(heap.mblocks) };
+        unsafe { MBlockLayer::destroy(Record::as_ptr(heap.mblocks)) };
         let metadata_mappings = kernel.machine().metadata_mappings;
         assert_eq!((mapped(), metadata_mappings), (0, 0), "a dropped heap left something behind");
     });

@@ -1,11 +1,10 @@
 //! Runs operations on the MBlock layer against a list of what it has given out.
 #![allow(unsafe_code, reason = "uses the memory that it is given")]
 
-use super::Simulated;
 use super::script::Script;
-use crate::heap::tuning::IDLE_TICKS;
-use crate::mblock::{Home, MBlockLayer, Order, Placement, Reach, Releaser, Run, State};
-use crate::meta::MBLOCK;
+use super::{Simulated, lasting};
+use crate::mblock::{Home, MBlockLayer, Order, Placement, Reach, Releaser, Run, RunShape, State};
+use crate::meta::{MBLOCK, MBlocks};
 use crate::sync::Wait;
 use crate::sys::Backing;
 
@@ -64,7 +63,7 @@ impl Model {
         let order = Order {
             backing,
             placement,
-            shape: (len, align),
+            shape: RunShape::new(len, align),
             home: &Home::new(script.pick(&[0, 0, 0, 0, 1, 40])),
         };
         if let Some(run) = node.allocate(order, reach(script)) {
@@ -90,7 +89,7 @@ impl Model {
                     }
                     Some(kept)
                 }
-                1 => self.mblocks.extend(run.end() - 1, more, reach(script)).map(|added| {
+                1 => self.mblocks.extend(run.end() - 1, MBlocks(more), reach(script)).map(|added| {
                     assert_eq!(added, Run::new(run.end(), more));
                     self.check_new(added);
                     Run::new(run.start, run.len + more)
@@ -99,7 +98,7 @@ impl Model {
                     let placement = script.pick(&[Placement::Dense, Placement::Sparse]);
                     self.mblocks
                         .page_heap_of(run.start)
-                        .and_then(|heap| heap.remap(run, (run.len + more, 1), placement))
+                        .and_then(|heap| heap.remap(run, RunShape::new(run.len + more, 1), placement))
                 }
             }
         };
@@ -177,7 +176,7 @@ fn reach(script: &mut Script<'_>) -> Reach {
 
 pub fn drive_mblocks(bytes: &[u8]) {
     Simulated::run_scripted(&mut Script(bytes), |kernel, script| {
-        let mblocks = MBlockLayer::new(kernel).unwrap();
+        let mblocks = lasting(MBlockLayer::new(kernel).unwrap());
         let mut model = Model { kernel, mblocks, held: Vec::new(), stamps: 0 };
         let usual = script.pick(&Backing::ALL);
         let reserved = mblocks.reserve(script.pick(&[0, 0, 0, 5, 40]) * MBLOCK, usual);
@@ -212,7 +211,7 @@ pub fn drive_mblocks(bytes: &[u8]) {
                 21..=22 => {
                     for heap in page_heaps() {
                         heap.offer_surplus(Wait::Forever);
-                        assert_eq!(heap.hints.unoffered.get(), 0);
+                        assert_eq!(heap.hints.unoffered(), MBlocks::ZERO);
                     }
                 }
                 23 => model.release_if_sparse(script),

@@ -31,7 +31,7 @@ pub use pool_driver::drive_pool;
 pub(crate) use script::for_each_seed;
 #[cfg(all(test, not(loom)))]
 pub(crate) use shape::Shape;
-pub(crate) use simulated::Simulated;
+pub(crate) use simulated::{Simulated, lasting};
 
 #[cfg(all(feature = "pmem", not(loom)))]
 pub use crate::pmem::model::drive_pmem;

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 use super::machine::{MOST_ADDRESSES, Machine, NO_MEMORY};
 use super::script::Script;
 use super::shape::{self, Shape};
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, Record};
 use crate::sync::observer::{Event, observe};
 use crate::sys::{Access, Backing, Errno, Extent, FallbackCause, Kernel, memory};
 
@@ -26,6 +26,12 @@ pub(crate) struct Simulated {
     base: usize,
     nodes: Vec<u32>,
     machine: Mutex<Machine>,
+}
+
+/// A reference to a record of a test's heap. Like the kernel, it may not be used once the test has destroyed that heap.
+pub(crate) fn lasting<T>(record: Record<T>) -> &'static T {
+    // SAFETY: this is test code, whose callers keep no reference beyond their heap.
+    unsafe { Record::borrow(record) }
 }
 
 fn protect(extent: Extent, protection: i32) {

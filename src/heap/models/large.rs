@@ -74,7 +74,8 @@ fn recycling_against_the_producer() {
     explore(|world| {
         let (producer, consumer, held) = recycling(world);
         let other = world.alloc(producer, BUFFER);
-        let freeing = world.spawn(move |world| [held, other].map(|object| world.free(consumer, object, BUFFER)));
+        let freeing =
+            world.spawn(move |world| [held, other].map(|object| world.free(consumer, object, BUFFER)));
         let again = [(); 2].map(|()| world.alloc(producer, BUFFER));
         freeing.join().unwrap();
         again.into_iter().for_each(|object| world.free(producer, object, BUFFER));

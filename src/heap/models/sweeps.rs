@@ -49,9 +49,8 @@ fn a_request_and_a_closing_against_the_answer() {
         let owner = world.thread();
         let [cached, held] = [(); 2].map(|()| world.alloc(owner, SMALL));
         world.free(owner, cached, SMALL);
-        let sweeping = world.spawn(|world| {
-            [Some(Flush::All), None].map(|request| world.heap.caches.sweep(request))
-        });
+        let sweeping =
+            world.spawn(|world| [Some(Flush::All), None].map(|request| world.heap.caches.sweep(request)));
         world.free(owner, held, SMALL);
         world.free(owner, world.alloc(owner, SMALL), SMALL);
         sweeping.join().unwrap();

@@ -142,7 +142,7 @@ fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_slee
     for (load, may_split) in fast.map(|load| (load, true)).chain([(BUFFERS, false)]) {
         let policy = Policy { may_split, limit: Some(usize::MAX), wake_helper: || true, ..Policy::DEFAULT };
         let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect()))).unwrap();
-        let heap = Heap::new(mblocks, Backing::Thp, policy).unwrap();
+        let heap = lasting(Heap::new(mblocks, Backing::Thp, policy).unwrap());
         let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
         let (estates, is_done): (Estates, _) =
             ((0..THREADS).map(|_| Mutex::default()).collect(), AtomicBool::new(false));

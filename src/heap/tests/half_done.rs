@@ -14,13 +14,13 @@ const KIB: usize = 1024;
 fn a_cache_that_could_not_be_emptied_at_an_exit_loses_no_object_to_its_next_thread() {
     with_thread(|_, heap, first| {
         free(first, 64, take(first, 64, 100));
-        let cache = first.thread_heap().unwrap().1.unwrap();
+        let cache = first.thread_heap().unwrap().cache.unwrap();
         let mut as_a_sweep = HeldLocks::new();
         heap.caches.hold_locks(&mut as_a_sweep);
         // SAFETY: the thread does not use its cache again.
         unsafe { heap.caches.retire(cache) };
         drop(as_a_sweep);
-        assert!(core::ptr::eq(heap.caches.take().unwrap(), cache));
+        assert!(core::ptr::eq(&*heap.caches.take().unwrap(), first.cache));
         // A new thread's first pop is on the closed bins of a thread that has no cache.
         // SAFETY: the cache is the next thread's now, which frees the object once.
         unsafe {
@@ -37,7 +37,7 @@ fn a_childs_helper_ends_although_a_deferred_free_was_counted_and_never_pushed() 
     with_thread(|kernel, heap, thread| {
         free(thread, KIB, filled(thread, KIB, 20_000));
         heap.arenas.iter().next().unwrap().deferred.bytes.add(KIB as isize);
-        heap.mblocks.nodes()[0].page_heap(Backing::Thp).hints.deferred.add(8);
+        heap.mblocks.nodes()[0].page_heap(Backing::Thp).hints.count_unpushed(8);
         heap.shared.resize_cache(Cache::LargeBins, 64 * MBLOCK as isize);
         assert!(wait(kernel, heap, 20_000));
         heap.after_fork(false);

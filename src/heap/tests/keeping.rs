@@ -1,9 +1,8 @@
 //! What the heap keeps of free memory, what it offers to the kernel, and what a fork changes.
 
 use super::*;
-use crate::heap::blocks::BLOCK;
-use crate::sys::Extent;
 use crate::heap::tuning::{CACHE_PER_CPU, SPARSE_PERCENT, UNOFFERED};
+use crate::sys::Extent;
 
 const KIB: usize = 1024;
 
@@ -60,7 +59,7 @@ fn a_temporary_below_the_floor_costs_no_system_call() {
 fn growing_past_free_runs_that_are_too_short_releases_them() {
     Simulated::run(&[0], |kernel| {
         let policy = Policy { wake_helper: || true, ..Policy::DEFAULT };
-        let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
+        let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap());
         heap.scavenger.set_delay(Some(core::time::Duration::MAX));
         let thread = Thread::new(heap).unwrap();
         free(thread, 4 * MBLOCK, take(thread, 4 * MBLOCK, 100).into_iter().step_by(2));
@@ -85,8 +84,7 @@ fn the_large_caches_of_many_threads_have_a_bound_on_their_sum() {
                     }
                 }
             }
-            let in_bins =
-                heap.caches.iter().flat_map(|cache| cache.large.kept()).map(|one| one.len() * BLOCK);
+            let in_bins = heap.caches.iter().flat_map(|cache| cache.large.kept()).map(|one| one.bytes());
             let on_stacks = heap.arenas.iter().filter_map(|arena| arena.large_stacks.get());
             let sums: [usize; 2] = [in_bins.sum(), on_stacks.map(|stacks| stacks.bytes.get()).sum()];
             let limit = kernel.machine().cpus * CACHE_PER_CPU;

@@ -18,9 +18,9 @@ mod waiting;
 use core::alloc::Layout;
 
 use super::*;
-use crate::meta::TICK_MS;
-use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, fork, new_heap};
 use crate::heap::tuning::{DECAY, MAX_BATCH};
+use crate::meta::TICK_MS;
+use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, fork, lasting, new_heap};
 
 /// The ticks for which free memory stays before any refault.
 const IDLE_TICKS: usize = DECAY.0 as usize;

@@ -180,7 +180,7 @@ fn a_hugetlb_heap_keeps_its_pages_whatever_the_memory_cgroup_allows() {
     Simulated::run(&[0], |kernel| {
         kernel.machine().start_under_limit(16 * MBLOCK);
         let policy = Policy { wake_helper: || true, ..Policy::DEFAULT };
-        let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap();
+        let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap());
         let thread = Thread::new(heap).unwrap();
         wait(kernel, heap, 2000);
         free(thread, 8 * MBLOCK, filled(thread, 8 * MBLOCK, 8));
@@ -204,7 +204,7 @@ fn with_splitting_off_and_on_hugetlb_only_whole_pages_go_back() {
     for (backing, may_split) in [(Backing::Thp, false), (Backing::Huge2M, true)] {
         Simulated::run(&[0], |kernel| {
             let policy = Policy { may_split, limit: Some(MBLOCK), wake_helper: || true, ..Policy::DEFAULT };
-            let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap();
+            let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap());
             let thread = Thread::new(heap).unwrap();
             thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 1024), 32);
             take(thread, MBLOCK, 32);

@@ -68,7 +68,7 @@ fn stall(backing: Backing, seed: u64, victim: fn(&Objects, Thread, &mut fastrand
     Simulated::run(&[0], |kernel| {
         let wake_helper = if seed % 2 == 1 { || true } else { || false };
         let policy = Policy { wake_helper, ..Policy::DEFAULT };
-        let heap = Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap();
+        let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap());
         let (objects, stalls) = (Objects { kernel, all: Rc::default() }, Rc::new(Cell::new(0)));
         let [own, other] = [(); 2].map(|()| Thread::new(heap).unwrap());
         let (shared, count, random) =

@@ -67,3 +67,11 @@ impl Hints {
         self.check_above.set_if_changed(unoffered.0);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+impl Hints {
+    /// Plays a thread that has counted `len` deferred MBlocks, and vanishes in a fork before it pushes them.
+    pub fn count_unpushed(&self, len: isize) {
+        self.deferred.add(len);
+    }
+}
