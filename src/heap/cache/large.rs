@@ -110,7 +110,11 @@ impl LargeBins {
         }
         let flag = if is_recyclable { IS_RECYCLABLE } else { 0 };
         // Release: a sweep that takes the object must see the program's writes to it.
+        #[cfg(not(loom))]
         slot.store(object.start * START + flag + object.len().0, Release);
+        // loom does not order a store after a sweep's earlier swap of the empty slot, and would lose the object.
+        #[cfg(loom)]
+        slot.swap(object.start * START + flag + object.len().0, Release);
         true
     }
 
