@@ -178,3 +178,11 @@ impl ThreadCache {
         held.hold(&self.state);
     }
 }
+
+#[cfg(all(test, loom))]
+impl ThreadCache {
+    /// The last step of a sweep, which needs no lock.
+    pub(in crate::heap) fn empty_large(&self) {
+        self.large.empty();
+    }
+}

@@ -22,10 +22,10 @@ fn reserved_buffers_cost_little_and_filled_ones_beside_them_get_hugepages() {
 }
 
 #[test]
-fn a_threads_own_buffers_are_recycled_only_if_they_are_sparse_and_turn_over_fast() {
+fn a_threads_own_buffers_are_recycled_only_if_they_are_sparse() {
     type Make = fn(Thread, usize, usize) -> Vec<usize>;
     for (make, pause_ms, is_recycled) in
-        [(reserved as Make, 0, true), (reserved, 1, false), (filled, 0, false)]
+        [(reserved as Make, 0, true), (reserved, 1, true), (filled, 0, false)]
     {
         with_thread(|kernel, heap, thread| {
             let (mut random, mut held) = (fastrand::Rng::with_seed(1), [(0, 0); 200]);
@@ -83,7 +83,9 @@ fn rounds_that_fill_their_buffers_only_after_taking_them_all_keep_their_pages() 
             kernel.machine().now_ms += 1100;
             kernel.machine().discards - before
         };
-        assert_eq!((0..5).map(round).sum::<usize>(), 0);
+        // The first round goes back at once, and the second shows that the program comes back.
+        let discards: Vec<_> = (0..7).map(round).collect();
+        assert_eq!(discards[2..], [0; 5], "{discards:?}");
         assert!(charged(kernel).0 <= 70, "{:?}", charged(kernel));
     });
 }
@@ -142,8 +144,10 @@ fn a_buffer_that_waits_untouched_still_gets_hugepages_when_it_is_filled() {
     with_thread(|kernel, heap, thread| {
         let buffer = reserved(thread, 64 * MBLOCK, 1)[0];
         wait(kernel, heap, 10_000);
+        assert_eq!(charged(kernel), (0, 0));
         touch(buffer, 64 * MBLOCK);
-        assert_eq!(charged(kernel), (64, 62));
+        assert!(!wait(kernel, heap, 6000), "the helper never stops");
+        assert_eq!(charged(kernel), (64, 64));
     });
 }
 

@@ -119,18 +119,18 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
 #[test]
 fn no_cache_line_is_written_by_all_threads() {
     println!("| Load | Threads | Lines that change hands, per million calls | The busiest line |");
+    let mut failures = Vec::new();
     for load in LOADS {
         let [few, many] = [16, 256].map(|threads| {
             let [all, busiest] = shared_writes(load, threads);
             println!("| {} | {threads} | {all} | {busiest} |", load.name);
             [all, busiest]
         });
-        assert!(
-            many[0] <= (2 * few[0]).max(1000) && many[1] <= (few[1] / 3).max(200),
-            "{}: {few:?} and {many:?}",
-            load.name
-        );
+        if many[0] > (2 * few[0]).max(1000) || many[1] > (few[1] / 3).max(200) {
+            failures.push((load.name, few, many));
+        }
     }
+    assert_eq!(failures, []);
 }
 
 #[test]

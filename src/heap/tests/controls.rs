@@ -3,6 +3,7 @@
 use core::time::Duration;
 
 use super::*;
+use crate::heap::tuning::LIMIT_REFRESH_MS;
 
 /// 64 MiB of free hugepages, and as much between survivors.
 fn leave_free_memory(kernel: &Simulated, thread: Thread) {
@@ -18,7 +19,9 @@ fn memory_goes_back_after_the_chosen_delay_and_not_before() {
             heap.scavenger.set_delay(Some(Duration::from_millis(delay_ms)));
             leave_free_memory(kernel, thread);
             wait(kernel, heap, delay_ms - delay_ms / 16);
-            assert!(charged(kernel).0 >= 126, "{delay_ms} ms: too eager");
+            // With no delay, the free hugepages have gone inside the frees.
+            let least = if delay_ms == 0 { 62 } else { 126 };
+            assert!(charged(kernel).0 >= least, "{delay_ms} ms: too eager");
             wait(kernel, heap, delay_ms / 4 + 1000);
             assert!(charged(kernel).0 <= 8, "{delay_ms} ms: {:?}", charged(kernel));
             assert!(!wait(kernel, heap, delay_ms + 8000), "{delay_ms} ms: the helper never stops");
@@ -50,8 +53,12 @@ fn a_new_limit_acts_at_once_whatever_the_delay_and_the_cgroups_comes_back() {
             heap.scavenger.limit()
         };
         assert!(set(Some(usize::MAX)).is_none() && charged(kernel).0 >= 126);
-        assert!(set(Some(32 * MBLOCK)) == Some(32 * MBLOCK) && charged(kernel).0 <= 8);
+        for mib in [32, 8] {
+            assert_eq!(set(Some(mib * MBLOCK)), Some(mib * MBLOCK));
+            assert!(charged(kernel).0 <= mib, "{:?} under {mib} MiB", charged(kernel));
+        }
         kernel.machine().memory_limit = 100 * MBLOCK;
+        kernel.machine().now_ms += LIMIT_REFRESH_MS;
         assert_eq!(set(None), Some(90 * MBLOCK));
     });
 }

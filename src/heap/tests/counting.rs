@@ -29,21 +29,31 @@ fn in_use_is_exact_for_a_few_threads_however_small_the_heap() {
     });
 }
 
-#[test]
-fn in_use_is_close_for_many_threads_whose_caches_hold_more_than_they_do() {
-    with_heap(&[0], true, |kernel, heap| {
-        let (threads, mut random) =
-            ([(); 300].map(|()| Thread::new(heap).unwrap()), fastrand::Rng::with_seed(2));
-        for (cpu, &thread) in threads.iter().enumerate().cycle().take(2 * threads.len()) {
-            kernel.machine().current_cpu = cpu;
+/// The estimate and the exact count, after 300 threads have worked on so many CPUs.
+fn count_many_threads(cpus: usize) -> (Counts, usize) {
+    let mut result = Default::default();
+    with_cpus(cpus, |kernel, heap| {
+        let threads = [(); 300].map(|()| Thread::new(heap).unwrap());
+        let mut random = fastrand::Rng::with_seed(2);
+        for (number, &thread) in threads.iter().enumerate().cycle().take(2 * threads.len()) {
+            kernel.machine().current_cpu = number % cpus;
             work(thread, 250_000, &mut random);
         }
-        let (counts, exact) = (heap.counts(Some(threads[0].cache)), exact(heap));
-        assert!(
-            counts.cached > exact && counts.in_use.abs_diff(exact) < exact / 10,
-            "{counts:?} for {exact}"
-        );
+        result = (heap.counts(Some(threads[0].cache)), exact(heap));
     });
+    result
+}
+
+#[test]
+fn in_use_is_close_for_many_threads_whose_caches_hold_more_than_they_do() {
+    let (counts, exact) = count_many_threads(300);
+    assert!(counts.cached > exact && counts.in_use.abs_diff(exact) < exact / 10, "{counts:?} for {exact}");
+}
+
+#[test]
+fn in_use_is_close_for_many_threads_whose_caches_are_at_their_limit() {
+    let (counts, exact) = count_many_threads(4);
+    assert!(counts.in_use.abs_diff(exact) < exact / 10, "{counts:?} for {exact}");
 }
 
 #[test]

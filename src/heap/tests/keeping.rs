@@ -13,14 +13,15 @@ fn round(thread: Thread, mib: usize) {
 
 #[test]
 fn memory_goes_back_at_once_until_the_program_comes_back_for_it() {
-    with_thread(|kernel, _, thread| {
+    with_thread(|kernel, heap, thread| {
         round(thread, 100);
         assert!(charged(kernel).0 <= 8, "{:?}", charged(kernel));
-        round(thread, 100);
-        let discards = kernel.machine().discards;
-        round(thread, 100);
-        assert!(charged(kernel).0 >= 100, "{:?}", charged(kernel));
-        assert_eq!(kernel.machine().discards, discards);
+        let later = [(); 5].map(|()| {
+            let before = heap.counts(None).returned;
+            round(thread, 100);
+            ((heap.counts(None).returned - before) / MBLOCK, charged(kernel).0)
+        });
+        assert!(later.iter().all(|&(returned, kept)| returned == 0 && kept >= 100), "{later:?}");
     });
 }
 

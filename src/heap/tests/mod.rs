@@ -31,6 +31,14 @@ fn with_heap(nodes: &[u32], has_helper: bool, test: impl FnOnce(&'static Simulat
     Simulated::run(nodes, |kernel| test(kernel, new_heap(kernel, has_helper)));
 }
 
+/// The caches' limit depends on the number of CPUs.
+fn with_cpus(cpus: usize, test: impl FnOnce(&'static Simulated, &'static Heap)) {
+    Simulated::run(&[0], |kernel| {
+        kernel.machine().cpus = cpus;
+        test(kernel, new_heap(kernel, true));
+    });
+}
+
 fn bytes(size: usize) -> Layout {
     Layout::from_size_align(size, 8).unwrap()
 }

@@ -94,8 +94,8 @@ fn a_thread_gets_its_own_nodes_memory_after_foreign_frees_and_after_migrating() 
 #[test]
 fn awkward_large_sizes_pack_without_gaps() {
     for size in [600 << 10, 1100 << 10, 2100 << 10] {
-        with_heap(&[0], true, |_, heap| {
-            take(Thread::new(heap).unwrap(), size, 100);
+        with_thread(|_, heap, thread| {
+            filled(thread, size, 100);
             assert!(footprint(heap) <= 100 * size / MBLOCK + 4, "{size}: {} MiB", footprint(heap));
         });
     }
@@ -122,7 +122,7 @@ fn a_thread_keeps_a_large_buffer_only_if_its_length_repeats() {
 
 #[test]
 fn the_buffers_that_sleeping_threads_keep_go_back() {
-    with_heap(&[0], true, |kernel, heap| {
+    with_cpus(16, |kernel, heap| {
         for sleeper in [(); 16].map(|()| Thread::new(heap).unwrap()) {
             (0..=REQUESTS_TO_KEEP).for_each(|_| _ = cycle(sleeper, 4 * MBLOCK));
         }
@@ -203,8 +203,8 @@ fn on_two_nodes_local_frees_stay_inline_and_foreign_ones_never_do() {
 }
 
 #[test]
-fn buffers_that_are_handed_on_fast_are_recycled_and_others_keep_their_exact_length() {
-    for (pause_ms, is_recycled) in [(0, true), (1, false)] {
+fn buffers_that_are_handed_on_are_recycled_if_sparse_and_otherwise_keep_their_exact_length() {
+    for (pause_ms, is_recycled) in [(0, true), (1, true), (0, false)] {
         with_heap(&[0], true, |kernel, heap| {
             let [producer, consumer] = [(); 2].map(|()| Thread::new(heap).unwrap());
             let mut random = fastrand::Rng::with_seed(1);
@@ -212,6 +212,9 @@ fn buffers_that_are_handed_on_fast_are_recycled_and_others_keep_their_exact_leng
                 kernel.machine().now_ms += pause_ms;
                 let sizes = [(); 8].map(|()| random.usize(33 << 10..MBLOCK - 4096));
                 let objects = sizes.map(|size| (take(producer, size, 1)[0], size));
+                for (object, size) in objects {
+                    touch(object, if is_recycled { 1 } else { size });
+                }
                 let is_rounded = |&(object, size): &(usize, usize)| {
                     let taken = heap.object_at(object).unwrap().size;
                     assert!((size..size / 2 * 3).contains(&taken));

@@ -73,7 +73,7 @@ fn records_that_stay_do_not_pin_the_hugepages_of_buffers() {
         free(thread, 300 * KIB, (0..300).map(request).collect::<Vec<_>>());
         heap.scavenger.trim();
         assert!(charged(kernel).0 <= 8 && kernel.machine().splits == 0, "{:?}", charged(kernel));
-        let span = take(thread, 9000, 500)[499] / MBLOCK;
+        let span = filled(thread, 9000, 500)[499] / MBLOCK;
         assert_eq!(
             heap.mblocks.page_heap_of(span).unwrap().context.hugepage(span).placement(),
             Placement::Spans
@@ -142,10 +142,12 @@ fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
     with_thread(|kernel, _, thread| {
         kernel.machine().start_under_limit(100 * MBLOCK);
         thin_out(kernel, thread, 16 * KIB, filled(thread, 16 * KIB, 5000), 16);
-        assert!(charged(kernel).0 < 25, "{:?} just after the frees", charged(kernel));
+        // The survivors have 5 MiB, and holes may take half of the rest of the heap's 90.
+        assert!(charged(kernel).0 <= 48, "{:?} just after the frees", charged(kernel));
         let buffers = filled(thread, 5 * MBLOCK, 15);
         assert!(charged(kernel).0 < 95, "{:?}", charged(kernel));
         free(thread, 5 * MBLOCK, buffers.into_iter().chain(filled(thread, 5 * MBLOCK, 30)));
+        kernel.machine().take_all_offers();
         assert!(charged(kernel).0 < 16, "{:?}", charged(kernel));
     });
 }
@@ -153,6 +155,7 @@ fn under_a_limit_holes_go_back_before_the_heap_grows_and_no_request_fails() {
 #[test]
 fn a_steady_load_notices_a_lower_limit() {
     with_thread(|kernel, heap, thread| {
+        kernel.machine().start_under_limit(1000 * MBLOCK);
         for limit in [1000 * MBLOCK, 500 * MBLOCK] {
             kernel.machine().memory_limit = limit;
             kernel.machine().now_ms += 1000;
@@ -183,7 +186,8 @@ fn a_hugetlb_heap_keeps_its_pages_whatever_the_memory_cgroup_allows() {
         let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), Backing::Huge2M, policy).unwrap());
         let thread = Thread::new(heap).unwrap();
         wait(kernel, heap, 2000);
-        free(thread, 8 * MBLOCK, filled(thread, 8 * MBLOCK, 8));
+        // The second round shows that the program comes back for its memory.
+        (0..2).for_each(|_| free(thread, 8 * MBLOCK, filled(thread, 8 * MBLOCK, 8)));
         assert!(heap.scavenger.limit().is_none() && footprint(heap) >= 64);
     });
 }

@@ -136,11 +136,14 @@ fn buffers_that_grow_in_turn_keep_their_contents_and_are_not_copied_once_they_ar
 #[test]
 fn with_39_bits_there_are_no_windows_and_the_mappings_still_merge() {
     on_each(&[Shape::NARROW], |kernel, heap, thread| {
-        let objects = fill_heap(kernel, thread, 32 * KIB, 128);
+        // Objects of this size are never sampled, so no hugepage has advice of its own.
+        let objects = fill_heap(kernel, thread, 4 * KIB, 128);
         assert!(objects[objects.len() - 1] < objects[0], "the kernel maps downwards");
+        wait(kernel, heap, 4000);
         let (all, huge) = charged(kernel);
-        assert!(all <= 132 && huge >= 126 && kernel.machine().mappings() <= 2, "{all} MiB, {huge} huge");
-        free(thread, 32 * KIB, objects);
+        let mappings = kernel.machine().mappings();
+        assert!(all <= 132 && huge >= 126 && mappings <= 2, "{all} MiB, {huge} huge, {mappings} mappings");
+        free(thread, 4 * KIB, objects);
         assert!(!wait(kernel, heap, 8000) && charged(kernel).0 <= 4, "{:?}", charged(kernel));
     });
 }

@@ -176,6 +176,9 @@ fn cycle_small(thread: Thread) {
 fn faults_that_compact_memory_are_left_to_the_scavenger_and_merely_slow_ones_are_not() {
     for (is_fragmented, size) in [(true, 4 * KIB), (true, 100 * MBLOCK), (false, 4 * KIB)] {
         with_thread(|kernel, heap, thread| {
+            // Only objects of a size that has been seen dense get hugepages at once.
+            free(thread, size, filled(thread, size, (8 * MBLOCK).div_ceil(size)));
+            heap.scavenger.make_room();
             kernel.machine().fault_us = 5000;
             kernel.machine().is_fragmented = is_fragmented;
             filled(thread, size, 100 * MBLOCK / size);
@@ -230,7 +233,7 @@ fn only_the_scavenger_collapses() {
 }
 
 #[test]
-fn a_background_thread_stays_out_of_the_kernel_unless_the_heap_must_grow() {
+fn a_background_thread_neither_measures_nor_discards_unless_the_heap_must_grow() {
     with_thread(|kernel, _, thread| {
         kernel.machine().is_background_thread = true;
         let round = || {
@@ -238,7 +241,8 @@ fn a_background_thread_stays_out_of_the_kernel_unless_the_heap_must_grow() {
             let objects: Vec<_> = sizes.map(|size| (take(thread, size, 1)[0], size)).collect();
             objects.into_iter().for_each(|(object, size)| free(thread, size, [object]));
         };
-        round();
+        // The first rounds show how much the program comes back for.
+        (0..3).for_each(|_| round());
         let calls = || Some(kernel.machine()).map(|machine| machine.measurements + machine.discards);
         let before = calls();
         (0..20).for_each(|_| round());
