@@ -56,8 +56,8 @@ mod model {
         // Like the kernel, see the newest value: only a read-modify-write is sure to.
         if word.fetch_add(0, Ordering::Relaxed) == expected {
             let me = (core::ptr::from_ref(word).addr(), loom::thread::current());
-            for mut sleepers in SLEEPERS.lock() {
-                sleepers.push(me.clone());
+            if let Ok(mut sleepers) = SLEEPERS.lock() {
+                sleepers.push(me);
             }
             loom::thread::park();
         }

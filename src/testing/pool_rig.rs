@@ -34,6 +34,7 @@ impl Rig {
     }
 
     /// A pool that uses its caches from the start. The sizes are in blocks.
+    #[cfg(test)]
     pub fn pool(&self, region: usize, capacity: usize, max: usize) -> DmaPool {
         self.packing_pool(region, capacity, max, 0)
     }

@@ -105,12 +105,20 @@ fn explore(scenario: fn(&World)) {
 }
 
 fn explore_on(nodes: &'static [u32], scenario: fn(&World)) {
-    explore_with(nodes, true, scenario);
+    explore_with(Setup { nodes, has_helper: true, preemptions: 3 }, scenario);
 }
 
-fn explore_with(nodes: &'static [u32], has_helper: bool, scenario: fn(&World)) {
+#[derive(Clone, Copy)]
+struct Setup {
+    nodes: &'static [u32],
+    has_helper: bool,
+    /// The most times that one execution preempts a thread.
+    preemptions: usize,
+}
+
+fn explore_with(Setup { nodes, has_helper, preemptions }: Setup, scenario: fn(&World)) {
     let mut model = loom::model::Builder::new();
-    (model.max_branches, model.preemption_bound) = (100_000, Some(3));
+    (model.max_branches, model.preemption_bound) = (100_000, Some(preemptions));
     let run = move |kernel: &'static Simulated| {
         let heap = new_heap(kernel, has_helper);
         scenario(&World { kernel, heap, is_lent: Arc::default() });

@@ -110,7 +110,8 @@ fn the_last_tick_against_a_notice() {
 /// With no helper, two frees that hit their caches count down to a poll at once, and either may run the tick.
 #[test]
 fn two_countdowns_against_each_other() {
-    explore_with(&[0], false, |world| {
+    // A tick has so many steps that a third preemption would take most of the time of all models.
+    explore_with(Setup { nodes: &[0], has_helper: false, preemptions: 2 }, |world| {
         let (scheduler, sleeper) = (&world.heap.shared.scheduler, world.thread());
         world.free(sleeper, world.alloc(sleeper, SMALL), SMALL);
         world.heap.caches.sweep(Some(Flush::Unused));
