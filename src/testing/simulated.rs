@@ -283,6 +283,9 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn offer(&self, extent: Extent) {
+        // loom switches threads only at its own operations, and a real thread may stall just before the call.
+        #[cfg(loom)]
+        loom::thread::yield_now();
         let machine = &mut *self.call();
         machine.check_whole_pages(extent);
         machine.check_unused(extent);

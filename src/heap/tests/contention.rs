@@ -19,7 +19,7 @@ struct Load {
     burst: usize,
     /// Whether every other thread only frees, and frees its neighbour's objects.
     is_handed_on: bool,
-    /// The time between a thread's turns. Buffers that are freed slowly go to their chunks, not to a depot.
+    /// The time between a thread's turns.
     pause_ms: u64,
 }
 
@@ -98,7 +98,15 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
             };
             (0..turns * count).map(turn).sum()
         };
-        run(if load.burst < 100 { 20 } else { 3 } * TURNS);
+        // The stacks of buffers take long to reach their steady heights.
+        let own_buffers = load.burst < 100 && !load.is_handed_on;
+        run(if own_buffers {
+            40
+        } else if load.burst < 100 {
+            20
+        } else {
+            3
+        } * TURNS);
         let lines = Rc::new(RefCell::new(Lines::default()));
         let (noted, current) = (Rc::clone(&lines), Rc::clone(&writer));
         let observer = move |event| {
