@@ -40,8 +40,8 @@ pub(crate) struct Machine {
     pub hugetlb_limit: usize,
     pub address_limit: usize,
     /// The cgroup's limit, and what the process last read of it.
-    pub memory_limit: usize,
-    pub(super) known_memory_limit: usize,
+    pub cgroup_limit: usize,
+    pub(super) memory_limit: usize,
     pub allows_queries: bool,
     pub cpus: usize,
     pub max_mappings: usize,
@@ -89,8 +89,8 @@ impl Machine {
             pools: [4 * GIB, GIB],
             hugetlb_limit: usize::MAX,
             address_limit: MOST_ADDRESSES,
+            cgroup_limit: usize::MAX,
             memory_limit: usize::MAX,
-            known_memory_limit: usize::MAX,
             allows_queries: true,
             cpus: 4,
             max_mappings: 65_530,
@@ -126,8 +126,8 @@ impl Machine {
 
     /// Sets the cgroup's limit as if the process had started under it, and so had read it.
     pub fn start_under_limit(&mut self, bytes: usize) {
+        self.cgroup_limit = bytes;
         self.memory_limit = bytes;
-        self.known_memory_limit = bytes;
     }
 
     /// Whether the address space is too small for windows, so that the kernel places every mapping.

@@ -98,7 +98,7 @@ impl Simulated {
             2 => machine.thp = script.pick(&[Ok(()), Ok(()), Err(FallbackCause::ThpDisabled)]),
             3 => machine.hugetlb_limit = script.pick(&[usize::MAX, 0, 16 * MBLOCK, GIB]),
             4 => machine.address_limit = script.pick(&[MOST_ADDRESSES, MOST_ADDRESSES, 64 * MBLOCK, GIB]),
-            5 => machine.memory_limit = script.pick(&[usize::MAX, usize::MAX, 16 * MBLOCK, 200 * MBLOCK]),
+            5 => machine.cgroup_limit = script.pick(&[usize::MAX, usize::MAX, 16 * MBLOCK, 200 * MBLOCK]),
             6 => machine.refuses_discard = script.below(4) == 0,
             7 => {
                 (machine.fault_us, machine.is_fragmented) =
@@ -423,13 +423,13 @@ unsafe impl Kernel for Simulated {
     }
 
     fn memory_limit(&self) -> usize {
-        self.machine().known_memory_limit
+        self.machine().memory_limit
     }
 
     fn read_memory_limit(&self) {
         let machine = &mut *self.call();
         if machine.allows_queries {
-            machine.known_memory_limit = machine.memory_limit;
+            machine.memory_limit = machine.cgroup_limit;
         }
     }
 

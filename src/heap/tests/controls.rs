@@ -57,7 +57,7 @@ fn a_new_limit_acts_at_once_whatever_the_delay_and_the_cgroups_comes_back() {
             assert_eq!(set(Some(mib * MBLOCK)), Some(mib * MBLOCK));
             assert!(charged(kernel).0 <= mib, "{:?} under {mib} MiB", charged(kernel));
         }
-        kernel.machine().memory_limit = 100 * MBLOCK;
+        kernel.machine().cgroup_limit = 100 * MBLOCK;
         kernel.machine().now_ms += LIMIT_REFRESH_MS;
         assert_eq!(set(None), Some(90 * MBLOCK));
     });

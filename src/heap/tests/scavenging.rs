@@ -157,7 +157,7 @@ fn a_steady_load_notices_a_lower_limit() {
     with_thread(|kernel, heap, thread| {
         kernel.machine().start_under_limit(1000 * MBLOCK);
         for limit in [1000 * MBLOCK, 500 * MBLOCK] {
-            kernel.machine().memory_limit = limit;
+            kernel.machine().cgroup_limit = limit;
             kernel.machine().now_ms += 1000;
             (0..20).for_each(|step| {
                 free(thread, 40 * KIB + step * 4096, take(thread, 40 * KIB + step * 4096, 1))
