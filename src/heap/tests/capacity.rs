@@ -206,9 +206,8 @@ fn a_huge_zeroed_object_is_not_zeroed_by_hand_after_a_filled_one() {
             // A sample may take one hugepage, and the heap may time the fault of another.
             assert!(resident <= 4 * MBLOCK, "{} MiB after {rounds} rounds", resident / MBLOCK);
             // SAFETY: the object is ours.
-            assert!(
-                (object..object + SIZE).step_by(4096).all(|addr| unsafe { (addr as *const u8).read() } == 0)
-            );
+            let is_zero = |addr: usize| unsafe { (addr as *const u8).read() } == 0;
+            assert!((object..object + SIZE).step_by(4096).all(is_zero));
         });
     }
 }

@@ -148,7 +148,7 @@ fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_slee
     // Nothing pauses here. A heap that may not split has no sparse buffers, so it recycles none of a thread's own.
     let fast = LOADS.into_iter().filter(|load| load.pause_ms == 0);
     for (load, may_split) in fast.map(|load| (load, true)).chain([(BUFFERS, false)]) {
-        let policy = Policy { may_split, limit: Some(usize::MAX), wake_helper: || true, ..Policy::DEFAULT };
+        let policy = Policy { may_split, limit: Some(usize::MAX), wake_helper: || true };
         let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect()))).unwrap();
         let heap = lasting(Heap::new(mblocks, Backing::Thp, policy).unwrap());
         let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
