@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn the_emptiest_go_first() {
-        let plan = plan(&[(100, 90), (20, 30)], 160 * LEN);
+        let plan = plan(&[(100, 90), (10, 30)], 160 * LEN);
         assert!(plan.allows(LEN * 9 / 10, LEN) && !plan.allows(LEN * 3 / 10, LEN), "{plan:?}");
     }
 }
