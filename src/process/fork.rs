@@ -48,6 +48,8 @@ extern "C" fn in_parent() {
         #[cfg(feature = "malloc")]
         super::fork_gate::open_in_parent();
         drop_locks();
+        // The fork may cost the heap its hugepages, and the program may make no other call.
+        helper::wake();
     }
 }
 

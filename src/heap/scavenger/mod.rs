@@ -190,9 +190,11 @@ impl Scavenger {
         self.shared.scheduler.has_work()
     }
 
-    /// For the helper: whether it must tick this heap. It takes over from the callers.
+    /// For the helper: whether it must tick this heap. It takes over from the callers, and takes up a notice that no call
+    /// has answered, such as that of a fork.
     pub fn wants_helper(&self) -> bool {
-        self.shared.scheduler.is_left_to_helper() || self.shared.scheduler.try_relieve_callers()
+        let scheduler = &self.shared.scheduler;
+        scheduler.is_left_to_helper() || scheduler.try_relieve_callers() || scheduler.try_start()
     }
 
     /// For a helper thread that ends. The program's calls go on with any work that it has left.
