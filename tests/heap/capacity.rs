@@ -4,12 +4,18 @@ use std::collections::HashMap;
 use std::hint::black_box;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{is_on_thp, on_thp, resident, thp_excess, thp_is_enabled};
+use crate::support::kernel::{
+    is_on_thp, mappings, on_thp, resident, resident_in, status, thp_excess, thp_is_enabled,
+};
 use crate::support::limits::{forbid, let_other_threads_seem_idle, refuse};
-use crate::support::{KIB, MIB, barely_used, eventually, objects};
+use crate::support::{GIB, KIB, MIB, barely_used, call_the_heap, eventually, objects};
 
 fn assert_resident_below(mib: usize) {
     assert!(resident() < mib * MIB, "{} MiB", resident() / MIB);
+}
+
+fn has_huge(mib: usize) -> bool {
+    !thp_is_enabled() || on_thp() + 2 * thp_excess() >= mib * MIB
 }
 
 #[test]
@@ -23,12 +29,59 @@ fn reserved_buffers_are_small_until_they_are_filled_and_then_become_huge() {
 }
 
 #[test]
-fn buffers_that_are_filled_at_once_get_hugepages_at_once() {
+fn filled_buffers_get_hugepages_at_once_when_others_were_dense_and_the_first_get_them_later() {
     isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
         let _reserved: Vec<_> = (0..100).map(|_| barely_used(MIB)).collect();
-        let _filled = [MIB, 100 * MIB].map(|size| objects(size, 100 * MIB));
-        assert!(!thp_is_enabled() || on_thp() >= 194 * MIB, "{} MiB", on_thp() / MIB);
+        let _after_a_change_of_habit = objects(MIB, 100 * MIB);
+        assert!(has_huge(75), "{} MiB", on_thp() / MIB);
+        let _beyond_the_credit = objects(100 * MIB, 100 * MIB);
+        let before = on_thp() / MIB;
+        let _on_credit = objects(100 * MIB, 100 * MIB);
+        assert!(has_huge(before + 96), "{before} MiB and then {}", on_thp() / MIB);
+        eventually("the program's calls have collapsed the rest", || {
+            call_the_heap();
+            has_huge(291)
+        });
     });
+}
+
+#[test]
+fn a_sparse_table_that_grows_by_realloc_stays_sparse() {
+    let ways: [fn(usize) -> usize; 3] = [|len| len + MIB, |len| 2 * len, |_| GIB];
+    for next_len in ways {
+        isolated().run(|| {
+            let mut table = Vec::<u8>::new();
+            let mut marked = 0;
+            while marked < GIB {
+                table.reserve_exact(if marked == 0 { MIB } else { next_len(marked) });
+                for byte in table.spare_capacity_mut()[marked..].iter_mut().step_by(MIB) {
+                    byte.write(1);
+                }
+                marked = black_box(&mut table).capacity();
+            }
+            // Each mark needs a page.
+            let most = 16 * MIB + GIB / MIB * mappings()[0].page_size;
+            assert!(status("VmHWM:") < most, "{} MiB", status("VmHWM:") / MIB);
+        });
+    }
+}
+
+#[test]
+fn a_huge_zeroed_buffer_costs_only_what_is_touched_even_after_filled_ones() {
+    for filled in [1, 4] {
+        isolated().run(|| {
+            for _ in 0..filled {
+                black_box(&mut vec![0u8; 64 * MIB]).fill(1);
+            }
+            for _ in 0..10 {
+                let before = resident();
+                let mut buffer = black_box(vec![0u8; 64 * MIB]);
+                black_box(&mut buffer)[MIB] = 1;
+                assert!(resident() < before + 6 * MIB + 2 * thp_excess(), "{} MiB", resident() / MIB);
+                assert!(resident_in(&buffer) < 6 * MIB + 2 * thp_excess());
+            }
+        });
+    }
 }
 
 #[test]
@@ -90,6 +143,8 @@ fn where_mincore_is_refused_filled_buffers_still_get_hugepages() {
         refuse(libc::SYS_mincore, libc::EPERM);
         let_other_threads_seem_idle();
         let _buffers = objects(MIB, 100 * MIB);
-        assert!(!thp_is_enabled() || on_thp() >= 96 * MIB - 2 * thp_excess(), "{} MiB", on_thp() / MIB);
+        // Samples lie on small pages at first.
+        assert!(has_huge(90), "{} MiB", on_thp() / MIB);
+        eventually("the samples are on hugepages too", || has_huge(96));
     });
 }

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use crate::support::child::{forked, isolated};
-use crate::support::kernel::{has_helper_thread, is_helper_parked, resident, status};
+use crate::support::kernel::{has_helper_thread, resident, status};
 use crate::support::limits::{fill_and_free, leave_stale_pages, refuse, set_limit};
 use crate::support::{GIB, KIB, MIB, barely_used, eventually, objects};
 
@@ -84,7 +84,7 @@ fn memory_that_cannot_be_measured_does_not_count_as_full() {
         become_blind();
         let after: Vec<_> = (0..300).map(|_| barely_used(3 * MIB)).collect();
         drop(objects(200, 8 * MIB));
-        eventually("the helper has nothing left to do", is_helper_parked);
+        eventually("the helper has looked at all of it", || megablock::counters().untouched > 1100 * MIB);
         assert!(status("VmHWM:") < 64 * MIB, "{} MiB", status("VmHWM:") / MIB);
         drop((before, after));
     });

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{has_helper_thread, is_helper_parked, mappings, resident, thp_excess};
+use crate::support::kernel::{has_helper_thread, is_helper_parked, mappings, resident};
 use crate::support::limits::let_other_threads_seem_idle;
 use crate::support::{GIB, KIB, MIB, eventually, objects, survivors};
 
@@ -13,8 +13,8 @@ fn an_idle_program_gives_back_the_newest_98_percent_and_the_helper_then_parks() 
     isolated().run(|| {
         let_other_threads_seem_idle();
         let mut chunks: Vec<_> = (0..1000).map(|chunk| objects(32 + chunk % 8 * 32, GIB / 1000)).collect();
-        // The unused rest of a larger THP is worth releasing.
-        assert!(resident() > GIB && (thp_excess() > 0 || is_helper_parked()));
+        eventually("a dense heap leaves the helper no work", is_helper_parked);
+        assert!(resident() > GIB);
         chunks.truncate(20);
         eventually("the memory is back", || resident() <= 64 * MIB);
         eventually("the helper has parked", is_helper_parked);

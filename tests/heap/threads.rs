@@ -8,8 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use crate::support::child::isolated;
-use crate::support::kernel::{has_helper_thread, resident};
-use crate::support::limits::set_policy;
+use crate::support::kernel::{has_helper_thread, mappings, resident, status};
+use crate::support::limits::{run_on_cpu, set_policy};
 use crate::support::{KIB, MIB, eventually, objects, survivors};
 
 /// Replaces and resizes objects that all threads share. Each is filled with one byte, and checked.
@@ -142,6 +142,33 @@ fn idle_threads_cost_little() {
             barrier.wait();
             assert!(heap < 24 * MIB, "{} MiB", heap / MIB);
         });
+    });
+}
+
+#[test]
+fn threads_that_each_use_a_large_buffer_in_turn_do_not_each_keep_one() {
+    const THREADS: usize = 500;
+    // SAFETY: the call has no preconditions.
+    let on_one_cpu = || run_on_cpu(unsafe { libc::sched_getcpu() } as usize);
+    // The bound on all caches grows with the number of CPUs.
+    isolated().before_start(on_one_cpu).run(|| {
+        let (turn, all_done) = (Mutex::new(()), Barrier::new(THREADS));
+        let work = || {
+            let my_turn = turn.lock().unwrap();
+            for _ in 0..3 {
+                drop(objects(4 * MIB, 4 * MIB));
+            }
+            drop(my_turn);
+            all_done.wait();
+        };
+        thread::scope(|scope| {
+            for _ in 0..THREADS {
+                scope.spawn(work);
+            }
+        });
+        // Each thread also has a few pages of stack and of records.
+        let most = 48 * MIB + THREADS * 8 * mappings()[0].page_size;
+        assert!(status("VmHWM:") < most, "{} MiB", status("VmHWM:") / MIB);
     });
 }
 

@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 
-use crate::guest::{cgroup, set};
-use crate::support::child::isolated;
+use crate::guest::{cgroup, figure, set};
+use crate::support::child::{Sleeper, isolated};
 use crate::support::kernel::{on_thp, read_number, resident};
 use crate::support::limits::{let_other_threads_seem_idle, refuse, run_on_cpu};
 use crate::support::{KIB, MIB, barely_used, eventually, objects, survivors};
@@ -41,6 +41,32 @@ guest_tests! {
             let layout = Layout::new::<[u8; 40 * MIB]>();
             // SAFETY: the layout is not empty, and the memory is only written.
             unsafe { std::hint::black_box(System.alloc(layout)).write_bytes(1, layout.size()) };
+        });
+    }
+
+    fn a_freed_scratch_buffer_leaves_room_to_fill_a_reserved_one() {
+        // After several rounds the heap keeps the scratch buffer, and filling the other makes no call.
+        for rounds in [1, 3] {
+            isolated().in_cgroup("memory.max", "80M").before_start(|| run_on_cpu(0)).run(|| {
+                let mut reserved = barely_used(56 * MIB);
+                for _ in 0..rounds {
+                    drop(objects(48 * MIB, 48 * MIB));
+                }
+                reserved.resize(56 * MIB, 1);
+                std::hint::black_box(reserved);
+            });
+        }
+    }
+
+    fn forked_workers_that_take_turns_fit_where_only_a_few_could_keep_their_memory() {
+        isolated().in_cgroup("memory.max", "112M").before_start(|| run_on_cpu(0)).run(|| {
+            let work = |size| {
+                for _ in 0..3 {
+                    drop(objects(size, 40 * MIB));
+                }
+            };
+            let _workers = [16 * KIB, MIB, 40 * MIB, 16 * KIB, MIB].map(|size| Sleeper::after(|| work(size)));
+            assert_eq!(figure("/sys/fs/cgroup/memory.max-112M/memory.events", "oom_kill "), 0);
         });
     }
 

@@ -1,6 +1,6 @@
 //! Runs a test's body in a process of its own, which has its own heap, settings and limits.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 
@@ -102,6 +102,44 @@ pub fn forked(body: impl FnOnce()) -> ExitStatus {
         let mut status = 0;
         assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
         std::os::unix::process::ExitStatusExt::from_raw(status)
+    }
+}
+
+/// A forked child that has done its work, and keeps its memory until this is dropped.
+pub struct Sleeper(libc::pid_t);
+
+impl Sleeper {
+    /// Returns once `work` has ended in the child.
+    pub fn after(work: impl FnOnce()) -> Self {
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        // SAFETY: the child runs only `work`, and never returns to the test harness.
+        let child = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize);
+                let has_worked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_ok();
+                if has_worked && writer.write_all(&[1]).is_ok() {
+                    libc::pause();
+                }
+                libc::_exit(1);
+            }
+            child
+        };
+        assert!(child > 0);
+        let sleeper = Self(child);
+        drop(writer);
+        reader.read_exact(&mut [0]).expect("the child did its work");
+        sleeper
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        // SAFETY: the id is that of a child that nothing else waits for, and the status may be null.
+        unsafe {
+            libc::kill(self.0, libc::SIGKILL);
+            libc::waitpid(self.0, std::ptr::null_mut(), 0);
+        }
     }
 }
 

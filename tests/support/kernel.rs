@@ -86,6 +86,23 @@ pub fn resident() -> usize {
     status("RssAnon:") + status("HugetlbPages:")
 }
 
+/// The bytes of a buffer's whole pages that are resident.
+pub fn resident_in(buffer: &[u8]) -> usize {
+    let page = mappings()[0].page_size;
+    let whole = &buffer[buffer.as_ptr().align_offset(page)..];
+    let mut states = vec![0u8; whole.len() / page];
+    // SAFETY: the range is mapped, and the output has a byte for each of its pages.
+    let result =
+        unsafe { libc::mincore(whole.as_ptr().cast_mut().cast(), states.len() * page, states.as_mut_ptr()) };
+    assert_eq!(result, 0);
+    states.iter().filter(|&state| state & 1 == 1).count() * page
+}
+
+/// The written memory that no other process shares.
+pub fn unshared() -> usize {
+    field("/proc/self/smaps_rollup", "Private_Dirty:") * 1024
+}
+
 pub fn minor_faults() -> usize {
     parse_file("/proc/self/stat", |text| {
         text.rsplit(')').next().unwrap().split(' ').nth(8).unwrap().parse().unwrap()

@@ -38,6 +38,13 @@ pub fn barely_used(capacity: usize) -> Vec<u8> {
     std::hint::black_box(buffer)
 }
 
+/// Light traffic, which is all that gives memory back where there is no helper.
+pub fn call_the_heap() {
+    for _ in 0..1000 {
+        std::hint::black_box(Box::new(1));
+    }
+}
+
 /// Starts a thread that sleeps for good, and never calls Rust's allocator.
 pub fn spawn_quiet_thread() {
     extern "C" fn sleep(_: *mut libc::c_void) -> *mut libc::c_void {
