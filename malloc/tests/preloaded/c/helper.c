@@ -58,11 +58,14 @@ static double seconds(void) {
 }
 
 /* That is long enough for ticks, and for anything that is read once a second. */
-static void work_in_a_sandbox(size_t count, size_t buffer) {
+static void work_in_a_sandbox(size_t count, size_t buffer, int may_ask_for_residency) {
     static char *rows[3000];
     struct sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), ALLOW(mmap), ALLOW(munmap), ALLOW(mremap), ALLOW(mprotect), ALLOW(madvise),
-        ALLOW(futex), ALLOW(getpid), ALLOW(clock_gettime), ALLOW(exit_group), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        ALLOW(futex), ALLOW(getpid), ALLOW(clock_gettime), ALLOW(exit_group),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mincore, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, may_ask_for_residency ? SECCOMP_RET_ALLOW : SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
     };
     CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
     CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(steps), steps}) == 0);
@@ -75,8 +78,9 @@ static void work_in_a_sandbox(size_t count, size_t buffer) {
     _exit(0);
 }
 
-static void small_heap_in_a_sandbox(void) { work_in_a_sandbox(150, MIB); }
-static void large_heap_in_a_sandbox(void) { work_in_a_sandbox(3000, 24 * MIB); }
+static void small_heap_in_a_sandbox(void) { work_in_a_sandbox(150, MIB, 0); }
+/* From 16 MiB in use, the heap also calls `mincore`. */
+static void large_heap_in_a_sandbox(void) { work_in_a_sandbox(3000, 24 * MIB, 1); }
 
 static sem_t may_exit;
 
