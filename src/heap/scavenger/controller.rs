@@ -11,8 +11,8 @@
 
 use crate::heap::shared::Footprint;
 use crate::heap::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR,
-    SMALL_HEAP, UNOFFERED,
+    ALWAYS_UNMAPPED_BY_GLIBC, CGROUP_HOLES_DIVISOR, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING,
+    OVERSHOOT_DIVISOR, SMALL_HEAP, UNOFFERED,
 };
 use crate::meta::{Tick, Ticks};
 
@@ -42,10 +42,14 @@ impl Limit {
         self.bytes().map_or(usize::MAX, |bytes| bytes.saturating_sub(used))
     }
 
-    /// The holes that may stay. The rest of the process may need the other half of the room. A heap at its limit still
-    /// has a few, or it would split a hugepage for every free. Far beyond its limit it has some more, since releasing them
-    /// could not bring it back below.
+    /// The holes that may stay. A heap at its limit still has a few, or it would split a hugepage for every free. Far
+    /// beyond a chosen limit it has some more, since releasing them could not bring it back below.
     pub fn most_holes(self, used: usize) -> usize {
+        if let Self::OfCgroup(_) = self {
+            // The kernel cannot take holes, and the rest of the cgroup may need most of the room. A heap that seems to be
+            // beyond this limit has only counted capacity that is untouched.
+            return (self.room(used) / CGROUP_HOLES_DIVISOR).max(self.floor(16));
+        }
         let excess = used.saturating_sub(self.bytes().unwrap_or(usize::MAX));
         (self.room(used) / 2).max(self.floor(16)).max(excess.min(used / 4) / 2)
     }
