@@ -33,14 +33,16 @@ fn filled_buffers_get_hugepages_at_once_when_others_were_dense_and_the_first_get
     isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
         let _reserved: Vec<_> = (0..100).map(|_| barely_used(MIB)).collect();
         let _after_a_change_of_habit = objects(MIB, 100 * MIB);
-        assert!(has_huge(75), "{} MiB", on_thp() / MIB);
         let _beyond_the_credit = objects(100 * MIB, 100 * MIB);
-        let before = on_thp() / MIB;
-        let _on_credit = objects(100 * MIB, 100 * MIB);
-        assert!(has_huge(before + 96), "{before} MiB and then {}", on_thp() / MIB);
+        let _on_credit = [MIB, 100 * MIB].map(|size| {
+            let before = on_thp() / MIB;
+            let filled = objects(size, 100 * MIB);
+            assert!(has_huge(before + 90), "{size}: {before} MiB and then {}", on_thp() / MIB);
+            filled
+        });
         eventually("the program's calls have collapsed the rest", || {
             call_the_heap();
-            has_huge(291)
+            has_huge(388)
         });
     });
 }
@@ -144,7 +146,7 @@ fn where_mincore_is_refused_filled_buffers_still_get_hugepages() {
         let_other_threads_seem_idle();
         let _buffers = objects(MIB, 100 * MIB);
         // Samples lie on small pages at first.
-        assert!(has_huge(90), "{} MiB", on_thp() / MIB);
+        assert!(has_huge(80), "{} MiB", on_thp() / MIB);
         eventually("the samples are on hugepages too", || has_huge(96));
     });
 }

@@ -141,7 +141,8 @@ guest_tests! {
     }
 
     fn each_node_has_its_own_list_of_mblocks() {
-        let mblocks = MBlockAllocator::builder().require_pages(Backing::Huge2M).build().unwrap();
+        let builder = MBlockAllocator::builder().release_delay(std::time::Duration::from_secs(3600));
+        let mblocks = builder.require_pages(Backing::Huge2M).build().unwrap();
         mblocks.trim();
         let runs = [0, 1, 1, 0, 1].map(|node| (node, mblocks.allocate_on(node, 1).unwrap()));
         for (node, run) in &runs {

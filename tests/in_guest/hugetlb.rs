@@ -42,7 +42,8 @@ guest_tests! {
 
     fn one_mblock_takes_one_hugepage_and_the_next_come_from_its_excess() {
         for (name, page) in SIZES {
-            on_node_0(name).run(|| {
+            // Otherwise a free page might go back before the trim.
+            on_node_0(name).env("MEGABLOCK_RELEASE_DELAY", "never").run(|| {
                 let mblock = || black_box(Vec::<u8>::with_capacity(MIB));
                 let pages = || status("HugetlbPages:") / page;
                 // From here on a small object could take the very MBlock that is being counted.

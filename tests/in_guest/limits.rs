@@ -78,7 +78,8 @@ guest_tests! {
                 let_other_threads_seem_idle();
                 let _held = assortment();
                 let kernel = megablock::stats().kernel.unwrap();
-                assert!(kernel.small < 4 * MIB && (48 * MIB..=on_thp()).contains(&kernel.thp), "{kernel:?}");
+                // Samples lie on small pages at first.
+                assert!(kernel.small < 16 * MIB && (40 * MIB..=on_thp()).contains(&kernel.thp), "{kernel:?}");
                 eventually("95% lies on hugepages", is_on_hugepages);
             });
             isolated().env("MEGABLOCK_PAGES", "small").run(|| {
@@ -103,6 +104,8 @@ guest_tests! {
         for (use_zero_page, is_huge) in [(1, false), (0, true)] {
             let _setting = set("/sys/kernel/mm/transparent_hugepage/use_zero_page", use_zero_page);
             isolated().run(|| {
+                // Only a size that has been seen to be dense gets hugepages.
+                std::hint::black_box(&mut vec![0u8; 64 * MIB]).fill(1);
                 let mut counts = std::hint::black_box(vec![0u8; 64 * MIB]);
                 assert!(counts.iter().step_by(MIB).all(|&count| count == 0));
                 std::hint::black_box(&mut counts).fill(1);

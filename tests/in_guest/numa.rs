@@ -5,7 +5,7 @@ use std::thread;
 use crate::guest::{assortment, strays};
 use crate::support::child::isolated;
 use crate::support::limits::{refuse, run_on_cpu};
-use crate::support::{MIB, objects};
+use crate::support::{MIB, eventually, objects};
 
 fn on_cpu<R: Send>(cpu: usize, run: impl FnOnce() -> R + Send) -> R {
     let pinned = || {
@@ -78,7 +78,7 @@ guest_tests! {
                 let _held = [0, 1].map(|cpu| on_cpu(cpu, assortment));
                 let stats = megablock::stats();
                 assert!(stats.parts.len() == 1 && stats.fallbacks.is_empty(), "{stats}");
-                assert!(stats.kernel.unwrap().hugepage_share() > 0.9, "{stats}");
+                eventually("it is on hugepages", || megablock::stats().kernel.unwrap().hugepage_share() > 0.9);
             });
         }
     }
