@@ -92,7 +92,8 @@ fn a_child_does_not_copy_its_parents_pages_for_the_sake_of_their_holes() {
         held.retain(|_| random.usize(..10) > 0);
         let child = || {
             let before = unshared();
-            // One round fills the holes of 3 MiB of pages, so new holes for each would copy all of the heap.
+            // In the parent's holes, these would be spread over 30 MiB of pages.
+            let _kept = objects(256, 4 * MIB);
             for _ in 0..50 {
                 drop(objects(256, 256 * KIB));
             }

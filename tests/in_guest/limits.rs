@@ -80,6 +80,8 @@ guest_tests! {
                 let kernel = megablock::stats().kernel.unwrap();
                 // Samples lie on small pages at first.
                 assert!(kernel.small < 16 * MIB && (40 * MIB..=on_thp()).contains(&kernel.thp), "{kernel:?}");
+                // The few hugepages that are half empty stay on small pages, which is 5% of a heap of 80 MiB.
+                let _more = assortment();
                 eventually("95% lies on hugepages", is_on_hugepages);
             });
             isolated().env("MEGABLOCK_PAGES", "small").run(|| {
@@ -95,7 +97,7 @@ guest_tests! {
             std::thread::spawn(|| loop {
                 std::hint::black_box(());
             });
-            let _held = assortment();
+            let _held = [assortment(), assortment()];
             eventually("95% lies on hugepages", is_on_hugepages);
         });
     }
