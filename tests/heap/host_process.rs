@@ -59,7 +59,7 @@ fn a_helper_is_seen_before_it_has_named_itself() {
 /// The calls in the manual's table for a sandbox.
 fn documented_calls() -> Vec<libc::c_long> {
     let line =
-        include_str!("../../docs/heap.md").lines().find(|line| line.starts_with("| with the helper off"));
+        include_str!("../../docs/heap.md").lines().find(|line| line.starts_with("| with `background` 0"));
     let number = |name| match name {
         "mmap" => libc::SYS_mmap,
         "munmap" => libc::SYS_munmap,
@@ -74,7 +74,7 @@ fn documented_calls() -> Vec<libc::c_long> {
         "get_mempolicy" => libc::SYS_get_mempolicy,
         _ => panic!("{name} is no memory call"),
     };
-    line.unwrap().split('`').skip(1).step_by(2).map(number).collect()
+    line.unwrap().split('`').skip(3).step_by(2).map(number).collect()
 }
 
 #[test]

@@ -120,7 +120,8 @@ fn contents_survive_while_the_helper_splits_and_collapses_and_a_thread_is_starve
             outcome.unwrap();
         });
         drop(slots);
-        assert!(megablock::stats().total.in_use < MIB);
+        let stats = megablock::stats();
+        assert!(stats.total.in_use < MIB, "{stats}");
     });
 }
 
