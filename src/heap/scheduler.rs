@@ -29,6 +29,16 @@ pub(super) enum Check {
     Grew = (CHECK | GREW) as isize,
 }
 
+impl Check {
+    fn from_bits(bits: u32) -> Option<Self> {
+        match bits {
+            0 => None,
+            CHECK => Some(Self::Changed),
+            _ => Some(Self::Grew),
+        }
+    }
+}
+
 /// Every slow path reads this, and few write it.
 #[derive(Default)]
 #[repr(align(128))]
@@ -80,11 +90,12 @@ impl Scheduler {
     }
 
     pub fn take_check(&self) -> Option<Check> {
-        match self.take(Check::Grew as u32) {
-            0 => None,
-            CHECK => Some(Check::Changed),
-            _ => Some(Check::Grew),
-        }
+        Check::from_bits(self.take(Check::Grew as u32))
+    }
+
+    /// Like `take_check`, but leaves the request to the thread that made it.
+    pub fn pending_check(&self) -> Option<Check> {
+        Check::from_bits(self.0.load(Relaxed) & Check::Grew as u32)
     }
 
     /// Hands the ticks to a helper that the caller must start, if there is a notice and no ticker.

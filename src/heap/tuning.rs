@@ -24,12 +24,10 @@ pub(crate) const UNOFFERED: usize = 8 * MIB;
 /// buffers without touching them.
 pub(crate) const OFFERS_PER_DOUBLING: usize = 256;
 /// A heap that has to grow may exceed its highest use by this fraction. With less, large-buffers refaults, and with
-/// more, growing-vectors keeps its old buffers.
+/// more, growing-vectors keeps its old buffers. In a cgroup, holes may take this fraction of the heap or of the room.
 pub(crate) const OVERSHOOT_DIVISOR: usize = 8;
 /// The heap's percentage of a cgroup's limit. Stacks, code, sockets and page tables count against that too.
 pub(crate) const CGROUP_PERCENT: usize = 90;
-/// Holes may take this fraction of the room below that limit. With half, a C library's own 40 MiB kill a container of 64.
-pub(crate) const CGROUP_HOLES_DIVISOR: usize = 8;
 /// A busy heap with a helper reads that limit again after this many milliseconds.
 pub(crate) const LIMIT_REFRESH_MS: u64 = 1000;
 /// Near the limit, a call waits for a thread that is releasing, unless that stalls for this many milliseconds.

@@ -36,6 +36,16 @@ fn objects_of_any_size_fill_the_limit_and_no_more() {
 }
 
 #[test]
+fn a_higher_limit_never_holds_less() {
+    let limits =
+        [MIB, 3 * MIB, 4 * MIB - 8 * KIB, 4 * MIB, 4 * MIB + 8 * KIB, 5 * MIB, 6 * MIB, 31 * MIB, 32 * MIB];
+    for size in [72, 3000, 33 * KIB, 600 * KIB, MIB + 1, 3 * MIB] {
+        let held = limits.map(|limit| fill(&limited(limit), size).len());
+        assert!(held.is_sorted(), "{size}: {held:?}");
+    }
+}
+
+#[test]
 fn at_the_limit_free_halves_of_hugepages_serve_objects_of_any_size() {
     for (first, then) in [(MIB, 256), (256, MIB), (MIB, 100 * KIB)] {
         let heap = limited(64 * MIB);

@@ -11,8 +11,8 @@
 
 use crate::heap::shared::Footprint;
 use crate::heap::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, CGROUP_HOLES_DIVISOR, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING,
-    OVERSHOOT_DIVISOR, SMALL_HEAP, UNOFFERED,
+    ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR,
+    SMALL_HEAP, UNOFFERED,
 };
 use crate::meta::{Tick, Ticks};
 
@@ -45,13 +45,15 @@ impl Limit {
     /// The holes that may stay. A heap at its limit still has a few, or it would split a hugepage for every free. Far
     /// beyond a chosen limit it has some more, since releasing them could not bring it back below.
     pub fn most_holes(self, used: usize) -> usize {
-        if let Self::OfCgroup(_) = self {
-            // The kernel cannot take holes, and the rest of the cgroup may need most of the room. A heap that seems to be
-            // beyond this limit has only counted capacity that is untouched.
-            return (self.room(used) / CGROUP_HOLES_DIVISOR).max(self.floor(16));
-        }
-        let excess = used.saturating_sub(self.bytes().unwrap_or(usize::MAX));
-        (self.room(used) / 2).max(self.floor(16)).max(excess.min(used / 4) / 2)
+        let room = self.room(used);
+        let holes = match self {
+            Self::None => room / 2,
+            // The kernel cannot take holes, and a small heap must leave most of the room to the rest of its cgroup. One
+            // that seems to be beyond this limit has only counted capacity that is untouched.
+            Self::OfCgroup(_) => (room / 2).min(room.max(used) / OVERSHOOT_DIVISOR),
+            Self::Chosen(limit) => (room / 2).max(used.saturating_sub(limit).min(used / 4) / 2),
+        };
+        holes.max(self.floor(16))
     }
 
     /// `UNOFFERED`, or under a small limit, a fraction of that.

@@ -23,7 +23,9 @@ impl Scavenger {
         let Some(mut state) = self.state.try_lock(Wait::UnlessForking) else { return true };
         let has_work = self.tick(&mut state, Wait::UnlessForking, HELPER_BUDGET_MS);
         drop(state);
-        self.check(self.shared.scheduler.take_check().unwrap_or(Check::Changed), self.shared.kernel.now_ms());
+        // A request stays, or the thread that made it could return from its free before the memory has gone back.
+        let check = self.shared.scheduler.pending_check().unwrap_or(Check::Changed);
+        self.check(check, self.shared.kernel.now_ms());
         has_work || !self.shared.scheduler.try_stop(Ticker::Helper)
     }
 
