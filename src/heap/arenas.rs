@@ -190,7 +190,10 @@ impl Arenas {
                 }
             })
         };
-        take(Placement::Spans).or_else(|| self.shared.predicts.then(|| take(Placement::SparseSpans))?)
+        match take(Placement::Spans) {
+            None if self.shared.predicts => take(Placement::SparseSpans),
+            taken => taken,
+        }
     }
 
     pub fn take_blocks_anywhere(&self, request: BlockRequest) -> Option<Taken> {

@@ -2,7 +2,7 @@
 //!
 //! It holds only sparse objects, whose lengths are rounded up to their class. The next holder of such an object touches
 //! the same few pages, where any other place would add new ones. Threads bring objects from their own `LargeBins`, in
-//! batches, so that a producer and a consumer rarely meet at the lock.
+//! batches, so that a producer and a consumer rarely meet at the lock. Each tick of the scavenger empties the stacks.
 
 use super::blocks::BlockRange;
 use super::large_class::LargeClass;
@@ -14,7 +14,7 @@ use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 
 const CLASSES: usize = LargeClass::ROUNDED_COUNT;
 
-struct Contents {
+struct Held {
     /// The part of the caches' limit that the stacks have taken, in bytes. They hold no more than that.
     capacity: usize,
     heights: [u8; CLASSES],
@@ -26,18 +26,18 @@ struct Contents {
 pub(super) struct LargeStacks {
     /// What the stacks hold. Only the holder of the lock writes this, so it shares the lock's cache line.
     pub bytes: Word,
-    contents: Mutex<Contents>,
+    contents: Mutex<Held>,
 }
 
 pub(super) struct LockedStacks<'a> {
     bytes: &'a Word,
-    contents: Guard<'a, Contents>,
+    contents: Guard<'a, Held>,
 }
 
 impl LargeStacks {
     #[inline(never)]
     pub fn new(metadata: &MetadataAllocator) -> Option<Record<Self>> {
-        let contents = Contents { capacity: 0, heights: [0; _], stacks: metadata.table(|| [0; _])? };
+        let contents = Held { capacity: 0, heights: [0; _], stacks: metadata.table(|| [0; _])? };
         metadata.place(|| Self { bytes: Word::new(0), contents: Mutex::new(contents) })
     }
 

@@ -7,25 +7,28 @@
 //! | chunk | an MBlock that is shared out in blocks, to spans or to large objects |
 //! | arena | a lock, and the chunks and spans that it guards |
 //! | bin | one thread's stack of free objects of one class |
-//! | idle, released | said of free pages that the scavenger has marked, and that it has given back |
+//! | idle, expired, released | said of free pages that the scavenger has marked, that have stayed so, and that it has given back |
 //!
 //! Each part owns its state and its locks, and uses only the parts above it in this table.
 //!
 //! | Part | Job |
 //! |---|---|
+//! | `tuning` | the tunables |
 //! | `wrong_free` | ends the process for a double free and its like |
-//! | `bitmap`, `blocks`, `class`, `span`, `chunk` | the records |
+//! | `bitmap`, `blocks`, `class`, `large_class`, `span`, `chunk` | the sizes and the records |
 //! | `class_map`, `page_map` | from an address to its chunk, its object's size and its node |
+//! | `marks` | in debug builds, marks free objects |
 //! | `exclusion` | keeps frees of a profile's small objects off the fast path |
 //! | `predictor` | policy: whether new memory will be dense |
 //! | `scheduler`, `totals`, `guidance`, `shared` | calls for the scavenger; what it is told, and what it tells; what every part is handed |
 //! | `sampler` | measures the predictor's samples |
-//! | `large_class`, `large_stacks` | an arena's side of the cache of large objects |
+//! | `large_stacks` | an arena's side of the cache of large objects |
 //! | `arena`, `binding`, `arenas` | shares out blocks and objects; binds threads to arenas, and grows the heap |
 //! | `large` | places, zeroes and resizes large objects |
 //! | `cache` | thread caches, and their registry |
 //! | `scavenger` | what to release, split and collapse, and when; the limit |
 //! | `profiled` | chooses a profile's samples, and recognises their frees |
+//! | `checks` | in debug builds, catches wrong frees |
 //! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
 //! | `meter` | counts objects against a tiny hard limit |
 //! | `entry`, `raw` | the four calls of an allocator; whole MBlocks |

@@ -13,9 +13,11 @@ use crate::heap::tuning::{
 };
 use crate::meta::{Tick, TickField, U8, Word, Zeroable};
 
-/// Sizes have a group for each doubling from one block, and all from 4 GiB share the last.
+/// Sizes have a group for each doubling from one block, and all above 2 GiB share the last.
 const DOUBLINGS: usize = 21;
 const GROUPS: usize = 2 * DOUBLINGS + 1;
+/// A debt, in bytes, that leaves no credit and that no object can make overflow.
+const BEYOND_ANY_CREDIT: usize = usize::MAX / 2;
 
 /// Objects that are expected to be used alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,10 +27,11 @@ impl Group {
     /// The small objects that cover more than a page.
     pub const SPANS: Self = Self(GROUPS as u8 - 1);
 
-    /// Large objects of about this length. Zeroed ones are used differently, so they have groups of their own.
+    /// Large objects of about this length. Zeroed ones are used differently, so they have groups of their own. A power
+    /// of two ends its group, so an object that is rounded up to its class stays in the same one.
     #[inline]
     pub fn of_large(len: Blocks, is_zeroed: bool) -> Self {
-        let doubling = (len.0.max(1).ilog2() as usize).min(DOUBLINGS - 1);
+        let doubling = (len.0.next_power_of_two().ilog2() as usize).min(DOUBLINGS - 1);
         Self((2 * doubling + usize::from(is_zeroed)) as u8)
     }
 
@@ -45,7 +48,7 @@ pub(super) enum Method {
     /// The object lies on hugepages, except for one part, which the kernel is asked about.
     Part,
     /// The heap has written zeroes to the object, and reads what is left of them at its free.
-    Contents,
+    ReadBack,
 }
 
 /// What to do with an object for which the heap must grow.
@@ -133,7 +136,7 @@ impl Predictor {
         let evidence = self.evidence(group);
         let start = Some(evidence.start.get()).filter(|&start| start != 0)?;
         let method =
-            [Method::Whole, Method::Part, Method::Contents][usize::from(evidence.method.get()).min(2)];
+            [Method::Whole, Method::Part, Method::ReadBack][usize::from(evidence.method.get()).min(2)];
         Some(Sample { object: BlockRange::new(start, Blocks(evidence.len.get().max(1))), method })
     }
 
@@ -222,7 +225,7 @@ impl Predictor {
         } else if sample.method == Method::Part || (was_dense && sample.method == Method::Whole) {
             // The program has changed a habit, and perhaps others too. No group gets hugepages until one is seen dense.
             self.largest_dense.set(0);
-            self.on_credit.set(usize::MAX / 2);
+            self.on_credit.set(BEYOND_ANY_CREDIT);
         }
     }
 }

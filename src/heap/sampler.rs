@@ -35,7 +35,7 @@ fn scramble(number: usize) -> usize {
 ///
 /// # Safety
 ///
-/// The caller holds the range, and is freeing or resizing it. A live object may have a guard page.
+/// The caller holds the range, and is freeing or resizing it. At any other time the program may have a guard page in it.
 unsafe fn probe_contents(extent: Extent) -> impl ExactSizeIterator<Item = bool> {
     spread_over(extent.len / BLOCK, extent.len).map(move |block| {
         // SAFETY: the block lies in the range, which the caller may read.
@@ -92,7 +92,7 @@ impl Sampler<'_> {
         let Some(sample) = predictor.sample(group) else { return };
         // A span's end is not reported, so it shows only here.
         let has_gone = group == Group::SPANS && shared.page_map.class_hint(sample.object.addr()).is_none();
-        if sample.method == Method::Contents || has_gone {
+        if sample.method == Method::ReadBack || has_gone {
             return predictor.abandon(group);
         }
         let percent = self.percent_touched(group, sample);
@@ -126,13 +126,13 @@ impl Sampler<'_> {
 
     fn bytes_touched(self, group: Group, extent: Extent) -> usize {
         let kernel = self.0.kernel;
-        // A program may read zeroes that it never writes, and `Kernel::written` itself may have read some.
-        let may_be_read = group.is_zeroed() || self.0.predictor.has_scanned(group);
-        match self.0.resident(extent) {
-            Some(bytes) if bytes * 100 < extent.len * DENSE_PERCENT || !may_be_read => bytes,
-            Some(bytes) if !group.is_zeroed() && extent.len > 4 * PROBES * kernel.page_size() => bytes,
-            _ => kernel.written(extent),
-        }
+        let Some(resident) = self.0.resident(extent) else { return kernel.written(extent) };
+        // Pages that were only read seem resident too. A program may read zeroes that it never writes, and an earlier
+        // scan may have read a few pages, which matters where those are a large part of the sample.
+        let is_short = extent.len <= 4 * PROBES * kernel.page_size();
+        let may_be_read = group.is_zeroed() || (is_short && self.0.predictor.has_scanned(group));
+        let seems_dense = resident * 100 >= extent.len * DENSE_PERCENT;
+        if seems_dense && may_be_read { kernel.written(extent) } else { resident }
     }
 
     /// The part of an object on hugepages that is sampled: the end of one of them, which its address chooses.
@@ -195,7 +195,7 @@ impl Sampler<'_> {
     /// As for `finish`.
     #[cold]
     unsafe fn finish_sample(self, group: Group, sample: Sample) {
-        let percent = if sample.method == Method::Contents {
+        let percent = if sample.method == Method::ReadBack {
             // SAFETY: the caller may read the object.
             let probes = unsafe { probe_contents(sample.object.extent()) };
             let count = probes.len();

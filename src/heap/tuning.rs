@@ -13,7 +13,7 @@ const MIB: usize = 1 << 20;
 pub(crate) const DECAY: Ticks = Ticks::from_ms(1500);
 /// Refaults make that time grow up to this, which stays below jemalloc's 10 s.
 pub(crate) const MAX_DECAY: Ticks = Ticks::from_ms(8000);
-/// The free bytes for which the scavenger starts. It stops below half of that, which a heap keeps in any case.
+/// The free bytes for which the scavenger starts. It stops below half of that, which no free releases at once.
 pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
 /// A heap keeps this fraction of its dense memory as free hugepages before any refault, so that trees and serde-json
 /// do not pay for their first drop.
@@ -23,8 +23,9 @@ pub(crate) const UNOFFERED: usize = 8 * MIB;
 /// That floor doubles with every so many offers in a tick. They cost about a millisecond in the patterns that free large
 /// buffers without touching them.
 pub(crate) const OFFERS_PER_DOUBLING: usize = 256;
-/// A heap that has to grow may exceed its highest use by this fraction. With less, large-buffers refaults, and with
-/// more, growing-vectors keeps its old buffers. In a cgroup, holes may take this fraction of the heap or of the room.
+/// A heap that has to grow may exceed its highest use by this fraction of what was dense. With less, large-buffers
+/// refaults, and with more, growing-vectors keeps its old buffers.
+/// In a cgroup, holes may take this fraction of the heap or of the room.
 pub(crate) const OVERSHOOT_DIVISOR: usize = 8;
 /// The heap's percentage of a cgroup's limit. Stacks, code, sockets and page tables count against that too.
 pub(crate) const CGROUP_PERCENT: usize = 90;

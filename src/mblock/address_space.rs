@@ -109,7 +109,7 @@ impl AddressSpace {
     }
 
     /// Gives the budget back what was not opened after all, or is no longer open.
-    pub fn settle(&mut self) {
+    pub fn refund_budget(&mut self) {
         if let Some(budget) = &self.context.shared.budget {
             invariant!(self.charged >= self.open_len());
             budget.give_back(self.charged - self.open_len());

@@ -8,7 +8,7 @@ use crate::meta::{Flag, Link, Linked, Links, Placed, Stacked, TickField, U8, U16
 /// Only a request that would otherwise fail lies on another placement's hugepage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Placement {
-    /// Large objects that are expected to be filled. A hugepage that is all free is `Dense` too.
+    /// Large objects that are expected to be filled. A whole THP that is all free is `Dense` too.
     Dense,
     /// Spans of small objects.
     Spans,

@@ -145,8 +145,8 @@ impl FreeLists {
         }
     }
 
-    /// A hugepage that has become all free serves anyone: as warm memory, unless it is split. One that served dense
-    /// objects stays with its neighbours even then, or no object as large as the last would fit there again.
+    /// A hugepage that has become all free serves spans and dense objects, or if it is split, sparse ones. One that served
+    /// dense objects stays with its neighbours even then, or no object as large as the last would fit there again.
     fn reassign_empty_hugepages(&mut self, list: usize, mut merged: Run, freed: Run) {
         let context = self.context;
         let whole = merged.whole_granules(self.context.granule);

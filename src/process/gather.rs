@@ -46,7 +46,7 @@ pub(super) fn stats(heap: &Heap) -> Stats {
         let (count, bytes) = heap.mblocks.fallbacks.get(from, cause);
         (count > 0).then_some(Fallback { from, to: from.next_down()?, cause, count, bytes })
     });
-    // Counting the parts empties the depots, whose objects would otherwise seem to be in use.
+    // Counting the parts finishes deferred frees, whose objects would otherwise seem to be in use.
     let parts = parts.collect();
     let mut occupancy = Box::<Occupancy>::default();
     heap.measure(&mut occupancy);

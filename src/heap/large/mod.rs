@@ -104,10 +104,8 @@ impl LargeObjects {
     #[inline]
     pub fn is_recyclable(&self, object: BlockRange) -> bool {
         let len = object.len();
-        // The longest objects of a group are rounded up into the next.
-        large_class::ROUNDED.contains(&len)
+        self.is_rounded(len)
             && len == LargeClass::of(len).rounded()
-            && (self.is_rounded(len) || self.is_rounded(len - Blocks::ONE))
             && self.shared.page_map.chunk_at(object.addr()).placement() == Placement::Sparse
     }
 
@@ -143,10 +141,7 @@ impl LargeObjects {
             // The gaps that such alignment leaves would make any hugepage sparse.
             return take(sparse(request), Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
         }
-        let group = Group::of_large(
-            request.len - Blocks(usize::from(is_rounded && request.len.0.is_power_of_two())),
-            is_zeroed,
-        );
+        let group = Group::of_large(request.len, is_zeroed);
         // So large an object is zeroed by replacing its pages, which makes it new memory wherever it lies.
         let is_renewed = is_zeroed && request.len.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC;
         if !is_renewed && let Some(percent) = self.shared.predictor.density(group) {
@@ -251,7 +246,7 @@ impl LargeObjects {
         }
         self.zero_if(true, taken);
         if self.shared.predictor.is_one_in(group, FAULT_TO_ZEROING_PRICE as u8) {
-            sampler.begin(group, object, Method::Contents);
+            sampler.begin(group, object, Method::ReadBack);
         }
         object
     }

@@ -84,7 +84,7 @@ impl LargeObjects {
             return Some(moved);
         }
         in_place(Reach::Lists)
-            .or_else(|| (!is_sparse).then(|| elsewhere(Reach::Lists))?)
+            .or_else(|| if is_sparse { None } else { elsewhere(Reach::Lists) })
             .or_else(|| in_place(Reach::Kernel))
             .or_else(remap)
             .or_else(|| elsewhere(Reach::Kernel))

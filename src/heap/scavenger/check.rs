@@ -38,8 +38,12 @@ impl Scavenger {
         // The footprint is a sum of gauges, which counts twice what another thread frees between two of them.
         let open = shared.mblocks.total(Hints::open);
         self.peak((reading.footprint.resident() + shared.untouched()).min(open));
-        let free = reading.footprint.surplus + reading.footprint.holes;
-        let is_pressed = free > reading.limit.most_holes(reading.footprint.used);
+        let surplus = match reading.limit {
+            // The kernel takes what has been offered by itself.
+            Limit::OfCgroup(_) => shared.mblocks.total(|hints| hints.unoffered() + hints.deferred()),
+            Limit::None | Limit::Chosen(_) => reading.footprint.surplus,
+        };
+        let is_pressed = surplus + reading.footprint.holes > reading.limit.most_holes(reading.footprint.used);
         let turn = if is_pressed { self.wait_for_turn() } else { self.state.try_lock(Wait::Short) };
         if let Some(mut state) = turn {
             self.enforce(&mut state, check == Check::Grew, now_ms);

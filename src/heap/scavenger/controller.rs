@@ -67,7 +67,7 @@ impl Limit {
 pub(super) struct Reading {
     pub now: Tick,
     pub footprint: Footprint,
-    /// The part of what is used that lies on whole hugepages, and so is known to be resident.
+    /// The part of what is used that lies on whole hugepages, and so is taken to be resident.
     pub dense: usize,
     /// What the heap has had to get from the kernel, since its start.
     pub faulted: usize,
@@ -96,7 +96,7 @@ struct Episode {
 }
 
 pub(super) struct Controller {
-    /// The surplus that stays in any case.
+    /// The surplus that may wait for the decay time even before any refault.
     floor: usize,
     /// The surplus that refaults have earned.
     earned: usize,

@@ -10,7 +10,7 @@
 //! | `trim` | acts on demand, and around `fork` |
 //!
 //! Its lock is held while pages are out of circulation, so `fork`, which takes it, loses none.
-//! Allocation waits for that lock only over the limit, and only while the holder makes progress.
+//! Allocation waits for that lock only while free memory exceeds what the limit allows, and only while the holder makes progress.
 
 mod check;
 mod choices;

@@ -44,10 +44,11 @@ pub(super) struct SplitPlan {
 }
 
 impl SplitPlan {
-    /// The plan that leaves a heap no more than its allowance. It has `used` bytes in use, and `holes` between them.
-    pub fn new(histogram: &Histogram, used: usize, holes: usize, min_allowance: usize) -> Self {
-        // A heap that is two thirds holes is far from dense, though few of its pages may be empty.
-        let lowest = if holes > 2 * used { 16 / COLLAPSE_DIVISOR } else { SPLIT_SIXTEENTHS };
+    /// The plan that leaves a heap no more than its allowance. It has `used` bytes in use, and `gaps` between them:
+    /// holes, and pages that have been released.
+    pub fn new(histogram: &Histogram, used: usize, gaps: usize, min_allowance: usize) -> Self {
+        // A heap that is two thirds gaps is far from dense, though few of its pages may be empty.
+        let lowest = if gaps > 2 * used { 16 / COLLAPSE_DIVISOR } else { SPLIT_SIXTEENTHS };
         let allowance = (used / IDLE_ALLOWANCE_DIVISOR).max(min_allowance);
         let quota = histogram.0.iter().skip(lowest).sum::<usize>().saturating_sub(allowance);
         Self { least: histogram.covering(quota).max(lowest), quota }

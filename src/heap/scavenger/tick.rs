@@ -128,7 +128,9 @@ impl Scavenger {
         let now_ms = kernel.now_ms();
         state.timer.charge(now_ms - started_ms, now_ms);
         if let Some(findings) = findings {
-            self.shared.guidance.set_untouched(findings.untouched);
+            if let Some(untouched) = findings.untouched() {
+                self.shared.guidance.set_untouched(untouched);
+            }
             let period = if age.needed == Ticks::NEVER { Ticks(1) } else { state.controller.period(reading) };
             state.timer.end_walk(findings.outlook, period, reading.now);
         }

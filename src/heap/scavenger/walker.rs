@@ -15,8 +15,9 @@ use crate::meta::{Tick, Ticks};
 #[derive(Clone, Copy, Default)]
 pub(super) struct Findings {
     pub outlook: Outlook,
-    /// The bytes of objects that have no pages.
-    pub untouched: usize,
+    untouched: usize,
+    /// Whether an urgent stretch has covered a part of the walk, and so has left that out of the counts.
+    is_partial: bool,
     /// The bytes of hugepages that could become fit to collapse with no call of the heap.
     watched: usize,
     /// Whether something was freed that the walk could not take into account yet.
@@ -24,6 +25,11 @@ pub(super) struct Findings {
 }
 
 impl Findings {
+    /// The bytes of objects that have no pages, if the walk has counted them all.
+    pub fn untouched(&self) -> Option<usize> {
+        (!self.is_partial).then_some(self.untouched)
+    }
+
     fn expect(&mut self, outlook: Outlook) {
         self.outlook = self.outlook.max(outlook);
     }
@@ -77,7 +83,7 @@ impl Walker {
         let mut findings = self.findings;
         self.start_again(worker);
         // The same plan again would do no more.
-        if self.plan.quota > 0 && self.plan != plan_before {
+        if findings.is_partial || (self.plan.quota > 0 && self.plan != plan_before) {
             findings.expect(Outlook::GoOn);
         }
         if findings.has_changed && shared.footprint().holes >= shared.scaled(WORTH_RELEASING / 2) {
@@ -191,6 +197,7 @@ impl Walker {
         for is_last in [false, false, true] {
             let threshold = if is_last { least } else { self.last_count.threshold_for(goal).max(least) };
             while let Some(visit) = self.next_visit(worker, Age { now, needed: Ticks::ZERO }) {
+                self.findings.is_partial = true;
                 if !visit.may_release() {
                     continue;
                 }
@@ -203,8 +210,6 @@ impl Walker {
                 } else if visit.is_whole() {
                     self.count.add(idle, visit.len());
                 }
-                // This stretch collapses nothing, so another walk must follow.
-                self.findings.expect(Outlook::GoOn);
                 if goal == 0 {
                     return true;
                 }

@@ -108,7 +108,7 @@ impl PageHeap {
         let space = &mut *self.space.try_lock(wait)?;
         space.advice.follow_size();
         let result = change(space);
-        space.settle();
+        space.refund_budget();
         self.update_hints(space);
         Some(result)
     }

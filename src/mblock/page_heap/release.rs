@@ -1,7 +1,7 @@
 //! Gives a page heap's dirty runs back to the kernel. Each release returns the bytes that went back.
 //!
 //! A run that is on its way to the kernel is on no list. So only one thread may release at a time,
-//! and not while the process forks.
+//! and not while the process forks. `release_if_sparse` is the exception.
 #![allow(unsafe_code, reason = "discards and unmaps memory")]
 
 use super::PageHeap;
