@@ -94,13 +94,13 @@ pub(crate) fn own_calloc(count: usize, size: usize) -> *mut u8 {
 pub(crate) unsafe fn own_realloc(object: *mut u8, size: usize) -> *mut u8 {
     #[inline(never)]
     unsafe extern "C" fn slowly(object: *mut u8, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, and after success uses only the result.
         or_no_memory(unsafe { heap::resize(object, size) })
     }
     if object.is_null() {
         return own_malloc(size);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, which is not null here, and gives it up unless a resize fails.
     unsafe {
         if size == 0 {
             own_free(object);
@@ -115,7 +115,7 @@ pub(crate) unsafe fn own_realloc(object: *mut u8, size: usize) -> *mut u8 {
 /// As for `free`.
 #[inline(always)]
 pub(crate) unsafe fn own_free(object: *mut u8) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, or passes null.
     unsafe {
         if !heap::free_cached(object) && !object.is_null() {
             free_again(object);
@@ -130,10 +130,10 @@ pub(crate) unsafe fn own_free(object: *mut u8) {
 unsafe extern "C" fn free_again(object: *mut u8) {
     #[inline(never)]
     unsafe extern "C" fn slowly(object: *mut u8) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which is not null.
         unsafe { heap::free(object) }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, which is not null.
     unsafe {
         if !heap::free_cached_again(object) {
             slowly(object);
@@ -193,13 +193,13 @@ pub extern "C" fn pvalloc(size: usize) -> *mut u8 {
 /// Like glibc's, this goes to the program's `realloc` if it has one. So do the sized frees.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn reallocarray(object: *mut u8, count: usize, size: usize) -> *mut u8 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object or passes null, and after success uses only the result.
     unsafe { linked::realloc(object, count.saturating_mul(size)) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn malloc_usable_size(object: *const u8) -> usize {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, unless it is null.
     if object.is_null() { 0 } else { unsafe { heap::usable_size(object) } }
 }
 
@@ -207,12 +207,12 @@ pub unsafe extern "C" fn malloc_usable_size(object: *const u8) -> usize {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_sized(object: *mut u8, _size: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, which is null or came from the process's `malloc`.
     unsafe { linked::free(object) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free_aligned_sized(object: *mut u8, _align: usize, _size: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, which is null or came from the process's `malloc`.
     unsafe { linked::free(object) }
 }

@@ -89,7 +89,7 @@ macro_rules! aliases {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
             #[allow(unused_unsafe, reason = "only some take an object")]
-            // SAFETY: the caller's promise.
+            // SAFETY: an alias that frees or resizes gets null or an object that its caller gives up.
             unsafe { $call }
         }
     )*};

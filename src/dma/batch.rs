@@ -72,7 +72,7 @@ impl Batch {
     #[inline]
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = &mut [u8]> + DoubleEndedIterator {
         let len = self.buffer_len;
-        // SAFETY: as above, exclusively, and no two pieces overlap.
+        // SAFETY: the batch holds each piece and is borrowed exclusively, and no two pieces overlap.
         self.pieces.iter().map(move |piece| unsafe { slice::from_raw_parts_mut(piece.as_ptr(), len) })
     }
 

@@ -37,7 +37,7 @@ pub struct DmaBuf {
 
 // SAFETY: it stands for exclusive use of some bytes, and for a `&Shared`.
 unsafe impl Send for DmaBuf {}
-// SAFETY: as above.
+// SAFETY: a shared buffer only reads its bytes, and `Shared` is `Sync`.
 unsafe impl Sync for DmaBuf {}
 
 impl DmaBuf {

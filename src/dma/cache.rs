@@ -114,8 +114,8 @@ impl Caches {
         access: impl FnOnce(&mut Bin, &mut Counts) -> Option<R>,
     ) -> Option<R> {
         let id = threads::id();
-        // SAFETY: the caller's promise. While the cache is open and busy no other thread looks, and an
-        // open cache has its bins.
+        // SAFETY: the caller keeps the caches alive while this one is busy. While the cache is open and busy no
+        // other thread looks, and an open cache has its bins.
         unsafe {
             let cache = &raw const (*this).all[id.number()];
             (*cache).is_busy.store(1, Release);
@@ -193,7 +193,7 @@ impl Caches {
     ///
     /// The caller holds the central lock. The id is its own, and has a number.
     pub unsafe fn open(&self, id: ThreadId) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the central lock, and owns the cache of this id.
         unsafe { self.with(id.number(), |contents| _ = contents.bins()) };
         let state = if self.has_membarrier.load(Relaxed) { id.0 } else { id.0 | NEEDS_FENCE };
         self.all[id.number()].state.store(state, Relaxed);

@@ -96,13 +96,13 @@ impl Registrar for Watched {
     type Key = usize;
 
     fn register(&self, region: &Region) -> Result<usize, RegistrarError> {
-        // SAFETY: as above.
+        // SAFETY: loom checks the access.
         self.0[region.index()].with_mut(|is_registered| unsafe { *is_registered = true });
         Ok(region.index())
     }
 
     fn deregister(&self, _: &Region, key: usize) -> Result<(), RegistrarError> {
-        // SAFETY: as above.
+        // SAFETY: loom checks the access.
         self.0[key].with_mut(|is_registered| unsafe { *is_registered = false });
         Ok(())
     }

@@ -90,7 +90,7 @@ impl<R: Registrar> Attached for Keyed<R> {
             copier: self.registrar.error_copier(),
         };
         let key = self.registrar.register(region).map_err(refused)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the `attachments` lock, and nobody can ask for the region's key.
         unsafe { self.keys.replace(region.index(), Some(key)) };
         Ok(())
     }
@@ -98,7 +98,7 @@ impl<R: Registrar> Attached for Keyed<R> {
     unsafe fn remove(&self, region: &Region) {
         // Set the flag first, so that the region stays mapped if the registrar panics.
         let had_to_stay = region.must_stay_mapped.swap(true, Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the `attachments` lock, and nobody can ask for the region's key.
         let key = unsafe { self.keys.replace(region.index(), None) };
         if key.is_some_and(|key| self.registrar.deregister(region, key).is_ok()) {
             region.must_stay_mapped.store(had_to_stay, Relaxed);
@@ -127,7 +127,7 @@ type Pair<'a> = (&'a dyn Attached, &'a Region);
 pub(super) unsafe fn register_all<'a>(pairs: impl Iterator<Item = Pair<'a>>) -> Result<(), Error> {
     let mut undo = Vec::new();
     for (registrar, region) in pairs {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the `attachments` lock, and nobody can ask for these regions' keys.
         unsafe { registrar.add(region) }?;
         undo.push(Registered(registrar, region));
     }

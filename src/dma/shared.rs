@@ -77,7 +77,7 @@ impl Shared {
     /// many blocks, and does not use it again.
     #[inline(always)]
     pub unsafe fn give(this: *const Self, piece: Piece, blocks: usize) {
-        // SAFETY: the caller's promise, and the piece keeps its pool alive.
+        // SAFETY: the caller gives up the piece, which is this pool's and keeps the pool alive.
         unsafe {
             if !Caches::push::<true>(&raw const (*this).caches, piece, blocks) {
                 Self::give_slowly(this, piece, blocks);

@@ -21,7 +21,7 @@ impl<T> RegionTable<T> {
     /// The caller holds a buffer of the region for as long as it uses the result.
     #[inline]
     pub unsafe fn get(&self, index: usize) -> Option<&T> {
-        // SAFETY: by the caller's promise the entry cannot change.
+        // SAFETY: the caller holds a buffer of the region, so the entry cannot change.
         self.0[index].with(|entry| unsafe { (*entry).as_ref() })
     }
 
@@ -29,7 +29,7 @@ impl<T> RegionTable<T> {
     ///
     /// The caller holds the pool's `attachments` lock, and nobody can read the entry now.
     pub unsafe fn replace(&self, index: usize, value: Option<T>) -> Option<T> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the `attachments` lock, and nobody can read the entry now.
         self.0[index].with_mut(|entry| unsafe { entry.replace(value) })
     }
 }

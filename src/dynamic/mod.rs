@@ -22,7 +22,7 @@ impl Library {
     pub unsafe fn open(names: &[&'static str]) -> Result<Self, String> {
         let mut telling = None;
         for &name in names {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller names only libraries that are safe to load.
             match unsafe { libloading::Library::new(name) } {
                 Ok(loaded) => return Ok(Self { loaded: ManuallyDrop::new(loaded), name }),
                 Err(error) => {
@@ -41,7 +41,7 @@ impl Library {
     ///
     /// `F` is the symbol's type.
     pub unsafe fn find<F: Copy>(&self, symbol: &str) -> Result<F, String> {
-        // SAFETY: the caller's promise, and the library stays loaded.
+        // SAFETY: the caller gives the symbol's type as `F`, and the library stays loaded.
         let found = unsafe { self.loaded.get::<F>(symbol) };
         found.map(|function| *function).map_err(|_| format!("{} is too old to have {symbol}", self.name))
     }
@@ -61,7 +61,8 @@ macro_rules! functions {
             ///
             /// The library is the one that the table describes, in that flavour.
             pub unsafe fn load(library: &$crate::dynamic::Library, flavour: usize) -> Result<Self, String> {
-                // SAFETY: the caller's promise. `tests/scripts/check-abi` compares the types with the headers.
+                // SAFETY: the caller passes the library that the table describes, in this flavour.
+                // `tests/scripts/check-abi` compares the types with the headers.
                 unsafe { Ok(Self { $($field: library.find([$($symbol),+][flavour])?,)* }) }
             }
 

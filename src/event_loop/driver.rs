@@ -327,7 +327,7 @@ async fn let_others_run() {
 ///
 /// The descriptor stays open for as long as the result lives.
 unsafe fn register(fd: BorrowedFd<'_>) -> io::Result<AsyncFd<RawFd>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller keeps the descriptor open for as long as the result lives.
     Ok(unsafe { AsyncFd::register_with_interest(fd.as_raw_fd(), Interest::READABLE) }?)
 }
 

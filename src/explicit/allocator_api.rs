@@ -24,7 +24,8 @@ fn block(layout: Layout, take: impl FnOnce() -> *mut u8) -> Block {
 /// The object is the heap's, with the layout `old`. After success nothing uses its old address.
 #[inline]
 unsafe fn resize(heap: &Heap, object: NonNull<u8>, old: Layout, new: Layout) -> Block {
-    // SAFETY: the caller's promise. The new block is apart from the old, and both hold what is copied.
+    // SAFETY: the caller holds the object, which came from this heap with the layout `old`.
+    // The new block is apart from the old, and both hold what is copied.
     unsafe {
         if old.size() > 0 && new.size() > 0 && old.align() == new.align() {
             return block(new, || heap.realloc(object.as_ptr(), old, new.size()));
@@ -53,14 +54,14 @@ unsafe impl Allocator for Heap {
     #[inline(always)]
     unsafe fn deallocate(&self, object: NonNull<u8>, layout: Layout) {
         if layout.size() > 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up the object, which came from this heap with this layout.
             unsafe { self.dealloc(object.as_ptr(), layout) };
         }
     }
 
     #[inline]
     unsafe fn grow(&self, object: NonNull<u8>, old: Layout, new: Layout) -> Block {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which is this heap's with the layout `old`, until this succeeds.
         unsafe { resize(self, object, old, new) }
     }
 
@@ -68,7 +69,7 @@ unsafe impl Allocator for Heap {
         if old.size() == 0 {
             return self.allocate_zeroed(new);
         }
-        // SAFETY: the caller's promises, of which one is that the new size is no smaller.
+        // SAFETY: the caller holds the object, which is this heap's with the layout `old`, and `new` is no smaller.
         unsafe {
             let grown = resize(self, object, old, new)?;
             grown.cast::<u8>().add(old.size()).write_bytes(0, new.size() - old.size());
@@ -78,7 +79,7 @@ unsafe impl Allocator for Heap {
 
     #[inline]
     unsafe fn shrink(&self, object: NonNull<u8>, old: Layout, new: Layout) -> Block {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which is this heap's with the layout `old`, until this succeeds.
         unsafe { resize(self, object, old, new) }
     }
 }

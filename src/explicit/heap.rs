@@ -124,7 +124,7 @@ fn switch_and_alloc(instance: &Instance, layout: Layout) -> *mut u8 {
 unsafe fn switch_and_dealloc(instance: &Instance, object: *mut u8, layout: Layout) {
     instance.make_recent();
     instance.meter.inspect(|meter| meter.note_freed(layout));
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, which came from this heap with this layout.
     unsafe { instance.dealloc(object, layout) };
 }
 
@@ -163,7 +163,7 @@ unsafe impl GlobalAlloc for Heap {
     #[inline(always)]
     unsafe fn dealloc(&self, object: *mut u8, layout: Layout) {
         let instance = &*self.0;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which came from this heap with this layout.
         unsafe {
             match instance.if_recent() {
                 Some(caller) => caller.dealloc(object, layout),
@@ -174,7 +174,7 @@ unsafe impl GlobalAlloc for Heap {
 
     #[inline]
     unsafe fn realloc(&self, object: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promises, of which one is that the new layout is valid.
+        // SAFETY: the caller holds the object, which is this heap's with this layout, and the new layout is valid.
         unsafe {
             let new = Layout::from_size_align_unchecked(size, layout.align());
             replace(&self.0, Some(layout), new, move || self.0.realloc(object, layout, size))

@@ -134,25 +134,25 @@ impl Default for Megablock {
 unsafe impl GlobalAlloc for Megablock {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a layout whose size is not zero.
         unsafe { ThisThread(&self.0).alloc(layout) }
     }
 
     #[inline(always)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a layout whose size is not zero.
         unsafe { ThisThread(&self.0).alloc_zeroed(layout) }
     }
 
     #[inline(always)]
     unsafe fn dealloc(&self, object: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which came from this heap with this layout.
         unsafe { ThisThread(&self.0).dealloc(object, layout) }
     }
 
     #[inline]
     unsafe fn realloc(&self, object: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which is this heap's with this layout, and the new size is valid.
         unsafe { ThisThread(&self.0).realloc(object, layout, size) }
     }
 }

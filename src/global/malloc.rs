@@ -35,7 +35,7 @@ pub fn alloc(size: usize, align: usize) -> *mut u8 {
     match forwards() {
         // SAFETY: these take any size, and any power of two.
         true if align <= ALIGN => unsafe { next_malloc::malloc(size) },
-        // SAFETY: as above.
+        // SAFETY: `memalign` takes any size, and any power of two.
         true => unsafe { next_malloc::memalign(align, size) },
         false => take(size, align, false),
     }
@@ -64,7 +64,7 @@ pub fn alloc_zeroed(size: usize) -> *mut u8 {
 /// As for `free`, except that the object may be null.
 #[inline(always)]
 pub unsafe fn free_cached(object: *mut u8) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the object, or passes null.
     unsafe { CCaller::<true>.free_cached(object) }
 }
 
@@ -75,7 +75,7 @@ pub unsafe fn free_cached(object: *mut u8) -> bool {
 /// As for `free`.
 #[inline(always)]
 pub unsafe fn free_cached_again(object: *mut u8) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, and nothing uses it again.
     unsafe { CCaller::<true>.free_cached_again(object) }
 }
 
@@ -86,7 +86,7 @@ pub unsafe fn free_cached_again(object: *mut u8) -> bool {
 /// As for `resize`.
 #[inline(always)]
 pub unsafe fn resize_cached(object: *mut u8, size: usize, free: impl FnOnce()) -> Option<*mut u8> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, and after success uses only the result.
     unsafe { CCaller::<false>.resize_cached(object, size, free) }
 }
 
@@ -95,7 +95,7 @@ pub unsafe fn resize_cached(object: *mut u8, size: usize, free: impl FnOnce()) -
 /// The caller holds the object, and nothing uses it again.
 #[inline(always)]
 pub unsafe fn free(object: *mut u8) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, and nothing uses it again.
     unsafe {
         if forwards() {
             errno::preserving(|| next_malloc::free(object));
@@ -111,7 +111,7 @@ pub unsafe fn free(object: *mut u8) {
 #[inline(always)]
 #[must_use]
 pub unsafe fn resize(object: *mut u8, size: usize) -> *mut u8 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object, and after success uses only the result.
     unsafe {
         if forwards() {
             return next_malloc::realloc(object, size);
@@ -132,12 +132,12 @@ pub unsafe fn usable_size(object: *const u8) -> usize {
     #[inline(never)]
     unsafe extern "C" fn slowly(object: *const u8) -> usize {
         if forwards() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller holds the object, which came from the next `malloc` since calls are forwarded.
             return unsafe { next_malloc::usable_size(object) };
         }
         crate::heap::usable_size(crate::process::heap(), object)
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the object.
     CCaller::<false>
         .cached_class(object as usize)
         .map_or_else(|| unsafe { slowly(object) }, |class| class.size())

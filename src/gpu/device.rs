@@ -148,7 +148,7 @@ impl DeviceBuf {
     /// dropped. No reference of the host points into it.
     #[must_use]
     pub unsafe fn from_raw(gpu: &Gpu, address: u64, len: usize, owner: impl Send + Sync + 'static) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes memory of this GPU's primary context, which `owner` keeps alive.
         unsafe { Self::new(&gpu.0.context, address, len, Some(Box::new(owner))) }
     }
 }

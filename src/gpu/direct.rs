@@ -112,7 +112,7 @@ impl Registered {
         };
         loop {
             Errno::clear();
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller passes a range of this GPU's live memory, and the context is current.
             let answer = unsafe { function(self.raw.0, call.base, call.len, call.offset, call.skip) };
             if (answer, Errno::last()) != (-1, Errno::EINTR) {
                 return self.interpret(Call { answer, ..call }, Errno::last_raw(), file);
@@ -161,7 +161,7 @@ impl Registered {
             self.library.streams.as_ref().expect("`has_streams` was asked"),
             self.context.enter().map_err(DirectError::Failed)?,
         );
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the call, its range and the file in place until the stream has passed the call.
         let Status { code, .. } = unsafe {
             let function = if (*call).direction == Direction::Read { streams.read } else { streams.write };
             let (len, offset, skip) = (&raw mut (*call).len, &raw mut (*call).offset, &raw mut (*call).skip);

@@ -223,7 +223,7 @@ impl FileLibrary {
         if self.registered_bytes.fetch_update(Relaxed, Relaxed, reserve).is_err() {
             return false;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes GPU memory of the current context, and removes the buffer before freeing it.
         let is_added = unsafe { (self.calls.add_buffer)(start, len, 0) }.code == 0;
         self.registered_bytes.fetch_sub(if is_added { 0 } else { len }, Relaxed);
         is_added
@@ -235,7 +235,7 @@ impl FileLibrary {
     ///
     /// The buffer was added, its context is current, and nothing is using it.
     pub unsafe fn remove_buffer(&self, start: u64, len: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes an added buffer that nothing is using, and its context is current.
         let is_removed = unsafe { (self.calls.remove_buffer)(start) }.code == 0;
         self.registered_bytes.fetch_sub(if is_removed { len } else { 0 }, Relaxed);
         is_removed

@@ -29,7 +29,7 @@ unsafe impl Send for Memcpy {}
 ///
 /// `work` is a `Box<F>`, which this takes.
 unsafe extern "C" fn callback<F: FnOnce()>(work: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up `work`, which is a `Box<F>`.
     catch_panic(unsafe { Box::from_raw(work.cast::<F>()) });
 }
 
@@ -63,9 +63,9 @@ impl RawStream {
     /// the host's, nor reads it if it is the target.
     pub unsafe fn copy(&self, copy: Memcpy) -> Result<(), Error> {
         let call = |calls: &Driver| match copy {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps both ranges valid, and the host's unwritten, until the copy is done.
             Memcpy::ToGpu { from, to, len } => unsafe { (calls.upload)(to, from, len, self.raw.0) },
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps both ranges valid, and the host's untouched, until the copy is done.
             Memcpy::FromGpu { from, to, len } => unsafe { (calls.download)(to, from, len, self.raw.0) },
             // SAFETY: the caller keeps both ranges valid until the stream has passed the copy.
             Memcpy::Within { from, to, len } => unsafe { (calls.copy_on_gpu)(to, from, len, self.raw.0) },

@@ -209,7 +209,7 @@ impl PipelinePool {
         drop(state);
         let mut checkout = Checkout { pool: self, reusable: None };
         let mut pipeline = idle.map_or_else(|| self.new_blocking(), Ok)?;
-        // SAFETY: the caller's promise, and the leak below.
+        // SAFETY: the caller keeps the run's GPU memory live, and a pipeline with a pending copy is leaked below.
         let Err(error) = without_unwinding(|| unsafe { pipeline.run(run, self.capacity()) }) else {
             checkout.reusable = Some(pipeline);
             return Ok(());
@@ -249,7 +249,7 @@ mod tests {
         // SAFETY: the slot is live and idle, and this stands for the GPU's copies.
         unsafe { slot.write([1; 4096]) };
         step_on_stream(&run, &mut slots, 0);
-        // SAFETY: as above.
+        // SAFETY: the slot is live, and idle now that the step has returned.
         assert!(outcome.get().is_err() && unsafe { slot.read() } == [0; 4096]);
     }
 }

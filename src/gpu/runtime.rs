@@ -161,7 +161,7 @@ pub(super) struct Raw(pub Handle);
 
 // SAFETY: it is never dereferenced, and the vendors' calls are thread-safe.
 unsafe impl Send for Raw {}
-// SAFETY: as above.
+// SAFETY: the pointer is never dereferenced, and the vendors' calls are thread-safe.
 unsafe impl Sync for Raw {}
 
 /// One GPU's primary context, which other libraries in the process share.

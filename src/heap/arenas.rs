@@ -217,7 +217,7 @@ impl Arenas {
     ///
     /// As for `Deferred::push`.
     unsafe fn defer(&self, arena: &Arena, all: impl Iterator<Item = Freed>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up all of the memory, which is this arena's.
         unsafe { arena.deferred.push(all) };
         self.shared.scheduler.notice_if(arena.deferred.bytes.get() >= self.shared.scaled(WORTH_RELEASING));
     }
@@ -230,7 +230,7 @@ impl Arenas {
     pub unsafe fn give_objects(&self, mut objects: &[AtomicUsize]) {
         while let Some(first) = objects.first() {
             let arena = self.of(self.shared.page_map.chunk_at(first.load(Relaxed)));
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up each of the objects.
             objects = unsafe {
                 match self.lock_for_free(arena) {
                     Some(mut locked) => locked.give_own_objects(objects),
@@ -257,7 +257,7 @@ impl Arenas {
             keep.next().or_abort("no more objects are kept than were read").store(addr, Relaxed);
             None
         });
-        // SAFETY: the caller's promise, and these are the arena's.
+        // SAFETY: the caller gives up the objects, and the filter passes only this arena's.
         unsafe { self.defer(arena, own) };
         objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
     }
@@ -269,11 +269,11 @@ impl Arenas {
     #[inline]
     pub unsafe fn give_blocks(&self, blocks: BlockRange) {
         for end in [blocks.head(), blocks.tail()].into_iter().flatten() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up the blocks, and each end lies in one chunk.
             unsafe { self.give_to_chunk(end) };
         }
         self.shared.scheduler.notice_if(self.shared.has_new_holes());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the blocks, and the whole MBlocks among them are no chunks.
         unsafe { self.shared.free_mblocks(blocks.whole()) };
     }
 
@@ -284,7 +284,7 @@ impl Arenas {
     pub unsafe fn give_to_chunk(&self, blocks: BlockRange) {
         let chunk = self.shared.page_map.chunk_at(blocks.addr());
         let arena = self.of(chunk);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the blocks, which lie in this chunk of this arena.
         unsafe {
             match self.lock_for_free(arena) {
                 Some(mut locked) => locked.give_blocks(chunk, blocks),

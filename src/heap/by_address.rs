@@ -355,7 +355,7 @@ pub(crate) trait ByAddress: Caller {
         else {
             return ptr::null_mut();
         };
-        // SAFETY: the caller's promise. `had` is the object's size, and the new object is apart from it.
+        // SAFETY: the caller holds the object, whose size is `had`, and the new object is apart from it.
         unsafe {
             let moved = match (had > MAX_SMALL, size > MAX_SMALL) {
                 (true, true) => {

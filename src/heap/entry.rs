@@ -133,7 +133,7 @@ pub(crate) unsafe trait Caller: Copy {
         // SAFETY: the caller promises that this is a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         match (Class::of(old), Class::of(new)) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller holds the object, whose layout is `old`, and neither size has a class.
             (None, None) => unsafe { resize_large(self, object as usize, old, size) as *mut u8 },
             (old_class, new_class) if old_class == new_class && !self.uses_system() => object,
             (_, new_class) => {
@@ -348,7 +348,7 @@ unsafe fn dealloc_with(caller: impl Caller, bins: &Bins, object: usize, layout: 
 #[inline(never)]
 unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layout: Layout) {
     let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which has this layout and, with no heap, is the system's.
         return unsafe { system(caller).dealloc(object as *mut u8, layout) };
     };
     // SAFETY: the caller gives up the object.
@@ -397,7 +397,7 @@ pub(super) unsafe extern "C" fn resize_large(
     size: usize,
 ) -> usize {
     let Some(context @ ThreadHeap { heap, .. }) = caller.thread_heap() else {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which has the layout `old` and, with no heap, is the system's.
         return unsafe { system(caller).realloc(object as *mut u8, old, size) } as usize;
     };
     let Ok(new) = Layout::from_size_align(size, old.align()) else { return 0 };
@@ -410,7 +410,7 @@ pub(super) unsafe extern "C" fn resize_large(
     // The page map lets go first, since the old addresses may be another thread's before this returns.
     page_map.set_large(BlockRange::new(blocks.start, Blocks::ZERO));
     let tag = heap.profiled.untag(object);
-    // SAFETY: the caller's promise. A resize that fails leaves the object as it was.
+    // SAFETY: the caller holds the object, whose layout is `old`, and a resize that fails leaves it as it was.
     let resized = unsafe {
         let resize = |client: Client<'_>| large.resize(client, blocks, old, new);
         let copy =

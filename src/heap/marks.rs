@@ -21,7 +21,7 @@ pub(super) unsafe fn wipe_free_marks(chunk: &Chunk, span: &Span) {
         let block = object / BLOCK % BLOCKS_PER_MBLOCK;
         // A released page holds no mark, and a write would fault it in.
         if !chunk.released.contains(block..block + 1) {
-            // SAFETY: the caller's promise, and every class has room for an aligned word.
+            // SAFETY: the caller passes a span whose objects are all free, and each has room for an aligned word.
             unsafe { (object as *mut usize).write_volatile(0) };
         }
     }

@@ -171,7 +171,7 @@ impl Profiled {
     /// The caller holds the object, which is of this class. If it is profiled, nothing uses it again.
     #[inline]
     pub(super) unsafe fn free_small(&self, object: usize, class: Class) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which is of this class, and gives it up if it is profiled.
         PROFILES && self.shared.exclusion.covers(object) && unsafe { self.free_if_tagged(object, class) }
     }
 
@@ -183,7 +183,7 @@ impl Profiled {
         // Other nodes' spans may lie within the bounds too, and no block of a span has a tag.
         let Some(tag) = self.untag(object) else { return false };
         self.shared.page_map.set_large(BlockRange::at(object, Blocks::ZERO));
-        // SAFETY: the caller's promise, and `take_small` took these blocks.
+        // SAFETY: the caller gives up a profiled object, and `take_small` took these blocks for it.
         unsafe { self.arenas.give_blocks(BlockRange::at(object, blocks_for(class))) };
         tag.forget();
         true

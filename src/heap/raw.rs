@@ -32,7 +32,7 @@ impl Heap {
     ///
     /// The caller holds the run, which is all or part of one from `take_mblocks`. Nothing uses it again.
     pub unsafe fn give_mblocks(&self, run: Run) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the run, which came from `take_mblocks` and so holds no chunk.
         unsafe { self.shared.free_mblocks(run) };
         self.scavenger.poll();
     }

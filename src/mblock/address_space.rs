@@ -446,7 +446,7 @@ impl AddressSpace {
     /// The run is this page heap's, is on no list, and is not in use.
     pub unsafe fn unmap(&mut self, run: Run) -> bool {
         let kernel = self.context.shared.kernel;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a run of this page heap that is on no list and not in use.
         self.give_up(run, || unsafe { kernel.unmap(run.extent()) }).is_some()
     }
 
@@ -477,7 +477,7 @@ impl AddressSpace {
             shared.descriptors.cover(gap, gap + len - 1, &shared.metadata)?;
         }
         let hint = gap * MBLOCK;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the run, and after success nothing uses its old addresses.
         let remap = || unsafe { kernel.remap(old.extent(), len * MBLOCK, hint, align * MBLOCK) };
         let new = Run::new(self.give_up(old, remap)? >> MBLOCK_SHIFT, len);
         if self.adopt(new).is_some() {

@@ -238,9 +238,9 @@ impl MBlockLayer {
     pub unsafe fn free(&self, run: Run) -> Option<&PageHeap> {
         let heap = self.page_heap_of(run.start);
         match heap {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up the run, which is this page heap's.
             Some(heap) => unsafe { heap.put_back(run) },
-            // SAFETY: the caller's promise. `AddressSpace::remap` says how a run comes to have no owner.
+            // SAFETY: the caller gives up the run. `AddressSpace::remap` says how a run comes to have no owner.
             None => drop(unsafe { self.kernel().unmap(run.extent()) }),
         }
         heap
@@ -317,7 +317,7 @@ impl MBlockLayer {
     ///
     /// Nothing uses any of them again.
     pub unsafe fn destroy(this: *const Self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing uses the layer's memory or records after this call.
         unsafe {
             let shared = (*this).shared;
             let mut from = 0;

@@ -195,7 +195,7 @@ impl MetadataAllocator {
     ///
     /// Nothing uses the allocator, or any `Record` or `Table` that it has made, again.
     pub unsafe fn destroy(this: *const Self) {
-        // SAFETY: the caller's promise. Each header is read before its mapping goes.
+        // SAFETY: nothing uses the allocator or its records again, and each header is read before its mapping goes.
         unsafe {
             let kernel = (*this).kernel;
             let mut next = (*this).newest.load(Relaxed);

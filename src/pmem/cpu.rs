@@ -12,7 +12,7 @@ pub(super) const LINE: usize = 64;
 ///
 /// Both ranges are mapped, and apart.
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes two mapped ranges that do not overlap.
     unsafe {
         std::hint::black_box(libc::memcpy as unsafe extern "C" fn(_, _, _) -> _)(to.cast(), from.cast(), len)
     };
@@ -52,7 +52,7 @@ mod arch {
         /// The range is mapped, and the CPU has this instruction.
         pub unsafe fn lines(self, start: *mut u8, len: usize) {
             for line in (start.addr() & !(LINE - 1)..start.addr() + len).step_by(LINE) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller passes a mapped range, and runs on a CPU that has this instruction.
                 unsafe {
                     match self {
                         Self::Clwb => asm!("clwb [{}]", in(reg) line, options(nostack)),
@@ -70,7 +70,7 @@ mod arch {
         /// The target is mapped and aligned to a line.
         pub unsafe fn stream(self, to: *mut u8, lines: &[[u8; LINE]]) {
             for (index, line) in lines.iter().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller passes a target that is mapped and aligned to a line.
                 unsafe {
                     asm!(
                         "movdqu {a}, [{from}]", "movdqu {b}, [{from} + 16]", "movdqu {c}, [{from} + 32]", "movdqu {d}, [{from} + 48]",
@@ -120,7 +120,7 @@ mod arch {
         /// The range is mapped.
         pub unsafe fn lines(self, start: *mut u8, len: usize) {
             for line in (start.addr() & !(self.line - 1)..start.addr() + len).step_by(self.line) {
-                // SAFETY: the caller's promise, and `best` has found the instruction.
+                // SAFETY: the caller passes a mapped range, and `best` has found the instruction.
                 unsafe { asm!("sys #3, c7, c12, #1, {}", in(reg) line, options(nostack)) };
             }
         }
@@ -131,7 +131,7 @@ mod arch {
         ///
         /// The target is mapped.
         pub unsafe fn stream(self, to: *mut u8, lines: &[[u8; LINE]]) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller passes a mapped target.
             unsafe {
                 super::copy(to, lines.as_ptr().cast(), size_of_val(lines));
                 self.lines(to, size_of_val(lines));

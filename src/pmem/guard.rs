@@ -24,7 +24,7 @@ impl Guard {
     /// As for [`GuardedRange::new`].
     pub unsafe fn new(range: Range<usize>, granule: usize) -> io::Result<Self> {
         let handler = Handler::install()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the mapping until the guard is dropped, and no reference points into it.
         Ok(Self { range: unsafe { GuardedRange::new(range, granule) }, _handler: handler })
     }
 

@@ -63,7 +63,7 @@ struct Reservation(Range<usize>);
 ///
 /// If `flags` has `MAP_FIXED`, the caller owns the addresses.
 unsafe fn map(address: usize, len: usize, rights: i32, flags: i32, fd: i32) -> io::Result<usize> {
-    // SAFETY: the caller's promise.
+    // SAFETY: only `MAP_FIXED` replaces a mapping, and with it the caller owns the addresses.
     let start = unsafe { libc::mmap(address as *mut _, len, rights, flags, fd, 0) };
     if start == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(start as usize) }
 }

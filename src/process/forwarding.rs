@@ -14,25 +14,25 @@ pub(crate) struct ThisThread<'a>(#[expect(dead_code, reason = "no setting has an
 pub(crate) trait Caller: Copy {
     #[inline]
     unsafe fn alloc(self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a layout whose size is not zero.
         unsafe { System.alloc(layout) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a layout whose size is not zero.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     #[inline]
     unsafe fn dealloc(self, object: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the object, which came from `System` with this layout.
         unsafe { System.dealloc(object, layout) }
     }
 
     #[inline]
     unsafe fn realloc(self, object: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, which came from `System` with this layout, and the new size is valid.
         unsafe { System.realloc(object, layout, size) }
     }
 }

@@ -26,7 +26,7 @@ fn record(size: usize, interval: usize) -> usize {
 ///
 /// The tag came from `record`, and is not used again.
 unsafe fn forget(tag: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller gives up the tag, which is the address of a box that `record` made.
     let [Sample { site, weight }] = *unsafe { Box::from_raw(tag as *mut [Sample; 1]) };
     site.free(weight);
 }

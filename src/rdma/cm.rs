@@ -61,7 +61,7 @@ impl Id {
     ///
     /// The caller owns it, and its event has been acknowledged.
     unsafe fn adopt(libraries: &'static Libraries, raw: *mut abi::CmId) -> Result<Self, Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the identifier, and has acknowledged its event.
         unsafe {
             let moved = Self::with_channel(libraries).and_then(|mut id| {
                 check((libraries.cm.migrate_id)(raw, id.channel.0), "take a connection request")?;

@@ -96,7 +96,7 @@ impl Connection {
             alloc.and_then(|alloc| made(unsafe { alloc(domain.as_raw(), abi::IBV_MW_TYPE_2) }, "").ok())
         else {
             drop(below);
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller passes a buffer that may take what `access` allows.
             return unsafe { domain.grant_any(buf, access) }.map(|grant| Unbound { grant, request: None });
         };
         // SAFETY: it was just made.

@@ -113,7 +113,7 @@ impl Device {
     /// The context stays open.
     unsafe fn new(libraries: &'static Libraries, context: *mut Context) -> Result<Self, Error> {
         let mut limits = DeviceAttr::default();
-        // SAFETY: the caller's promise, and the output is live.
+        // SAFETY: the caller keeps the context open, and the output is live.
         let (code, device) =
             unsafe { ((libraries.verbs.query_device)(context, &raw mut limits), *(*context).device) };
         check(code, "query an RDMA device")?;

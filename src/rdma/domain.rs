@@ -73,7 +73,7 @@ impl Domain {
     ///
     /// As for [`Mr::new`].
     pub(super) unsafe fn register(&self, address: u64, len: usize, access: Access) -> Result<Mr, Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range mapped until it is closed, and lets peers do what `access` allows.
         unsafe { Mr::new(self.pd(), address, len, access.flags_for_registration(), self.pd().ordering) }
     }
 
@@ -84,7 +84,7 @@ impl Domain {
     /// As for [`Mr::new`].
     #[cfg(feature = "pmem")]
     pub(crate) unsafe fn register_strictly_ordered(&self, address: u64, len: usize) -> Result<Mr, Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range mapped until it is closed, and lets peers read and write it.
         unsafe {
             Mr::new(self.pd(), address, len, Access::ReadWrite.flags_for_registration(), Ordering::Strict)
         }

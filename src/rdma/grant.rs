@@ -155,7 +155,7 @@ impl Domain {
     ///
     /// The buffer may take what `access` allows.
     pub(super) unsafe fn grant_any<B: Buffer>(&self, buf: B, access: Access) -> Result<Grant<B>, Refused<B>> {
-        // SAFETY: the caller's promise, and the grant holds the buffer until it has closed this.
+        // SAFETY: the caller's buffer may take what `access` allows, and the grant holds it until this is closed.
         Grant::of_registration(unsafe { self.register(buf.as_ptr() as u64, buf.len(), access) }, buf)
     }
 }

@@ -43,7 +43,7 @@ impl Pd {
     pub unsafe fn register(&self, address: u64, len: usize, access: u32) -> Result<Raw<abi::Mr>, Error> {
         self.check_size(len)?;
         let (libraries, is_relaxed) = (self.device.libraries, access & abi::IBV_ACCESS_RELAXED_ORDERING != 0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range mapped until it is deregistered, and it may take what `access` allows.
         let raw = unsafe {
             match &libraries.optional_access {
                 Ok(calls) if is_relaxed => (calls.reg_mr)(self.raw.0, address, len, address, access),
@@ -63,7 +63,7 @@ impl Pd {
     /// It is a registration of this domain, and after success it is not used again.
     pub unsafe fn deregister(&self, mr: Raw<abi::Mr>) -> Result<(), Error> {
         self.device.libraries.check_process()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a registration of this domain, and does not use it after success.
         check(unsafe { (self.device.libraries.verbs.dereg_mr)(mr.0) }, "deregister memory")
     }
 }
@@ -108,7 +108,7 @@ impl Mr {
         access: u32,
         ordering: Ordering,
     ) -> Result<Self, Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range mapped until `close` succeeds, and lets peers do what `access` allows.
         let raw = unsafe { pd.register(address, len, ordering.apply(access)) }?;
         Ok(Self::adopt(pd, raw, address, len))
     }

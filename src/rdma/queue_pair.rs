@@ -219,7 +219,7 @@ impl QueuePair {
         let mut wrs: SmallVec<[_; 8]> =
             queue.posted.range(old..).zip(queue.finished + old as u64..).map(make_wr).collect();
         let (first, post) = (wrs.as_mut_ptr(), table.post_send.expect("every driver sends"));
-        // SAFETY: as above.
+        // SAFETY: the work requests are live during the call, and `posted` holds their memory.
         let code = unsafe {
             (1..wrs.len()).for_each(|next| (*first.add(next - 1)).next = first.add(next));
             post(raw.0, first, &mut ptr::null_mut())

@@ -6,7 +6,7 @@ pub(super) struct Raw<T>(pub *mut T);
 
 // SAFETY: the libraries' objects may be used from any thread, and lock themselves.
 unsafe impl<T> Send for Raw<T> {}
-// SAFETY: as above.
+// SAFETY: the libraries' objects lock themselves, so threads may share them.
 unsafe impl<T> Sync for Raw<T> {}
 
 impl<T> Clone for Raw<T> {

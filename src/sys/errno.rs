@@ -12,7 +12,7 @@ pub(crate) fn preserving<T>(call: impl FnOnce() -> T) -> (T, Errno) {
     // SAFETY: the location is this thread's own and lives as long as the thread.
     let saved = unsafe { errno.read() };
     let result = call();
-    // SAFETY: as above.
+    // SAFETY: the location is this thread's own and lives as long as the thread.
     (result, Errno(unsafe { errno.replace(saved) }))
 }
 

@@ -108,7 +108,7 @@ pub(crate) unsafe trait Kernel: Sync {
     ///
     /// As for `unmap`.
     unsafe fn get_rid_of(&self, extent: Extent) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the range, and nothing uses it again.
         let _ = unsafe { self.unmap(extent).or_else(|_| self.discard(extent)) };
     }
 

@@ -240,12 +240,12 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn unmap(&self, extent: Extent) -> Result<(), Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the range, and nothing uses it again.
         unsafe { memory::unmap(extent) }
     }
 
     unsafe fn discard(&self, extent: Extent) -> Result<(), Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the range and has no use for its contents.
         unsafe { memory::discard_verified(extent) }
     }
 
@@ -268,7 +268,7 @@ unsafe impl Kernel for Linux {
     }
 
     unsafe fn remap(&self, old: Extent, len: usize, hint: usize, align: usize) -> Result<usize, Errno> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the range, and after success nothing uses its old addresses.
         unsafe { remap::remap(old, len, hint, align) }
     }
 
@@ -278,7 +278,7 @@ unsafe impl Kernel for Linux {
 
     unsafe fn time_fault(&self, addr: usize) -> u64 {
         let started = thread::now_us();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the page, which holds only zeroes, so the write changes nothing.
         unsafe { (addr as *mut u8).write_volatile(0) };
         thread::now_us() - started
     }
@@ -293,7 +293,7 @@ unsafe impl Kernel for Linux {
 
     unsafe fn keep_mergeable(&self, extent: Extent) {
         // Mappings merge only if they share an `anon_vma`, and a mapping gets one at its first fault.
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has just mapped the range, so it has no contents to lose.
         unsafe {
             (extent.addr as *const u8).read_volatile();
             let _ = memory::discard(extent);

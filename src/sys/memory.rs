@@ -143,7 +143,7 @@ pub(super) fn locks_future_mappings() -> bool {
 ///
 /// The caller owns the range, and nothing uses it again.
 pub(crate) unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range, and nothing uses it again.
     unsafe { libc_own::munmap(extent) }.map(drop)
 }
 
@@ -151,7 +151,7 @@ pub(crate) unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
 ///
 /// If the advice destroys contents, the caller owns the range and has no use for them.
 unsafe fn madvise(extent: Extent, advice: c_int) -> Result<(), Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: if the advice destroys contents, the caller owns the range and has no use for them.
     unsafe { libc_own::madvise(extent, advice) }.map(drop)
 }
 
@@ -159,7 +159,7 @@ unsafe fn madvise(extent: Extent, advice: c_int) -> Result<(), Errno> {
 ///
 /// The caller owns the range and has no use for its contents.
 pub(crate) unsafe fn discard(extent: Extent) -> Result<(), Errno> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range and has no use for its contents.
     unsafe { madvise(extent, libc::MADV_DONTNEED) }
 }
 
@@ -196,7 +196,7 @@ pub(super) unsafe fn map_afresh(extent: Extent) -> Result<(), Errno> {
 /// The caller owns the range, whose ends are multiples of 64 bytes.
 pub(crate) unsafe fn stream_zeroes(extent: Extent) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise. The fence orders these stores like any others.
+    // SAFETY: the caller owns the range, which is whole lines, and the fence orders these stores like any others.
     unsafe {
         use core::arch::x86_64::{__m128i, _mm_setzero_si128, _mm_sfence, _mm_stream_si128};
         for line in (extent.addr..extent.end()).step_by(64).map(|addr| addr as *mut __m128i) {
@@ -205,7 +205,7 @@ pub(crate) unsafe fn stream_zeroes(extent: Extent) {
         _mm_sfence();
     }
     #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range.
     unsafe {
         core::ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
     }
@@ -276,7 +276,7 @@ pub(crate) fn prefetch_for_write(extent: Extent) {
             core::arch::asm!("prefetchw [{0}]", in(reg) addr, options(nostack, preserves_flags, readonly));
         }
         #[cfg(target_arch = "aarch64")]
-        // SAFETY: as above.
+        // SAFETY: a prefetch is only a hint.
         unsafe {
             core::arch::asm!("prfm pstl1keep, [{0}]", in(reg) addr, options(nostack, preserves_flags, readonly));
         }
@@ -296,7 +296,7 @@ pub(super) unsafe fn discard_verified(extent: Extent) -> Result<(), Errno> {
         verify()?;
         HAS_WORKED.store(true, Relaxed);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range and has no use for its contents.
     unsafe { discard(extent) }?;
     // A seccomp filter can come to any thread at any time. It never goes, so asking afterwards leaves no gap.
     if discard_reaches_the_kernel() { Ok(()) } else { verify() }
@@ -363,7 +363,7 @@ pub(crate) fn dont_fork(extent: Extent) -> Result<(), Errno> {
 #[cfg(feature = "dma")]
 pub(crate) unsafe fn cover(extent: Extent) -> Result<(), Errno> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the range and has no use for its contents.
     unsafe { syscall!(SYS_mmap, extent.addr, extent.len, libc::PROT_NONE, flags, -1i32, 0) }.map(drop)
 }
 

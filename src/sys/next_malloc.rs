@@ -39,7 +39,7 @@ macro_rules! next {
         #[cold]
         pub(crate) unsafe fn $name($($argument: $type),*) -> $result {
             type Function = unsafe extern "C" fn($($type),*) -> $result;
-            // SAFETY: the symbol has this type, and the caller's promise.
+            // SAFETY: the symbol has this type, and the caller holds any object that it passes, from this `malloc`.
             unsafe {
                 transmute::<*mut c_void, Option<Function>>(look_up($index))
                     .map_or($otherwise, |function| function($($argument),*))

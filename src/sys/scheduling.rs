@@ -80,7 +80,8 @@ impl Scheduling {
     /// The calling thread has just made `thread`, and has not detached it.
     unsafe fn impose_on(&self, thread: libc::pthread_t) {
         let inherited = Self::of_thread(0);
-        // SAFETY: the caller's promise, and the inputs are live. Zero is the only priority of these policies.
+        // SAFETY: the caller has just made the thread and has not detached it, and the inputs are live.
+        // Zero is the only priority of these policies.
         unsafe {
             if let Some(policy) = self.rank.policy.filter(|_| self.rank.policy != inherited.rank.policy) {
                 libc::pthread_setschedparam(thread, policy, &zeroed());

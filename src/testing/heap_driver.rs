@@ -107,7 +107,7 @@ impl Model {
             .for_each(|byte| unsafe { byte.write(stamp) });
         // Some large objects are filled, so that both dense and sparse ones come up.
         if layout.size() < 5 * MBLOCK && layout.size().ilog2().is_multiple_of(3) {
-            // SAFETY: as above.
+            // SAFETY: the object is ours.
             Object::samples(addr, layout.size(), 4096).for_each(|byte| unsafe { byte.write(stamp) });
         }
         self.objects.push(Object { addr, layout, stamp });

@@ -62,7 +62,7 @@ impl Simulated {
         let kernel = Self { base, nodes: nodes.to_vec(), machine: Mutex::new(machine) };
         // SAFETY: this is test code, whose callers keep no reference beyond the call.
         let result = test(unsafe { &*core::ptr::from_ref(&kernel) });
-        // SAFETY: as above.
+        // SAFETY: the mapping is this function's own, and the test keeps no reference into it.
         unsafe { libc::munmap(start, LEN + WINDOW) };
         result
     }
@@ -278,7 +278,7 @@ unsafe impl Kernel for Simulated {
         if extent.addr >= self.base + UNHINTED.start {
             machine.note_discard(extent);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns the range and has no use for its contents.
         unsafe { memory::discard(extent) }
     }
 

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn personality(
     } else if actions & SEARCH_PHASE != 0 {
         return HANDLER_FOUND;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the unwinder passes a frame of `or_null`, which keeps the top of its stack for the exception.
     unsafe {
         _Unwind_GetCFA(frame).write(exception);
         _Unwind_SetIP(frame, _Unwind_GetLanguageSpecificData(frame));

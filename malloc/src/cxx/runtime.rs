@@ -44,7 +44,7 @@ pub fn new_handler() -> Option<Handler> {
 pub unsafe extern "C" fn discard(exception: *mut c_void) {
     let begin = function!("__cxa_begin_catch" as unsafe extern "C" fn(*mut c_void) -> *mut c_void);
     if let Some((begin, end)) = begin.zip(function!("__cxa_end_catch" as unsafe extern "C" fn())) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the unwinder has just handed the exception over, so no catch has begun or ended it.
         unsafe {
             begin(exception);
             end();

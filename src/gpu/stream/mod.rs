@@ -105,7 +105,7 @@ impl Stream {
     /// per-thread stream, and is not captured into a graph while anything is pushed.
     #[must_use]
     pub unsafe fn from_raw(gpu: &Gpu, stream: *mut c_void) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a stream of this GPU's primary context, which outlives the result.
         Self::new(gpu, unsafe { RawStream::borrowed(&gpu.0.context, stream) })
     }
 

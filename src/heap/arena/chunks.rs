@@ -90,7 +90,7 @@ impl<'a> LockedArena<'a> {
     pub unsafe fn take_blocks_with(&mut self, request: BlockRequest, run: Run) -> Option<Taken> {
         // Another thread may have added a chunk meanwhile.
         let Some(taken) = self.take_from_chunk(request) else { return self.take_from_run(request, run) };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the run, which is new and so holds no chunk.
         unsafe { self.shared.free_mblocks(run) };
         Some(taken)
     }
@@ -260,7 +260,7 @@ impl<'a> LockedArena<'a> {
     pub unsafe fn give_blocks(&mut self, chunk: &Chunk, blocks: BlockRange) {
         self.count_free(chunk, blocks.bytes() as isize);
         chunk.note_change();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the blocks, which lie in this chunk and now count as free.
         unsafe { self.list_blocks(chunk, blocks.within_mblock()) };
     }
 

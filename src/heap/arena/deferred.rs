@@ -49,7 +49,7 @@ impl Freed {
             Self::Object { size, .. } => size / WORD * SIZE,
             Self::Blocks(blocks) => IS_BLOCKS + blocks.len().0 * SIZE,
         };
-        // SAFETY: the caller's promise, and every class has room for an aligned word.
+        // SAFETY: the caller holds the memory and needs none of it, and every class has room for an aligned word.
         unsafe { (self.addr() as *mut usize).write(tag + next) };
     }
 
@@ -59,7 +59,7 @@ impl Freed {
     ///
     /// The caller has taken the stack that `addr` is on.
     unsafe fn unlink(addr: usize) -> (Self, usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has taken the stack, so it holds the link that `link_to` wrote at `addr`.
         let link = unsafe { (addr as *const usize).read() };
         let size = link % IS_BLOCKS / SIZE;
         let freed = match link & IS_BLOCKS {
@@ -87,7 +87,7 @@ impl Deferred {
         let mut top = bottom.addr();
         let mut bytes = bottom.bytes();
         for freed in all {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up all of the memory.
             unsafe { freed.link_to(top) };
             top = freed.addr();
             bytes += freed.bytes();
@@ -96,7 +96,7 @@ impl Deferred {
         urgent_fork::add_blocker();
         self.bytes.add(bytes as isize);
         let link = |below| {
-            // SAFETY: as above.
+            // SAFETY: the caller gives up all of the memory.
             unsafe { bottom.link_to(below) };
             Some(top)
         };

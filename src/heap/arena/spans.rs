@@ -218,7 +218,7 @@ impl LockedArena<'_> {
     /// The caller holds each of the small objects, and nothing uses them again.
     pub unsafe fn give_own_objects<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
         if is_scattered(objects) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller gives up each of the small objects.
             return unsafe { self.give_scattered(objects) };
         }
         let mut rest = objects.iter();
@@ -311,7 +311,7 @@ impl LockedArena<'_> {
         self.count_free(chunk, (count * class.size()) as isize);
         chunk.note_change();
         if was_free + count > span.relist_above() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's span lies in this chunk of this arena, and nothing uses its free objects.
             unsafe { self.relist_span(chunk, span, class, was_free) };
         }
     }
@@ -331,7 +331,7 @@ impl LockedArena<'_> {
         span.update_limit(shape);
         match span.free_count() {
             0 => {}
-            // SAFETY: the caller's promise, and all of the span's objects are free.
+            // SAFETY: the span is on no list now, and all of its objects are free and unused.
             free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
             // `span_that_copies_little` looks only at the front.
             free if self.shared.guidance.avoids_inherited() && !self.is_inherited(span) => {
@@ -349,7 +349,7 @@ impl LockedArena<'_> {
     unsafe fn remove_span(&mut self, chunk: &Chunk, span: &Span) {
         let blocks = span.blocks();
         #[cfg(debug_assertions)]
-        // SAFETY: the caller's promise.
+        // SAFETY: the span is this chunk's, and the caller says that none of its objects is lent.
         unsafe {
             crate::heap::marks::wipe_free_marks(chunk, span);
         }

@@ -170,7 +170,7 @@ impl Bins {
     /// The calling thread owns the bins, or they are never opened.
     #[inline(always)]
     pub(in crate::heap) unsafe fn pop(&self, class: Class, size: usize) -> Option<usize> {
-        // SAFETY: the caller's promise. Only a pop from an open bin counts.
+        // SAFETY: the calling thread owns the bins, or they are never opened. Only a pop from an open bin counts.
         unsafe { self.all[class.index()].pop(|| self.countdown().spend(size)) }
     }
 
@@ -207,7 +207,7 @@ impl Bins {
     ///
     /// As for `pop`.
     pub(in crate::heap) unsafe fn pop_uncounted(&self, class: Class) -> Option<usize> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the calling thread owns the bins, or they are never opened.
         unsafe { self.all[class.index()].pop(|| true) }
     }
 
@@ -216,7 +216,7 @@ impl Bins {
     /// As for `pop`. The object is of this class, and nothing else uses it again.
     #[inline(always)]
     pub(in crate::heap) unsafe fn push(&self, class: Class, object: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up an object of this class, and owns the bins unless they are never opened.
         self.accepts(object) && unsafe { self.all[class.index()].push_if(object, || self.count_push()) }
     }
 

@@ -123,7 +123,7 @@ impl BinStates {
     pub unsafe fn empty_closed(&mut self, bins: &Bins) {
         for index in 0..self.all.len() {
             if !self.all[index].is_open && !self.all[index].slots.is_empty() {
-                // SAFETY: the caller's promise.
+                // SAFETY: the bin is closed, and the caller has seen every pop that missed the closing.
                 unsafe { self.empty_closed_bin(bins, index) };
             }
         }
@@ -135,7 +135,7 @@ impl BinStates {
     /// The bin is closed, and no pop that missed the closing is still unseen.
     unsafe fn empty_closed_bin(&mut self, bins: &Bins, index: usize) {
         let objects = self.all[index].objects(&bins.all[index]);
-        // SAFETY: the objects are free, and by the caller's promise no pop takes one of them.
+        // SAFETY: the objects are free, and the caller has seen every pop that could take one of them.
         unsafe { self.arenas.give_objects(&objects) };
         self.all[index].emptied += objects.len() as u16;
         self.set_batch(index, 0);
@@ -174,8 +174,8 @@ impl BinStates {
     #[inline]
     pub unsafe fn push(&mut self, bins: &Bins, index: usize, object: usize) -> bool {
         let bin = &bins.all[index];
-        // SAFETY: the caller's promises, and with the lock held no sweep closes the bin. The objects
-        // that are given back are free, and the bin is opened again without them.
+        // SAFETY: the caller owns the bins and holds the object, and with the lock held no sweep closes the bin.
+        // The objects that are given back are free, and the bin is opened again without them.
         unsafe {
             if bin.push(object) {
                 return true;
@@ -205,7 +205,7 @@ impl BinStates {
     unsafe fn adapt(&mut self, bins: &Bins, index: usize) {
         self.all[index].reviewed_height = None;
         if self.at_longest >> index & 1 == 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the calling thread owns the bins.
             unsafe { self.resize_bin(bins, index) };
         }
     }

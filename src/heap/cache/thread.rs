@@ -160,7 +160,7 @@ impl ThreadCache {
             return false;
         };
         if is_fenced {
-            // SAFETY: the caller's promise.
+            // SAFETY: with `is_fenced`, the caller has seen every pop that missed the closing.
             unsafe { state.bins.empty_closed(&self.bins) };
         }
         state.is_listed &= !unlists;

@@ -14,7 +14,7 @@ use crate::sys::{Extent, memory};
 ///
 /// The caller holds the range.
 unsafe fn write_zeroes(extent: Extent) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the range.
     unsafe { ptr::write_bytes(extent.addr as *mut u8, 0, extent.len) };
 }
 
@@ -29,7 +29,7 @@ pub(super) unsafe fn discard(shared: &Shared, blocks: BlockRange) -> bool {
     let Some(pages) = pages.filter(|_| shared.mblocks.on_small_pages(extent).all(|is_small| is_small)) else {
         return false;
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller holds the blocks, and has no use for their contents.
     unsafe {
         let ends = [
             Extent::new(extent.addr, pages.addr - extent.addr),
@@ -68,7 +68,7 @@ pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: BlockRange) -> b
 /// The caller has just taken the blocks.
 pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken) {
     let ends = [blocks.head(), blocks.tail()].into_iter().zip(fresh);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has just taken the blocks, so nothing else uses them.
     unsafe {
         for end in ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)) {
             write_zeroes(end.extent());

@@ -42,7 +42,7 @@ impl LargeObjects {
         if resized == blocks {
             return Some(blocks);
         }
-        // SAFETY: the caller's promise, and the target was just taken.
+        // SAFETY: the caller gives up the old blocks on success, and the target was just taken.
         let copy_to = |target| unsafe { self.move_contents(blocks, target, old.size().min(new.size())) };
         // SAFETY: the caller holds the object, and is resizing it.
         unsafe { Sampler(&self.shared).finish(blocks) };
@@ -53,7 +53,7 @@ impl LargeObjects {
         }
         let predicts =
             client.arena().predicts_for_mblocks(request.len.in_mblocks() - MBlocks(blocks.whole().len));
-        // SAFETY: as above.
+        // SAFETY: the caller holds the object, and is resizing it.
         let is_written = !predicts || unsafe { is_mostly_written(Extent::new(blocks.addr(), old.size())) };
         // The old contents say little about much more capacity.
         let is_jump = predicts && !is_organic(blocks.bytes(), request.len.bytes());
@@ -96,7 +96,7 @@ impl LargeObjects {
     ///
     /// The caller holds both, and they are at least that long. Nothing uses `object` again.
     pub unsafe fn move_contents(&self, object: BlockRange, target: BlockRange, len: usize) -> BlockRange {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds both ranges, which have at least `len` bytes, and gives up `object`.
         unsafe {
             ptr::copy_nonoverlapping(object.addr() as *const u8, target.addr() as *mut u8, len);
             self.free(object);
@@ -109,7 +109,7 @@ impl LargeObjects {
     /// As for `move_contents`. The caller has just taken `target`.
     #[inline(never)]
     unsafe fn move_sparsely(&self, object: BlockRange, target: Taken, len: usize) -> BlockRange {
-        // SAFETY: the caller's promise, and the sparse copy goes only to memory that holds zeroes.
+        // SAFETY: the caller gives up `object` and has just taken `target`, and a sparse copy goes only onto zeroes.
         unsafe {
             if !(target.is_fresh(&self.shared) || contents::discard(&self.shared, target.blocks)) {
                 return self.move_contents(object, target.blocks, len);
@@ -201,7 +201,7 @@ impl LargeObjects {
             arena.add_chunk(tail, if is_sparse { Placement::Sparse } else { Placement::Dense }, false)?;
             dropped.start = tail.start + BLOCKS_PER_MBLOCK;
         }
-        // SAFETY: the caller's promise, and the new end now lies in a chunk or on a boundary.
+        // SAFETY: the caller gives up the dropped blocks, and the new end now lies in a chunk or on a boundary.
         unsafe { self.arenas.give_blocks(dropped) };
         Some(kept)
     }
@@ -218,7 +218,7 @@ impl LargeObjects {
         let old = object.whole();
         // Discard the span tables first: after `mremap`, another thread may map these addresses.
         shared.page_map.discard_span_tables(old);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the object, and after success nothing uses its old addresses.
         let new = unsafe {
             shared.mblocks.page_heap_of(old.start)?.remap(old, request.in_mblocks(), request.placement)
         }?;

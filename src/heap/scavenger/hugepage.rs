@@ -50,7 +50,7 @@ impl PendingRestore {
             arenas.shared.scheduler.notice_if(true);
             return None;
         };
-        // SAFETY: the caller's promise, and the withdrawn pages keep the chunk in this arena.
+        // SAFETY: the caller sets `is_released` only for zeroed pages, and the pages keep their chunk in this arena.
         let bytes = unsafe { arena.restore(withdrawn, is_released) };
         Some(page_heap.map_or(0, |page_heap| page_heap.count_returned(bytes)))
     }

@@ -53,7 +53,7 @@ fn free(thread: Thread, size: usize, objects: impl IntoIterator<Item = usize>) {
 }
 
 fn resize(thread: Thread, object: usize, from: usize, to: usize) -> usize {
-    // SAFETY: as above.
+    // SAFETY: the tests resize only what they took, with its size.
     unsafe { thread.realloc(object as *mut u8, bytes(from), to) as usize }
 }
 

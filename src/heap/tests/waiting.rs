@@ -30,7 +30,7 @@ impl Objects {
         let mut all = self.all.borrow_mut();
         let index = (!all.is_empty()).then(|| random.usize(..all.len()))?;
         let (object, size) = all.swap_remove(index);
-        // SAFETY: as above.
+        // SAFETY: the object is ours, and its first word has been written.
         assert_eq!(unsafe { (object as *const usize).read() }, object, "contents changed");
         self.kernel.machine().live.remove(&object);
         Some((object, size))

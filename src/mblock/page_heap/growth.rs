@@ -240,7 +240,7 @@ impl PageHeap {
         }
         let is_sparse = self.effective(placement) == Placement::Sparse;
         let new = self.with_space(Wait::Long, |space| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller holds the run, and after success nothing uses its old addresses.
             let new = unsafe { space.remap(old, len, align.max(context.granule), is_sparse) }?;
             self.hints.opened.set(self.hints.opened.get().wrapping_add(len - old.len));
             Some(new)

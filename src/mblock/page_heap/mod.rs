@@ -249,7 +249,7 @@ impl PageHeap {
             for (_, hugepage) in self.context.hugepages(run) {
                 hugepage.is_reserved.set(is_resident);
             }
-            // SAFETY: as above.
+            // SAFETY: the run was just mapped, is on no list, and is not in use.
             if is_resident || !unsafe { space.unmap(run) } {
                 self.open(space, run, Placement::Dense, 0);
             }
@@ -282,7 +282,7 @@ impl PageHeap {
     ///
     /// The run came from `map_apart` of this page heap, and nothing uses it again.
     pub unsafe fn unmap_apart(&self, run: Run) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the run, which came from `map_apart` and so is on no list.
         self.in_space(|space| unsafe { space.unmap(run) });
     }
 }

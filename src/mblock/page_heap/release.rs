@@ -131,7 +131,7 @@ impl PageHeap {
     /// The caller holds the run, which is whole hugepages, and nothing uses it again.
     unsafe fn release_piece(&self, run: Run, wait: Wait) -> bool {
         // Discarding keeps the addresses, but fails on locked memory and under some emulators.
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller holds the run, and nothing uses it again.
         let is_empty =
             !self.context.is_hugetlb() && unsafe { self.context.kernel().discard(run.extent()) }.is_ok();
         let let_go = |space: &mut AddressSpace| {

@@ -20,7 +20,7 @@ const _: () = assert!(COUNT_SHARDS.is_power_of_two() && COUNT_SHARDS <= align_of
 
 // SAFETY: it is a shared reference to a value that is `Sync`, and any thread may destroy that.
 unsafe impl Send for Handle where Instance: Sync {}
-// SAFETY: as above.
+// SAFETY: a shared handle gives only shared references to a value that is `Sync`.
 unsafe impl Sync for Handle where Instance: Sync {}
 
 /// The process's settings, and what it has found out about the kernel. A sandbox concerns every heap, so
@@ -63,7 +63,7 @@ impl Handle {
     /// The last reference has gone.
     #[cold]
     unsafe fn destroy(instance: *const Instance) {
-        // SAFETY: the caller's promise, and after the removal nothing else finds the heap.
+        // SAFETY: the last reference has gone, and after the removal nothing else finds the heap.
         unsafe {
             registry::remove(&(*instance).entry);
             Instance::destroy(instance);

@@ -114,7 +114,7 @@ impl Instance {
     ///
     /// Nothing uses the heap or any of its memory again.
     pub(super) unsafe fn destroy(this: *const Self) {
-        // SAFETY: the caller's promise. Both pointers are read before the records go.
+        // SAFETY: nothing uses the heap or its memory again, and both pointers are read before the records go.
         unsafe {
             let mblocks = Record::as_ptr(Record::borrow((*this).heap).mblocks);
             let kernel = Record::as_ptr((*this).kernel);

@@ -151,7 +151,7 @@ impl Port {
             ..basics
         };
         let mut dc = DcInitAttr { comp_mask: abi::MLX5DV_QP_INIT_ATTR_MASK_DC.into(), ..dc };
-        // SAFETY: the caller's promise, and the settings are live.
+        // SAFETY: the caller keeps the queues alive for as long as the pair, and the settings are live.
         let raw =
             made(unsafe { (self.mlx5.create_qp)(device.context.0, &raw mut basics, &raw mut dc) }, ACTION)?;
         let qp = DcQp { domain: self.domain.clone(), raw: Some(raw) };
