@@ -155,7 +155,7 @@ impl Registered {
 
     /// # Safety
     ///
-    /// The call, its range and this file stay in place, untouched, until the stream has passed it.
+    /// The range is this GPU's memory. It, the call and this file stay in place, untouched, until the stream has passed it.
     pub unsafe fn enqueue(&self, call: *mut Call, stream: &RawStream) -> Result<(), DirectError> {
         let (streams, _current) = (
             self.library.streams.as_ref().expect("`has_streams` was asked"),

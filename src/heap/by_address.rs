@@ -219,7 +219,7 @@ pub(crate) trait ByAddress: Caller {
     ///
     /// # Safety
     ///
-    /// As for `free`.
+    /// As for `free`, or the pointer is null.
     #[inline(always)]
     unsafe fn free_cached(self, object: *mut u8) -> bool {
         let (Some(bins), object) = (self.bins_inline(), object as usize) else { return false };
@@ -248,7 +248,7 @@ pub(crate) trait ByAddress: Caller {
     ///
     /// # Safety
     ///
-    /// As for `free`.
+    /// As for `free`, or the pointer is null.
     #[inline(always)]
     unsafe fn free_cached_again(self, object: *mut u8) -> bool {
         // SAFETY: the bins are this thread's, and the caller gives up the object.

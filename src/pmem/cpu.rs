@@ -129,9 +129,9 @@ mod arch {
         ///
         /// # Safety
         ///
-        /// The target is mapped.
+        /// The target is writable, and does not overlap `lines`.
         pub unsafe fn stream(self, to: *mut u8, lines: &[[u8; LINE]]) {
-            // SAFETY: the caller passes a mapped target.
+            // SAFETY: the caller passes a writable target that lies apart from the lines.
             unsafe {
                 super::copy(to, lines.as_ptr().cast(), size_of_val(lines));
                 self.lines(to, size_of_val(lines));

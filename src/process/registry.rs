@@ -15,7 +15,7 @@ pub(super) struct Entry {
     links: Links<Self>,
 }
 
-// SAFETY: whoever makes an entry promises that.
+// SAFETY: whoever makes an entry keeps it in place while it is listed.
 unsafe impl Placed for Entry {}
 
 impl Entry {

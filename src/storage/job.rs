@@ -283,7 +283,7 @@ impl Job {
         let mut bounced = self.step[0].start;
         for Segment { start, len } in Self::front(&self.rest, len) {
             let (from, to) = if self.action == Action::Write { (start, bounced) } else { (bounced, start) };
-            // SAFETY: the promise of `new` covers the segment, and the bounce buffer has the room.
+            // SAFETY: the caller of `new` lends the segment for the whole job, and the bounce buffer has the room.
             unsafe { ptr::copy_nonoverlapping(from, to, len) };
             bounced = bounced.wrapping_add(len);
         }

@@ -344,7 +344,7 @@ impl LockedArena<'_> {
 
     /// # Safety
     ///
-    /// The span is on no list, and none of its objects is lent.
+    /// The span lies in this chunk of this arena. It is on no list, and none of its objects is lent.
     #[inline(never)]
     unsafe fn remove_span(&mut self, chunk: &Chunk, span: &Span) {
         let blocks = span.blocks();

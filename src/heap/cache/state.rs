@@ -170,7 +170,7 @@ impl BinStates {
     ///
     /// # Safety
     ///
-    /// The calling thread owns the bins and holds the object, which suits this bin.
+    /// The calling thread owns the bins and holds the object, which suits this bin. Nothing uses the object again.
     #[inline]
     pub unsafe fn push(&mut self, bins: &Bins, index: usize, object: usize) -> bool {
         let bin = &bins.all[index];

@@ -28,7 +28,7 @@ impl PendingRestore {
     /// Says whether no restore is pending now.
     pub fn retry(&self, arenas: &Arenas, wait: Wait) -> bool {
         let Some((withdrawn, is_released)) = self.0.take() else { return true };
-        // SAFETY: only `try_restore` stores pages here, and it was promised the same.
+        // SAFETY: only `try_restore` stores pages here, which are still withdrawn from these arenas.
         unsafe { self.try_restore(arenas, withdrawn, is_released, wait) }.is_some()
     }
 
