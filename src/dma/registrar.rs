@@ -111,7 +111,7 @@ struct Registered<'a>(&'a dyn Attached, &'a Region);
 
 impl Drop for Registered<'_> {
     fn drop(&mut self) {
-        // SAFETY: the two functions below have that promise from their callers.
+        // SAFETY: the callers of the two functions below hold the `attachments` lock, and nobody can ask for the keys.
         unsafe { self.0.remove(self.1) };
     }
 }

@@ -12,14 +12,16 @@ use super::class::Class;
 use super::predictor::{Group, Method, Verdict};
 use super::sampler::Sampler;
 use super::shared::Shared;
-use crate::heap::tuning::{MAX_ARENAS_PER_NODE, WORTH_RELEASING};
+use crate::heap::tuning::{ARENAS_PER_SHARD, WORTH_RELEASING};
+use crate::mblock::tuning::{MAX_SHARDS, PROFILE_SHARDS};
 use crate::mblock::{Placement, Reach, Run};
 use crate::meta::{Record, Slot};
 use crate::sync::{AtomicUsize, HeldLocks, Wait};
 use crate::sys::OrAbort;
 
-/// Samples are rare, so their node needs only enough arenas to get around a stalled thread.
-const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { 16 };
+/// Twice the arenas that fill a node's shards, which leaves room for stalled holders.
+const MAX_ARENAS_PER_NODE: usize = if cfg!(loom) { 2 } else { 2 * MAX_SHARDS * ARENAS_PER_SHARD };
+const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { PROFILE_SHARDS * ARENAS_PER_SHARD };
 
 pub(super) struct Arenas {
     pub shared: Record<Shared>,

@@ -12,7 +12,7 @@ use super::large_stacks::LargeStacks;
 use super::scheduler::Check;
 use super::shared::Shared;
 use crate::heap::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN, QUIET_MS,
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN,
     REQUESTS_PER_CLOCK,
 };
 use crate::mblock::{Home, Node};
@@ -238,7 +238,7 @@ impl<'a> Client<'a> {
     }
 
     /// Runs `attempt`, which takes about `bytes`, in the thread's arena. Before the heap would grow, it
-    /// tries quiet arenas and those with much room, which reuses the memory of exited and idle threads.
+    /// tries unused arenas and those with much room, which reuses the memory of exited threads.
     #[inline]
     pub fn serve<R>(
         self,
@@ -255,31 +255,25 @@ impl<'a> Client<'a> {
         if served.is_some() || self.arenas.count.get() == 1 {
             served
         } else {
-            self.serve_quietly(bytes, &mut attempt)
+            self.serve_elsewhere(bytes, &mut attempt)
         }
     }
 
     #[inline(never)]
-    fn serve_quietly<R>(
+    fn serve_elsewhere<R>(
         self,
         bytes: usize,
         attempt: &mut dyn FnMut(&mut LockedArena<'_>) -> Option<R>,
     ) -> Option<R> {
-        let now_ms = self.arenas.shared.kernel.now_ms();
-        let is_quiet = |arena: &&Arena| {
-            arena.users.get() == 0
-                || arena.last_user.get() == self.binding.id()
-                || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS
-        };
         let stolen = &self.binding.stolen;
         self.others().find_map(|arena| {
-            let is_quiet = is_quiet(&arena);
-            let may_try = is_quiet || (stolen.get() < MAX_STOLEN && arena.has_room.get());
+            let is_unused = arena.users.get() == 0 || arena.last_user.get() == self.binding.id();
+            let may_try = is_unused || (stolen.get() < MAX_STOLEN && arena.has_room.get());
             if !may_try {
                 return None;
             }
             let served = attempt(&mut arena.try_lock(Wait::Never)?)?;
-            if is_quiet {
+            if is_unused {
                 self.note_served(self.binding.move_to(arena));
             } else {
                 stolen.set(stolen.get() + bytes);
@@ -302,7 +296,6 @@ impl<'a> Client<'a> {
         arena.last_user.set(self.binding.id());
         if requests.is_multiple_of(REQUESTS_PER_CLOCK) {
             let now_ms = self.arenas.shared.kernel.now_ms();
-            arena.last_used_ms.set(now_ms);
             if self.arenas.shared.guidance.is_limit_due(now_ms) {
                 self.arenas.shared.scheduler.ask_for(Check::Changed);
             }

@@ -9,13 +9,14 @@
 
 use super::blocks::{BlockRange, Blocks};
 use crate::heap::tuning::{
-    CREDIT_DIVISOR, DENSE_PERCENT, EVIDENCE_LIFE, FIRST_CREDIT, SCANS_OF_A_SAMPLE, SPARSE_PERCENT,
+    CREDIT_DIVISOR, DENSE_PERCENT, EVIDENCE_LIFE_MS, FIRST_CREDIT, SCANS_OF_A_SAMPLE, SPARSE_PERCENT,
 };
-use crate::meta::{Tick, TickField, U8, Word, Zeroable};
+use crate::meta::{Tick, TickField, Ticks, U8, Word, Zeroable};
 
 /// Sizes have a group for each doubling from one block, and all above 2 GiB share the last.
 const DOUBLINGS: usize = 21;
 const GROUPS: usize = 2 * DOUBLINGS + 1;
+const EVIDENCE_LIFE: Ticks = Ticks::from_ms(EVIDENCE_LIFE_MS);
 /// A debt, in bytes, that leaves no credit and that no object can make overflow.
 const BEYOND_ANY_CREDIT: usize = usize::MAX / 2;
 

@@ -8,9 +8,8 @@ use super::page_map::PageMap;
 use super::predictor::Predictor;
 use super::scheduler::{Check, Scheduler};
 use super::totals::{ArenaTotals, Cache, CacheTotals};
-use crate::heap::tuning::{
-    CACHE_PER_CPU, EXPLICIT_SHIFT, FAVOURED_CACHE_FACTOR, SMALL_HEAP, WORTH_RELEASING,
-};
+use crate::heap::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, FAVOURED_CACHE_FACTOR, WORTH_RELEASING};
+use crate::mblock::tuning::SMALL_HEAP;
 use crate::mblock::{Hints, MBlockLayer, PageHeap, Reach, Run};
 use crate::meta::{MBlocks, Record, Tick, Word};
 use crate::sys::{Backing, Extent, Kernel};

@@ -1,4 +1,4 @@
-//! Every tunable of the heap, with its unit and the workload that set it.
+//! The tunables of the heap, each with its unit and the workload that set it.
 //!
 //! Workloads with a hyphenated name are those of `benches/peers`, and "patterns" are those of its cliff hunter.
 
@@ -20,22 +20,15 @@ pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
 pub(crate) const KEPT_DIVISOR: usize = 4;
 /// The bytes of free hugepages that need not be offered to the kernel. A temporary of this size costs no system call.
 pub(crate) const UNOFFERED: usize = 8 * MIB;
-/// That floor doubles with every so many offers in a tick. They cost about a millisecond in the patterns that free large
-/// buffers without touching them.
-pub(crate) const OFFERS_PER_DOUBLING: usize = 256;
+/// That floor doubles with every so many offers in a tick. They cost a few milliseconds in the patterns that pass
+/// sparse buffers between threads.
+pub(crate) const OFFERS_PER_DOUBLING: usize = 32;
 /// A heap that has to grow may exceed its highest use by this fraction of what was dense. With less, large-buffers
 /// refaults, and with more, growing-vectors keeps its old buffers.
 /// In a cgroup, holes may take this fraction of the heap or of the room.
 pub(crate) const OVERSHOOT_DIVISOR: usize = 8;
 /// The heap's percentage of a cgroup's limit. Stacks, code, sockets and page tables count against that too.
 pub(crate) const CGROUP_PERCENT: usize = 90;
-/// A busy heap with a helper reads that limit again after this many milliseconds.
-pub(crate) const LIMIT_REFRESH_MS: u64 = 1000;
-/// Near the limit, a call waits for a thread that is releasing, unless that stalls for this many milliseconds.
-pub(crate) const RELEASE_STALL_MS: u8 = 4;
-/// From this size in bytes glibc always maps an object by itself. So a program may free one with a guard page in it,
-/// and may count on a zeroed one costing only what it touches.
-pub(crate) const ALWAYS_UNMAPPED_BY_GLIBC: usize = 32 * MIB;
 /// An arena reports a change of this many bytes. The step doubles while changes only undo each other, so that
 /// own-objects writes no shared cache line.
 pub(crate) const GAUGE_STEP: usize = 256 * KIB;
@@ -50,8 +43,8 @@ pub(crate) const COLLAPSE_DIVISOR: usize = 8;
 pub(crate) const IDLE_ALLOWANCE_DIVISOR: usize = 32;
 /// The walker takes at most this fraction of one core. That splits the 700 MiB of cache-eviction in about 4 s.
 pub(crate) const WORK_SHARE_DIVISOR: u64 = 6;
-/// The milliseconds for which the walker may hold up one call of the program's.
-pub(crate) const CALL_BUDGET_MS: u64 = 5;
+/// The milliseconds for which the scavenger may hold up one call of the program's: by a walk, or by a stall near the limit.
+pub(crate) const CALL_BUDGET_MS: u8 = 5;
 /// A walk that only watches is followed by a rest of this many times its length, and one that waits by a tenth of that.
 /// So sleepers, and a program that has reserved terabytes, cost under 1% of a core.
 pub(crate) const REST_FACTOR: u64 = 200;
@@ -70,8 +63,9 @@ pub(crate) const SPARSE_PERCENT: usize = 25;
 pub(crate) const FIRST_CREDIT: usize = 8 * MIB;
 /// The credit grows by this fraction of what has been seen to be dense, which bounds what a change of habit wastes.
 pub(crate) const CREDIT_DIVISOR: usize = 3;
-/// After this long, a dense group is sampled again at its next growth, and an unfinished sample counts as it is.
-pub(crate) const EVIDENCE_LIFE: Ticks = Ticks::from_ms(1000);
+/// What a busy heap has learnt is good for this many milliseconds. It then samples a dense group again, counts an
+/// unfinished sample as it is, and with a helper reads the cgroup's limit again.
+pub(crate) const EVIDENCE_LIFE_MS: u64 = 1000;
 /// A sample that is not dense yet counts at this scan. With one, threads that fill buffers side by side seem sparse.
 pub(crate) const SCANS_OF_A_SAMPLE: u8 = 4;
 /// The places at which a large object is measured, which bounds the time for any size.
@@ -81,8 +75,6 @@ pub(crate) const PROBES: usize = 8;
 pub(crate) const SAMPLED_PART: usize = 512 * KIB;
 /// Faulting a small page in takes this many times as long as writing zeroes to one: 902 and 30 ms for each GiB.
 pub(crate) const FAULT_TO_ZEROING_PRICE: usize = 30;
-/// A heap of fewer bytes is small. It makes no system call that glibc's would not, and its caches may hold as much.
-pub(crate) const SMALL_HEAP: usize = 16 * MIB;
 
 // Caches.
 
@@ -100,8 +92,6 @@ pub(crate) const MAX_BATCH: usize = if cfg!(loom) { 2 } else { 128 };
 /// While the bins of all threads are at their limit, one must miss this often to grow. So a thousand threads that each
 /// pass once through every class keep nothing.
 pub(crate) const MISSES_TO_GROW: u8 = 32;
-/// A bin that runs full this often in a row belongs to a thread that only frees, and then keeps nothing back.
-pub(crate) const OVERFLOWS_TO_EMPTY: u8 = 8;
 /// The bytes of the largest object that is cached. Beyond that, filling a buffer dwarfs getting it.
 pub(crate) const MAX_CACHED_LARGE: usize = 4 * MIB;
 /// The large objects of each class that an arena keeps. That covers the batches of handed-buffers.
@@ -124,13 +114,9 @@ pub(crate) const COLLISIONS_TO_MOVE: u32 = 16;
 pub(crate) const BYTES_TO_MOVE: usize = 128 * KIB;
 /// The arenas for each CPU that threads have met on. Any more are made only for a thread that finds others stalled.
 pub(crate) const ARENAS_PER_CPU: usize = 2;
-/// The most arenas of a node, which leaves room for stalled holders on 144 CPUs.
-pub(crate) const MAX_ARENAS_PER_NODE: usize = if cfg!(loom) { 2 } else { 576 };
 /// The arenas that one search looks at, which bounds its time. The next search goes on from there.
 pub(crate) const ARENA_PROBES: usize = 8;
-/// An arena that gave out nothing for this many milliseconds serves other threads before the heap grows.
-pub(crate) const QUIET_MS: u64 = 30;
-/// A thread reads the clock for that once in so many requests.
+/// A thread reads the clock once in so many requests to an arena, to see whether the limit is due to be read again.
 pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
 /// The bytes that a thread may take from busy arenas in its life, rather than grow the heap. That helps the short-lived
 /// threads of inherit, and ends in a steady state.

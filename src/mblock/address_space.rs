@@ -10,7 +10,7 @@ use super::descriptor::{Placement, State};
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
 use crate::mblock::tuning::{
-    INITIAL_REGION, MAX_STEP, MIN_STEP, RESIDENT_STEP_DIVISOR, SPARE_ADDRESSES_DIVISOR, STEP_DIVISOR,
+    INITIAL_REGION, MAX_STEP, RESIDENT_STEP_DIVISOR, SMALL_HEAP, SPARE_ADDRESSES_DIVISOR, STEP_DIVISOR,
     WORTH_UNMAPPING,
 };
 use crate::meta::{MBLOCK, MBLOCK_SHIFT, Record, Tick};
@@ -133,7 +133,7 @@ impl AddressSpace {
         } else {
             // The rest of a step must not count as too many spare addresses, or it would be unmapped at once.
             let most = kernel.address_limit().map_or(MAX_STEP, |limit| limit / SPARE_ADDRESSES_DIVISOR / 4);
-            (self.mapped / STEP_DIVISOR).max(MIN_STEP / MBLOCK).min(most.min(MAX_STEP) / MBLOCK)
+            (self.mapped / STEP_DIVISOR).max(SMALL_HEAP / MBLOCK).min(most.min(MAX_STEP) / MBLOCK)
         };
         let generous = round_up(step, granule).max(least);
         let run = match self.map(generous, place, starting) {

@@ -54,16 +54,14 @@ use stalls::Stalls;
 // These need a process around the layer, so they are made above it. Nothing here uses them.
 #[cfg(not(loom))]
 pub use crate::explicit::{MBLOCK_SIZE, MBlockAllocator, MBlockRun};
-use crate::mblock::tuning::{LOCAL_STRETCH, MAX_SHARDS, WORTH_STREAMING};
+use crate::mblock::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS};
 pub(crate) use crate::meta::Reach;
 use crate::meta::{AddressMap, Gauge, MBLOCK, MBlocks, MetadataAllocator, Record, Slot, Stack};
 use crate::sync::HeldLocks;
-use crate::sys::{Backing, Extent, Kernel, memory};
+use crate::sys::{Backing, Extent, Kernel};
 
 /// Whether the heap has the code that samples allocations.
 pub(crate) const PROFILES: bool = cfg!(any(feature = "profile", fuzzing, loom));
-/// Samples are rare, so their node needs only enough page heaps to get around a stalled thread.
-const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };
 
 pub(crate) struct MBlockLayer {
     shared: Record<SharedContext>,
@@ -276,13 +274,7 @@ impl MBlockLayer {
         for mblock in run.indices().filter(|&mblock| !self.was_zeroed(mblock)) {
             let extent = Run::new(mblock, 1).extent();
             // SAFETY: the caller holds the run, and wants zeroes in it.
-            unsafe {
-                if run.len >= WORTH_STREAMING / MBLOCK {
-                    memory::stream_zeroes(extent);
-                } else {
-                    ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
-                }
-            }
+            unsafe { ptr::write_bytes(extent.addr as *mut u8, 0, extent.len) };
         }
     }
 

@@ -1,18 +1,21 @@
-//! Every tunable of the MBlock layer, with its unit and the reason for its value.
+//! The tunables of the MBlock layer, each with its unit and the reason for its value.
 
 const MIB: usize = 1 << 20;
 
 /// The most page heaps that a node has of each backing. That is one for every eight arenas on 144 CPUs.
 pub(crate) const MAX_SHARDS: usize = if cfg!(loom) { 2 } else { 36 };
+/// Those of the node on which a profile's samples lie. Samples are rare, so these need only get around a stalled thread.
+pub(crate) const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };
 /// The runs that an arena takes from other page heaps before it grows its own. Otherwise own-buffers shares one lock.
 pub(crate) const MAX_BORROWED: u32 = 8;
 /// The bytes of a node's first THP memory that lie on small pages, so that a tiny program stays tiny.
 pub(crate) const INITIAL_REGION: usize = 4 * MIB;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
-/// The least bytes of such a step, so that a small heap maps only a few times.
-pub(crate) const MIN_STEP: usize = 16 * MIB;
-/// The most bytes of such a step, which strict overcommit charges for.
+/// A heap of fewer bytes is small, and makes few system calls: a step has at least this size, and the heap asks the kernel
+/// nothing that glibc's would not. Its caches may hold as much.
+pub(crate) const SMALL_HEAP: usize = 16 * MIB;
+/// The most bytes of a step, which strict overcommit charges for.
 pub(crate) const MAX_STEP: usize = 1024 * MIB;
 /// hugetlb and locked memory are resident as soon as they are mapped, so they grow by this smaller fraction.
 pub(crate) const RESIDENT_STEP_DIVISOR: usize = 64;
@@ -33,7 +36,5 @@ pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
 /// Under `ulimit -v` or `ulimit -d`, the heap keeps unused addresses up to this fraction of the limit. That is 64 MiB
 /// of 1 GiB, as much as glibc may keep.
 pub(crate) const SPARE_ADDRESSES_DIVISOR: usize = 16;
-/// From this size in bytes, zeroes are written past the CPU's caches, in which they would not stay anyway.
-pub(crate) const WORTH_STREAMING: usize = 16 * MIB;
 /// Under a hard limit of fewer bytes, small and large objects share hugepages.
 pub(crate) const TIGHT_LIMIT: usize = 32 * MIB;

@@ -11,8 +11,7 @@ use crate::heap::binding::Client;
 use crate::heap::class::Class;
 use crate::heap::totals::Cache;
 use crate::heap::tuning::{
-    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, MISSES_TO_GROW, OVERFLOWS_TO_EMPTY,
-    SPAN_BYTES,
+    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, MISSES_TO_GROW, SPAN_BYTES,
 };
 use crate::mblock::Reach;
 use crate::sync::AtomicUsize;
@@ -34,9 +33,7 @@ struct BinState {
     /// The bin's height at the last review, unless it has had a slow path since.
     reviewed_height: Option<u8>,
     is_open: bool,
-    /// How often the bin has run full since it last ran empty.
-    overflows: u8,
-    /// How often it has run full or empty since its batch last grew.
+    /// How often the bin has run full or empty since its batch last grew.
     misses: u8,
 }
 
@@ -158,7 +155,6 @@ impl BinStates {
             self.adapt(bins, class.index());
         }
         let state = &mut self.all[class.index()];
-        state.overflows = 0;
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
         let count = self.arenas.take_objects(client, class, slots)?;
         // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
@@ -187,8 +183,7 @@ impl BinStates {
             // The oldest go, since the newest are the likeliest to be in the CPU's cache.
             let state = &mut self.all[index];
             let objects = state.objects(bin);
-            state.overflows = state.overflows.saturating_add(1);
-            let batch = if state.overflows > OVERFLOWS_TO_EMPTY { objects.len() } else { state.batch.into() };
+            let batch = usize::from(state.batch);
             self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
             shift_down(&objects, batch);
             bin.open(state.room(), objects.len() - batch, self.counts);

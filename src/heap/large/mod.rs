@@ -25,12 +25,11 @@ use super::predictor::{Group, Method, Verdict, is_organic};
 use super::sampler::{self, Sampler};
 use super::scheduler::Check;
 use super::shared::Shared;
-use crate::heap::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT,
-};
+use crate::heap::tuning::{DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT};
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::sync::Wait;
 use crate::sys::Extent;
+use crate::sys::memory::ALWAYS_UNMAPPED_BY_GLIBC;
 
 /// The hugepage that `mremap` moves whole.
 const REMAP_UNIT: usize = 2 << 20;

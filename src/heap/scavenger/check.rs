@@ -4,7 +4,7 @@ use super::controller::{Keep, Limit, Reading};
 use super::{Scavenger, State};
 use crate::heap::scheduler::Check;
 use crate::heap::tuning::{
-    ARENAS_PER_SHARD, COLLAPSE_DIVISOR, IDLE_ALLOWANCE_DIVISOR, LIMIT_REFRESH_MS, RELEASE_STALL_MS,
+    ARENAS_PER_SHARD, CALL_BUDGET_MS, COLLAPSE_DIVISOR, EVIDENCE_LIFE_MS, IDLE_ALLOWANCE_DIVISOR,
     REST_FACTOR, SPLIT_SIXTEENTHS, UNOFFERED, WORTH_RELEASING,
 };
 use crate::mblock::Hints;
@@ -110,7 +110,7 @@ impl Scavenger {
             return guidance.set_no_limit();
         }
         let tolerance = keep.holes.saturating_sub(reading.footprint.holes) / (2 * ARENAS_PER_SHARD * in_use);
-        guidance.set_room(reading.limit.room(reading.footprint.used), tolerance, now_ms + LIMIT_REFRESH_MS);
+        guidance.set_room(reading.limit.room(reading.footprint.used), tolerance, now_ms + EVIDENCE_LIFE_MS);
     }
 
     /// Under `ulimit -v`, addresses that the heap does not use would make the program's own `mmap` fail.
@@ -152,7 +152,7 @@ impl Scavenger {
             && before != self.stalled_at.get()
         {
             self.is_wanted.set(true);
-            state = self.state.try_lock(Wait::Ms(RELEASE_STALL_MS));
+            state = self.state.try_lock(Wait::Ms(CALL_BUDGET_MS));
             self.is_wanted.set(false);
             self.stalled_at.set(before);
         }

@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::controller::Limit;
-use crate::heap::tuning::{CGROUP_PERCENT, LIMIT_REFRESH_MS};
+use crate::heap::tuning::{CGROUP_PERCENT, EVIDENCE_LIFE_MS};
 use crate::meta::{Ticks, U64, Word};
 use crate::sys::Kernel;
 
@@ -47,7 +47,7 @@ impl Choices {
         if self.read_ms.get() == 0 {
             // The heap has just started, and the kernel's answer of then is still good.
             self.read_ms.set(now_ms.max(1));
-        } else if self.limit.get() == 0 && now_ms + 1 >= self.read_ms.get() + LIMIT_REFRESH_MS {
+        } else if self.limit.get() == 0 && now_ms + 1 >= self.read_ms.get() + EVIDENCE_LIFE_MS {
             self.read_ms.set(now_ms);
             kernel.read_memory_limit();
         }

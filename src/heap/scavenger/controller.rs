@@ -11,10 +11,11 @@
 
 use crate::heap::shared::Footprint;
 use crate::heap::tuning::{
-    ALWAYS_UNMAPPED_BY_GLIBC, DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR,
-    SMALL_HEAP, UNOFFERED,
+    DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR, UNOFFERED,
 };
+use crate::mblock::tuning::SMALL_HEAP;
 use crate::meta::{Tick, Ticks};
+use crate::sys::memory::ALWAYS_UNMAPPED_BY_GLIBC;
 
 /// The decay time is made of this many periods, so memory stays at most one period longer.
 const PERIODS: usize = DECAY.0 as usize;
@@ -197,7 +198,7 @@ impl Controller {
         keep
     }
 
-    /// A program that takes the same memory back thousands of times a second would spend its time in offers. It then
+    /// A program that takes the same memory back hundreds of times a second would spend its time in offers. It then
     /// keeps as much unoffered as glibc would.
     fn most_unoffered(&self, now: Tick) -> usize {
         let offers = if now.since(self.offered_at) <= Ticks(1) { self.offers } else { 0 };

@@ -35,7 +35,7 @@ impl Scavenger {
             return false;
         }
         let Some(mut state) = self.state.try_lock(Wait::Never) else { return false };
-        let has_work = self.tick(&mut state, Wait::Long, CALL_BUDGET_MS);
+        let has_work = self.tick(&mut state, Wait::Long, CALL_BUDGET_MS.into());
         self.next_call_ms.set(state.timer.next_call_ms(self.shared.kernel.now_ms()));
         drop(state);
         // The caches that it has emptied may have freed hugepages, and the program may make no other call.

@@ -3,7 +3,7 @@
 use core::time::Duration;
 
 use super::*;
-use crate::heap::tuning::LIMIT_REFRESH_MS;
+use crate::heap::tuning::EVIDENCE_LIFE_MS;
 
 /// 64 MiB of free hugepages, and as much between survivors.
 fn leave_free_memory(kernel: &Simulated, thread: Thread) {
@@ -58,7 +58,7 @@ fn a_new_limit_acts_at_once_whatever_the_delay_and_the_cgroups_comes_back() {
             assert!(charged(kernel).0 <= mib, "{:?} under {mib} MiB", charged(kernel));
         }
         kernel.machine().cgroup_limit = 100 * MBLOCK;
-        kernel.machine().now_ms += LIMIT_REFRESH_MS;
+        kernel.machine().now_ms += EVIDENCE_LIFE_MS;
         assert_eq!(set(None), Some(90 * MBLOCK));
     });
 }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::*;
-use crate::heap::tuning::RELEASE_STALL_MS;
+use crate::heap::tuning::CALL_BUDGET_MS;
 use crate::sync::observer::{Event, observing};
 
 const KIB: usize = 1024;
@@ -161,7 +161,7 @@ fn over_the_limit_a_stalled_scavenger_costs_one_short_sleep_and_a_trim_none() {
             observing(meanwhile, || {
                 if is_trim { heap.scavenger.trim() > 0 } else { heap.scavenger.helper_tick() }
             });
-            assert_eq!(sleeps.get(), expected, "each sleep lasts {RELEASE_STALL_MS} ms");
+            assert_eq!(sleeps.get(), expected, "each sleep lasts {CALL_BUDGET_MS} ms");
             cycle_small(thread);
             assert!(charged(kernel).0 < 16, "{:?}", charged(kernel));
         });
