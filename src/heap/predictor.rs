@@ -131,6 +131,11 @@ impl Predictor {
         self.density(group).is_some_and(|percent| percent >= DENSE_PERCENT)
     }
 
+    #[inline]
+    pub fn is_far_from_dense(&self, group: Group) -> bool {
+        self.density(group).is_some_and(|percent| percent < SPARSE_PERCENT)
+    }
+
     /// Another thread may be replacing the sample, so this may be no object at all.
     #[inline]
     pub fn sample(&self, group: Group) -> Option<Sample> {
@@ -161,7 +166,7 @@ impl Predictor {
         let may_sample = self.sample(group).is_none();
         if !(has_credit && (self.is_dense(group) || (is_unknown && growth.has_parts))) {
             // A group that is far from dense would otherwise spend more on scans than on faults.
-            let is_clear = self.density(group).is_some_and(|percent| percent < SPARSE_PERCENT);
+            let is_clear = self.is_far_from_dense(group);
             let is_sample = may_sample && (!is_clear || self.is_one_in(group, 4 * SCANS_OF_A_SAMPLE));
             return if is_sample { Verdict::Sample(Method::Whole) } else { Verdict::Sparse };
         }
@@ -204,12 +209,16 @@ impl Predictor {
         self.evidence(group).scans.get() > 0
     }
 
-    /// Counts a scan of the group's sample, and says whether it is the last. A program may take a few objects before it
-    /// fills the first, and another thread may be filling this one now.
-    pub fn count_scan(&self, group: Group, now: Tick) -> bool {
+    /// Whether the next scan of the group's sample is the last. A program may take a few objects before it fills the
+    /// first, and another thread may be filling this one now.
+    pub fn is_last_scan(&self, group: Group, now: Tick) -> bool {
         let evidence = self.evidence(group);
-        evidence.scans.set(evidence.scans.get().saturating_add(1));
-        evidence.scans.get() >= SCANS_OF_A_SAMPLE || now.since(evidence.sampled_at.get()) >= EVIDENCE_LIFE
+        evidence.scans.get() >= SCANS_OF_A_SAMPLE - 1 || now.since(evidence.sampled_at.get()) >= EVIDENCE_LIFE
+    }
+
+    pub fn count_scan(&self, group: Group) {
+        let scans = &self.evidence(group).scans;
+        scans.set(scans.get().saturating_add(1));
     }
 
     /// Ends the group's sample with its result. `on_hugepages` is what the heap has in use on those now, in bytes.
@@ -259,10 +268,12 @@ mod tests {
             let (group, now, before) =
                 (Group::of_large(Blocks::within(self.size), false), Tick::at_ms(0), self.on_hugepages);
             for number in 0..count {
-                if let Some(sample) = self.predictor.sample(group)
-                    && (self.predictor.count_scan(group, now) || self.sampled >= DENSE_PERCENT)
-                {
-                    self.predictor.record(group, sample, self.sampled, self.on_hugepages);
+                if let Some(sample) = self.predictor.sample(group) {
+                    let is_last = self.predictor.is_last_scan(group, now);
+                    self.predictor.count_scan(group);
+                    if is_last || self.sampled >= DENSE_PERCENT {
+                        self.predictor.record(group, sample, self.sampled, self.on_hugepages);
+                    }
                 }
                 let growth = Growth {
                     bytes: self.size,

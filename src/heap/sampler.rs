@@ -95,8 +95,14 @@ impl Sampler<'_> {
         if sample.method == Method::ReadBack || has_gone {
             return predictor.abandon(group);
         }
-        let percent = self.percent_touched(group, sample);
-        if percent >= DENSE_PERCENT || (counts && predictor.count_scan(group, shared.now())) {
+        let is_last = counts && predictor.is_last_scan(group, shared.now());
+        // An early look pays only if the sample may well be dense.
+        let looks = is_last || !predictor.is_far_from_dense(group);
+        let percent = if looks { self.percent_touched(group, sample) } else { 0 };
+        if counts {
+            predictor.count_scan(group);
+        }
+        if percent >= DENSE_PERCENT || is_last {
             predictor.record(group, sample, percent, shared.in_use_on_hugepages());
         }
     }

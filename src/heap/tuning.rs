@@ -20,9 +20,9 @@ pub(crate) const WORTH_RELEASING: usize = 4 * MIB;
 pub(crate) const KEPT_DIVISOR: usize = 4;
 /// The bytes of free hugepages that need not be offered to the kernel. A temporary of this size costs no system call.
 pub(crate) const UNOFFERED: usize = 8 * MIB;
-/// That floor doubles with every so many offers in a tick. They cost a few milliseconds in the patterns that pass
+/// That floor doubles with every so many offers or forced releases in a tick. They cost a few milliseconds in the patterns that pass
 /// sparse buffers between threads.
-pub(crate) const OFFERS_PER_DOUBLING: usize = 32;
+pub(crate) const CALLS_PER_DOUBLING: usize = 32;
 /// A heap that has to grow may exceed its highest use by this fraction of what was dense. With less, large-buffers
 /// refaults, and with more, growing-vectors keeps its old buffers.
 /// In a cgroup, holes may take this fraction of the heap or of the room.

@@ -25,9 +25,10 @@ const URGENT_FORK_POLL_MS: u64 = 2;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-/// A thread has given up on this holder, so others need not spin.
-const OVERDUE: u32 = 2;
-const HELD_WITH_SLEEPERS: u32 = 3;
+/// A thread has given up on this holder after a short spin, or after a long one. Others need not spin as long again.
+const LATE: u32 = 2;
+const OVERDUE: u32 = 3;
+const HELD_WITH_SLEEPERS: u32 = 4;
 
 /// How long a thread waits for a lock that is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,18 +81,20 @@ impl RawLock {
         observe(Event::FoundTaken);
         match wait {
             Wait::Never => false,
-            Wait::Short => self.spin(SHORT_SPIN),
-            Wait::Long => self.spin(LONG_SPIN) || self.give_up(),
-            Wait::Ms(ms) => self.spin(SHORT_SPIN) || self.sleep(Some(ms.into())) || self.take_as_sleeper(),
+            Wait::Short => self.spin(SHORT_SPIN, LATE) || self.give_up(LATE),
+            Wait::Long => self.spin(LONG_SPIN, OVERDUE) || self.give_up(OVERDUE),
+            Wait::Ms(ms) => {
+                self.spin(SHORT_SPIN, LATE) || self.sleep(Some(ms.into())) || self.take_as_sleeper()
+            }
             Wait::UnlessForking => {
-                let mut is_taken = self.spin(SHORT_SPIN);
+                let mut is_taken = self.spin(SHORT_SPIN, LATE);
                 while !is_taken && !urgent_fork::is_under_way() {
                     is_taken = self.sleep(Some(URGENT_FORK_POLL_MS));
                 }
                 is_taken || self.take_as_sleeper()
             }
             Wait::Forever => {
-                if !self.spin(SHORT_SPIN) {
+                if !self.spin(SHORT_SPIN, LATE) {
                     while !self.sleep(None) {}
                 }
                 true
@@ -99,21 +102,23 @@ impl RawLock {
         }
     }
 
-    fn spin(&self, times: u32) -> bool {
+    /// Stops early once the state has reached `hopeless`.
+    fn spin(&self, times: u32, hopeless: u32) -> bool {
         for _ in 0..times {
             core::hint::spin_loop();
             match self.state.load(Relaxed) {
                 FREE if self.try_lock() => return true,
-                FREE | HELD => {}
-                _ => break,
+                state if state >= hopeless => break,
+                _ => {}
             }
         }
         false
     }
 
-    /// Takes the lock only if it has become free at the last moment.
-    fn give_up(&self) -> bool {
-        self.state.compare_exchange(HELD, OVERDUE, Relaxed, Relaxed) == Err(FREE) && self.try_lock()
+    /// Raises the state to `verdict`. It takes the lock only if that has become free at the last moment.
+    fn give_up(&self, verdict: u32) -> bool {
+        let raise = |state| (HELD..verdict).contains(&state).then_some(verdict);
+        self.state.fetch_update(Relaxed, Relaxed, raise) == Err(FREE) && self.try_lock()
     }
 
     /// A thread that was woken must pass that on to other sleepers, whether it gets the lock or not.

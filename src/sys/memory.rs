@@ -136,7 +136,14 @@ pub(super) fn may_grow(len: usize, more: usize) -> bool {
 
 /// Whether `mlockall(MCL_FUTURE)` is in force. No call says so, but locked pages cannot be discarded.
 pub(super) fn locks_future_mappings() -> bool {
-    discard_works() == Err(Errno(libc::EINVAL))
+    let Ok(addr) = mmap(0, page_size(), READ_WRITE, 0) else { return false };
+    let page = Extent::new(addr, page_size());
+    // SAFETY: the page was just mapped, and nothing else knows of it.
+    unsafe {
+        let is_locked = discard(page) == Err(Errno(libc::EINVAL));
+        let _ = unmap(page);
+        is_locked
+    }
 }
 
 /// # Safety

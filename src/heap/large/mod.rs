@@ -25,7 +25,7 @@ use super::predictor::{Group, Method, Verdict, is_organic};
 use super::sampler::{self, Sampler};
 use super::scheduler::Check;
 use super::shared::Shared;
-use crate::heap::tuning::{DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT};
+use crate::heap::tuning::{DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE};
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::sync::Wait;
 use crate::sys::Extent;
@@ -92,11 +92,7 @@ impl LargeObjects {
     fn is_rounded(&self, len: Blocks) -> bool {
         large_class::ROUNDED.contains(&len)
             && !self.shared.guidance.has_address_limit()
-            && self
-                .shared
-                .predictor
-                .density(Group::of_large(len, false))
-                .is_some_and(|percent| percent < SPARSE_PERCENT)
+            && self.shared.predictor.is_far_from_dense(Group::of_large(len, false))
     }
 
     /// Whether an object that is being freed may go on its arena's stacks.

@@ -9,7 +9,7 @@ use crate::heap::tuning::{
 };
 use crate::mblock::Hints;
 use crate::mblock::tuning::SPARE_ADDRESSES_DIVISOR;
-use crate::meta::{MBlocks, TICK_MS, Ticks};
+use crate::meta::{MBLOCK, MBlocks, TICK_MS, Ticks};
 use crate::sync::{SlowGuard, Wait};
 
 /// The holes that were left when the walker found no more pages to release. Frees may empty pages without adding to the
@@ -65,11 +65,12 @@ impl Scavenger {
             // Only what the controller did not want can teach it to want more.
             let unwanted = surplus.saturating_sub(state.controller.wanted(&reading));
             state.controller.note_release(released.min(unwanted), Ticks::ZERO, reading.now);
+            state.controller.note_calls(usize::from(released > unwanted), reading.now);
         }
         if self.shared.mblocks.total(Hints::unoffered) > keep.unoffered {
             let offers =
                 self.shared.mblocks.page_heaps().map(|page_heap| page_heap.offer_surplus(Wait::Long));
-            state.controller.note_offers(offers.sum(), reading.now);
+            state.controller.note_calls(offers.sum(), reading.now);
         }
         if reading.footprint.holes > keep.holes && self.policy.may_split {
             self.release_holes(state, &reading, keep, now_ms);
@@ -86,6 +87,8 @@ impl Scavenger {
         if !state.exhausted.may_find_more(holes, step, least, now_ms) {
             return;
         }
+        // A search makes a call for about each MBlock that it finds.
+        state.controller.note_calls(step / MBLOCK, reading.now);
         let worker = self.worker(&state.pending_restore, Wait::Long);
         if !state.walker.release_now(worker, reading.now, (holes - keep.holes).max(step), least) {
             let ended_ms = self.shared.kernel.now_ms();

@@ -10,9 +10,7 @@
 //! What is kept beyond a floor is offered to the kernel, so the limit of a cgroup concerns only holes.
 
 use crate::heap::shared::Footprint;
-use crate::heap::tuning::{
-    DECAY, KEPT_DIVISOR, MAX_DECAY, OFFERS_PER_DOUBLING, OVERSHOOT_DIVISOR, UNOFFERED,
-};
+use crate::heap::tuning::{CALLS_PER_DOUBLING, DECAY, KEPT_DIVISOR, MAX_DECAY, OVERSHOOT_DIVISOR, UNOFFERED};
 use crate::mblock::tuning::SMALL_HEAP;
 use crate::meta::{Tick, Ticks};
 use crate::sys::memory::ALWAYS_UNMAPPED_BY_GLIBC;
@@ -109,9 +107,9 @@ pub(super) struct Controller {
     /// The surplus that stayed unused in each of the last periods, newest first, and when the present one began.
     unused: [usize; PERIODS],
     period_start: Tick,
-    /// How many offers were made in the tick of the last one.
-    offers: usize,
-    offered_at: Tick,
+    /// How many offers, and releases for a bound, were made in the tick of the last one.
+    calls: usize,
+    called_at: Tick,
 }
 
 impl Controller {
@@ -126,8 +124,8 @@ impl Controller {
             most_dense: 0,
             unused: [0; PERIODS],
             period_start: Tick::LONG_AGO,
-            offers: 0,
-            offered_at: Tick::LONG_AGO,
+            calls: 0,
+            called_at: Tick::LONG_AGO,
         }
     }
 
@@ -180,7 +178,7 @@ impl Controller {
         let limit = reading.limit;
         let mut keep = Keep {
             surplus: self.wanted(reading),
-            unoffered: self.most_unoffered(reading.now).min(limit.most_holes(used)),
+            unoffered: self.leeway(reading.now).min(limit.most_holes(used)),
             holes: limit.most_holes(used),
         };
         if let Limit::Chosen(_) = limit {
@@ -189,7 +187,7 @@ impl Controller {
         }
         if has_grown {
             // The free memory did not suit the request, so it only adds to the peak.
-            let overshoot = self.most_dense / OVERSHOOT_DIVISOR + UNOFFERED;
+            let overshoot = self.most_dense / OVERSHOOT_DIVISOR + self.leeway(reading.now);
             let free = self.most_used.saturating_sub(used) + overshoot;
             keep.surplus = keep.surplus.min(free.saturating_sub(holes));
             // Releasing holes costs splits, so more of those may stay.
@@ -198,16 +196,16 @@ impl Controller {
         keep
     }
 
-    /// A program that takes the same memory back hundreds of times a second would spend its time in offers. It then
-    /// keeps as much unoffered as glibc would.
-    fn most_unoffered(&self, now: Tick) -> usize {
-        let offers = if now.since(self.offered_at) <= Ticks(1) { self.offers } else { 0 };
-        (UNOFFERED << (offers / OFFERS_PER_DOUBLING).min(8)).min(2 * ALWAYS_UNMAPPED_BY_GLIBC)
+    /// The free bytes that cost no system call. A program that takes the same memory back hundreds of times a second
+    /// would spend its time in those, so it then keeps as much as glibc would.
+    fn leeway(&self, now: Tick) -> usize {
+        let calls = if now.since(self.called_at) <= Ticks(1) { self.calls } else { 0 };
+        (UNOFFERED << (calls / CALLS_PER_DOUBLING).min(8)).min(2 * ALWAYS_UNMAPPED_BY_GLIBC)
     }
 
-    pub fn note_offers(&mut self, count: usize, now: Tick) {
-        self.offers = count + if now == self.offered_at { self.offers } else { 0 };
-        self.offered_at = now;
+    pub fn note_calls(&mut self, count: usize, now: Tick) {
+        self.calls = count + if now == self.called_at { self.calls } else { 0 };
+        self.called_at = now;
     }
 
     /// Notes that memory has gone back that was unused for `idle`, though no bound demanded that.
@@ -377,7 +375,7 @@ mod tests {
     #[test]
     fn frequent_offers_raise_the_floor_only_while_they_last() {
         let mut model = Model::new(Limit::None, None);
-        model.controller.note_offers(100 * OFFERS_PER_DOUBLING, model.reading.now);
+        model.controller.note_calls(100 * CALLS_PER_DOUBLING, model.reading.now);
         assert_eq!(model.controller.keep(&model.reading, false).unoffered, 64 * MIB);
         model.wait(500);
         assert_eq!(model.controller.keep(&model.reading, false).unoffered, UNOFFERED);
