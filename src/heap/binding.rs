@@ -12,7 +12,7 @@ use super::large_stacks::LargeStacks;
 use super::scheduler::Check;
 use super::shared::Shared;
 use crate::heap::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN,
+    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN, QUIET_MS,
     REQUESTS_PER_CLOCK,
 };
 use crate::mblock::{Home, Node};
@@ -238,7 +238,7 @@ impl<'a> Client<'a> {
     }
 
     /// Runs `attempt`, which takes about `bytes`, in the thread's arena. Before the heap would grow, it
-    /// tries unused arenas and those with much room, which reuses the memory of exited threads.
+    /// tries quiet arenas and those with much room, which reuses the memory of exited and idle threads.
     #[inline]
     pub fn serve<R>(
         self,
@@ -265,15 +265,17 @@ impl<'a> Client<'a> {
         bytes: usize,
         attempt: &mut dyn FnMut(&mut LockedArena<'_>) -> Option<R>,
     ) -> Option<R> {
+        let now_ms = self.arenas.shared.kernel.now_ms();
         let stolen = &self.binding.stolen;
         self.others().find_map(|arena| {
-            let is_unused = arena.users.get() == 0 || arena.last_user.get() == self.binding.id();
-            let may_try = is_unused || (stolen.get() < MAX_STOLEN && arena.has_room.get());
+            let is_quiet =
+                arena.users.get() == 0 || now_ms.saturating_sub(arena.last_used_ms.get()) > QUIET_MS;
+            let may_try = is_quiet || (stolen.get() < MAX_STOLEN && arena.has_room.get());
             if !may_try {
                 return None;
             }
             let served = attempt(&mut arena.try_lock(Wait::Never)?)?;
-            if is_unused {
+            if is_quiet {
                 self.note_served(self.binding.move_to(arena));
             } else {
                 stolen.set(stolen.get() + bytes);
@@ -296,6 +298,7 @@ impl<'a> Client<'a> {
         arena.last_user.set(self.binding.id());
         if requests.is_multiple_of(REQUESTS_PER_CLOCK) {
             let now_ms = self.arenas.shared.kernel.now_ms();
+            arena.last_used_ms.set(now_ms);
             if self.arenas.shared.guidance.is_limit_due(now_ms) {
                 self.arenas.shared.scheduler.ask_for(Check::Changed);
             }

@@ -116,7 +116,10 @@ pub(crate) const BYTES_TO_MOVE: usize = 128 * KIB;
 pub(crate) const ARENAS_PER_CPU: usize = 2;
 /// The arenas that one search looks at, which bounds its time. The next search goes on from there.
 pub(crate) const ARENA_PROBES: usize = 8;
-/// A thread reads the clock once in so many requests to an arena, to see whether the limit is due to be read again.
+/// An arena that gave out nothing for this many milliseconds serves other threads before the heap grows. That saves a
+/// quarter of the memory where one thread's holes would fit another's objects.
+pub(crate) const QUIET_MS: u64 = 30;
+/// A thread reads the clock for that once in so many requests.
 pub(crate) const REQUESTS_PER_CLOCK: u32 = 8;
 /// The bytes that a thread may take from busy arenas in its life, rather than grow the heap. That helps the short-lived
 /// threads of inherit, and ends in a steady state.

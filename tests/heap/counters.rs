@@ -45,11 +45,11 @@ fn in_use_and_resident_follow_a_heap_that_grows_thins_out_and_goes() {
             megablock::trim();
             let end = counters();
             assert!(end.in_use < 100 * KIB && end.resident < 10 * MIB && end.released > 250 * MIB, "{end:?}");
-            // Each MBlock of small objects has a page of records.
-            let most = 2048 * mappings()[0].page_size;
+            // Each MBlock that has ever held small objects has a table of records, and the two rounds use different ones.
+            let most = 3072 * mappings()[0].page_size;
             assert!(
                 end.peak_resident >= full.resident && (10 * KIB..most).contains(&end.metadata),
-                "{end:?}"
+                "{size}: {end:?}"
             );
         });
     }

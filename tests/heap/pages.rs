@@ -5,12 +5,17 @@ use megablock::{Backing, FallbackCause};
 use crate::support::child::isolated;
 use crate::support::kernel::{is_on_thp, mapping_at, on_thp, resident, thp_is_enabled};
 use crate::support::limits::disable_thp;
-use crate::support::{MIB, addr, objects};
+use crate::support::{MIB, addr, call_the_heap, eventually, objects};
 
 #[test]
 fn a_512_mib_heap_lies_on_hugepages_or_says_why_not() {
     isolated().run(|| {
         let _held = [48, 1000, 300_000, 5 * MIB].map(|size| objects(size, 128 * MIB));
+        // The first vector of boxes is larger than any credit, so it gets its hugepages from a collapse.
+        eventually("the heap lies on hugepages", || {
+            call_the_heap();
+            is_on_thp(95) || !thp_is_enabled()
+        });
         let (stats, on_thp, resident) = (megablock::stats(), on_thp(), resident());
         if thp_is_enabled() {
             assert!(is_on_thp(95), "{on_thp} of {resident}");

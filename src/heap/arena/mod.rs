@@ -30,7 +30,7 @@ use super::span::Span;
 use super::totals::Cache;
 use crate::heap::tuning::{DEFERRED_PER_LOCK, GAUGE_STEP, SPAN_LISTS, UNOFFERED};
 use crate::mblock::{Home, Node, Placement};
-use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Placed, Record, Slot, Table, Word};
+use crate::meta::{Buckets, Flag, Gauge, List, MBLOCK, Placed, Record, Slot, Table, U64, Word};
 use crate::sync::{Guard, HeldLocks, Mutex, Wait};
 use crate::sys::Backing;
 
@@ -49,10 +49,11 @@ pub(super) struct Arena {
     pub large_stacks: Slot<LargeStacks>,
     pub deferred: Deferred,
     /// Hints for choosing an arena: how many threads are bound to it, whether much of it is free, who
-    /// last had it.
+    /// last had it, and about when.
     pub users: Gauge,
     pub has_room: Flag,
     pub last_user: Word,
+    pub last_used_ms: U64,
     /// Copies of what the heap's gauges were not told yet.
     unreported: Word,
     unreported_released: Word,
@@ -123,6 +124,7 @@ impl Arena {
             users: Gauge::default(),
             has_room: Flag::default(),
             last_user: Word::default(),
+            last_used_ms: U64::default(),
         })
     }
 

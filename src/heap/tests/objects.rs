@@ -94,14 +94,15 @@ fn a_thread_gets_its_own_nodes_memory_after_foreign_frees_and_after_migrating() 
 #[test]
 fn awkward_large_sizes_pack_without_gaps() {
     for size in [600 << 10, 1100 << 10, 2100 << 10] {
-        // Without splitting there are no samples, each of which lies on a hugepage apart.
-        for (may_split, spare) in [(false, 4), (true, 4 + 100 * size / MBLOCK / 5)] {
+        // Without splitting there are no samples, each of which leaves a gap where it interrupts the others.
+        for (may_split, spare) in [(false, 4), (true, 4 + 100 * size / MBLOCK / 7)] {
             Simulated::run(&[0], |kernel| {
                 let policy = Policy { may_split, ..Policy::DEFAULT };
                 let heap =
                     lasting(Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap());
                 filled(Thread::new(heap).unwrap(), size, 100);
-                assert!(footprint(heap) <= 100 * size / MBLOCK + spare, "{size}: {} MiB", footprint(heap));
+                let taken = if may_split { charged(kernel).0 } else { footprint(heap) };
+                assert!(taken <= 100 * size / MBLOCK + spare, "{size}: {taken} MiB");
             });
         }
     }
