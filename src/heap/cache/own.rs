@@ -236,6 +236,12 @@ impl<'a> OwnCache<'a> {
         let page_heap = || self.arenas.shared.mblocks.page_heap_of(object.mblock());
         let is_local =
             !self.arenas.is_numa() || page_heap().is_some_and(|heap| heap.context.node == self.node_id.get());
+        if is_recyclable && !is_local {
+            // This thread must not take it again, but the threads of its own arena may.
+            // SAFETY: the caller gives up the object, and a recyclable one has the rounded length of its class.
+            unsafe { self.arenas.recycle(core::iter::once(object)) };
+            return true;
+        }
         // SAFETY: the thread owns the cache, and the caller gives up the object.
         is_local && self.ensure_active() && unsafe { self.large.keep(object, is_recyclable) }
     }

@@ -19,20 +19,20 @@ struct Load {
     burst: usize,
     /// Whether every other thread only frees, and frees its neighbour's objects.
     is_handed_on: bool,
-    /// The time between a thread's turns.
-    pause_ms: u64,
+    /// A heap that may not split has no sparse buffers, so it recycles none.
+    may_split: bool,
 }
 
 const OBJECTS: Load =
-    Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false, pause_ms: 0 };
-const BUFFERS: Load = Load { name: "own buffers", shifts: (15, 18), burst: 16, pause_ms: 1, ..OBJECTS };
+    Load { name: "own small objects", shifts: (3, 9), burst: 1000, is_handed_on: false, may_split: true };
+const BUFFERS: Load = Load { name: "own buffers", shifts: (15, 18), burst: 16, may_split: false, ..OBJECTS };
 const LOADS: [Load; 6] = [
     OBJECTS,
     BUFFERS,
-    Load { name: "own buffers, recycled", pause_ms: 0, ..BUFFERS },
+    Load { name: "own buffers, recycled", may_split: true, ..BUFFERS },
     Load { name: "handed small objects", is_handed_on: true, ..OBJECTS },
     Load { name: "handed buffers", burst: 32, is_handed_on: true, ..BUFFERS },
-    Load { name: "handed buffers, recycled", burst: 32, is_handed_on: true, pause_ms: 0, ..BUFFERS },
+    Load { name: "handed buffers, recycled", burst: 32, is_handed_on: true, may_split: true, ..BUFFERS },
 ];
 
 /// Each thread's objects, with their sizes.
@@ -82,7 +82,8 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
     Simulated::run(&[0, 1], |kernel| {
         kernel.machine().start_under_limit(1 << 40);
         kernel.machine().cpus = count;
-        let heap = new_heap(kernel, true);
+        let policy = Policy { may_split: load.may_split, wake_helper: || true, ..Policy::DEFAULT };
+        let heap = lasting(Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap());
         let threads: Vec<_> = (0..count).map(|_| Thread::new(heap).unwrap()).collect();
         let (estates, mut random) =
             ((0..count).map(|_| Mutex::default()).collect(), fastrand::Rng::with_seed(1));
@@ -91,7 +92,6 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
             let turn = |step: usize| {
                 let number = step % count;
                 writer.set(number);
-                kernel.machine().now_ms += if number == 0 { load.pause_ms } else { 0 };
                 kernel.machine().current_cpu = number;
                 kernel.machine().current_node = (2 * number / count) as u32;
                 load.turn(threads[number], number, &estates, &mut random)
@@ -145,10 +145,8 @@ fn no_cache_line_is_written_by_all_threads() {
 fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_sleep() {
     const THREADS: usize = 8;
     println!("| Load | Locks taken, per million calls | Found taken | Slept on |");
-    // Nothing pauses here. A heap that may not split has no sparse buffers, so it recycles none of a thread's own.
-    let fast = LOADS.into_iter().filter(|load| load.pause_ms == 0);
-    for (load, may_split) in fast.map(|load| (load, true)).chain([(BUFFERS, false)]) {
-        let policy = Policy { may_split, limit: Some(usize::MAX), wake_helper: || true };
+    for load in LOADS {
+        let policy = Policy { may_split: load.may_split, limit: Some(usize::MAX), wake_helper: || true };
         let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect()))).unwrap();
         let heap = lasting(Heap::new(mblocks, Backing::Thp, policy).unwrap());
         let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());
