@@ -116,8 +116,20 @@ fn a_hundred_libraries_with_a_heap_load_into_one_process_and_start_no_thread() {
     isolated().with_library(&HEAP_PLUGIN).run(|| {
         let (before, libraries) = (thread_count(), load_copies(100));
         libraries.iter().for_each(|churn| churn(8 * MIB));
+        assert!(resident() < 400 * MIB, "{} MiB", resident() / MIB);
         thread::spawn(move || libraries.iter().for_each(|churn| churn(100 * KIB))).join().unwrap();
         eventually("the thread has gone, and left no other", || thread_count() <= before);
+    });
+}
+
+#[test]
+fn a_library_whose_heap_grows_large_gets_a_helper_though_no_thread_is_new() {
+    isolated().with_library(&HEAP_PLUGIN).run(|| {
+        let churn = load_copies(1)[0];
+        churn(100 * KIB);
+        let before = threads_named("megablock");
+        churn(64 * MIB);
+        eventually("the library has a helper", || threads_named("megablock") > before);
     });
 }
 

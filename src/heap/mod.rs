@@ -123,7 +123,7 @@ pub(crate) struct Heap {
 impl Heap {
     /// `backing` is the one to try first.
     pub fn new(mblocks: Record<MBlockLayer>, backing: Backing, policy: Policy) -> Option<Record<Self>> {
-        let shared = Shared::new(mblocks, backing, policy.may_split)?;
+        let shared = Shared::new(mblocks, backing, policy.may_split, policy.is_one_of_many)?;
         let arenas = Arenas::new(shared)?;
         let large = LargeObjects::new(arenas);
         mblocks.stalls().is_watching.set(policy.may_split);

@@ -8,7 +8,7 @@ use super::page_map::PageMap;
 use super::predictor::Predictor;
 use super::scheduler::{Check, Scheduler};
 use super::totals::{ArenaTotals, Cache, CacheTotals};
-use crate::heap::tuning::{CACHE_PER_CPU, EXPLICIT_SHIFT, FAVOURED_CACHE_FACTOR, WORTH_RELEASING};
+use crate::heap::tuning::{CACHE_PER_CPU, FAVOURED_CACHE_FACTOR, ONE_OF_MANY_SHIFT, WORTH_RELEASING};
 use crate::mblock::tuning::SMALL_HEAP;
 use crate::mblock::{Hints, MBlockLayer, PageHeap, Reach, Run};
 use crate::meta::{MBlocks, Record, Tick, Word};
@@ -56,7 +56,12 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(mblocks: Record<MBlockLayer>, backing: Backing, may_predict: bool) -> Option<Record<Self>> {
+    pub fn new(
+        mblocks: Record<MBlockLayer>,
+        backing: Backing,
+        may_predict: bool,
+        is_one_of_many: bool,
+    ) -> Option<Record<Self>> {
         let kernel = mblocks.kernel_record();
         let page_map = PageMap::new(mblocks)?;
         let predictor = mblocks.metadata().zeroed_pages(Reach::Kernel)?;
@@ -66,7 +71,7 @@ impl Shared {
             backing,
             machine_bytes: kernel.total_memory().saturating_add(kernel.total_swap()),
             cache_limit: SMALL_HEAP.max(kernel.cpus() * CACHE_PER_CPU),
-            shift: if mblocks.limits().is_explicit { EXPLICIT_SHIFT } else { 0 },
+            shift: if is_one_of_many || mblocks.limits().is_explicit { ONE_OF_MANY_SHIFT } else { 0 },
             page_map,
             // A program makes an explicit heap for tables that it will fill, often only after making several.
             predicts: may_predict && backing == Backing::Thp && !mblocks.limits().is_explicit,

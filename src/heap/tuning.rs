@@ -147,5 +147,6 @@ pub(crate) const REALLOC_SLACK_DIVISOR: usize = 8;
 
 /// The counters read this many thread caches, and four times as many arenas. They estimate the rest.
 pub(crate) const COUNTED_CACHES: usize = 8;
-/// A program may have a thousand explicit heaps, so for those the amounts that are worth releasing are shifted down by this.
-pub(crate) const EXPLICIT_SHIFT: u8 = 4;
+/// A program may have a thousand explicit heaps, or a hundred libraries with a heap each. For those, the amounts that
+/// are worth releasing or offering are shifted down by this.
+pub(crate) const ONE_OF_MANY_SHIFT: u8 = 4;

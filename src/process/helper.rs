@@ -5,6 +5,7 @@
 //!
 //! - just after the program's own `pthread_create`, where `megablock-malloc` stands in for that;
 //! - in a thread's first call from Rust, and when an explicit heap is built;
+//! - in the call from Rust in which a shared library's heap is found to have grown large;
 //! - in a constructor, in a thread's exit hook, and in a forked child's hook.
 //!
 //! A heap that has work only wakes it. [`Duty`] has the protocol.
@@ -46,6 +47,21 @@ static IS_WORKING: AtomicBool = AtomicBool::new(false);
 /// For a heap that has work: says whether the helper will tick it.
 pub(super) fn wake() -> bool {
     DUTY.wake()
+}
+
+/// Like `wake`, from a call of the program's that holds no lock. A library's heap may have grown large only after each
+/// thread's first call, so this is its safe moment. It asks once, since a later thread will ask for itself.
+pub(super) fn wake_from_call() -> bool {
+    static HAS_ASKED: AtomicBool = AtomicBool::new(false);
+    if wake() {
+        return true;
+    }
+    if !is_in_a_plain_library() || HAS_ASKED.load(Relaxed) || !has_had_a_large_heap() {
+        return false;
+    }
+    HAS_ASKED.store(true, Relaxed);
+    start_if_wanted();
+    wake()
 }
 
 /// At a safe moment: starts or keeps the helper, if the process should have one.
@@ -94,7 +110,7 @@ fn has_a_heap() -> bool {
 }
 
 /// Whether this crate is in a shared library that is not the process's `malloc`.
-fn is_in_a_plain_library() -> bool {
+pub(super) fn is_in_a_plain_library() -> bool {
     AT_LOAD.get().is_some_and(|at_load| !at_load.is_in_the_program) && !SERVES_C.get()
 }
 

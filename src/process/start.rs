@@ -40,7 +40,12 @@ pub(super) fn start(settings: &Settings) -> Option<&'static Heap> {
 }
 
 pub(super) fn policy(settings: &Settings) -> Policy {
-    Policy { may_split: settings.split, wake_helper: helper::wake, ..Policy::DEFAULT }
+    Policy {
+        may_split: settings.split,
+        is_one_of_many: helper::is_in_a_plain_library(),
+        wake_helper: helper::wake_from_call,
+        ..Policy::DEFAULT
+    }
 }
 
 pub(super) fn detect_kernel(settings: &Settings) -> Linux {

@@ -17,8 +17,8 @@ fn is_one_of(text: &str, words: &[&str]) -> bool {
 
 pub(crate) fn parse_switch(text: &str) -> Option<bool> {
     let text = bare(text);
-    let on = is_one_of(text, &["1", "on", "yes", "y", "true", "enable", "enabled"]);
-    (on || is_one_of(text, &["0", "off", "no", "n", "false", "disable", "disabled"])).then_some(on)
+    let on = is_one_of(text, &["1", "on", "yes", "y", "true", "enable", "enabled", "always"]);
+    (on || is_one_of(text, &["0", "off", "no", "n", "false", "disable", "disabled", "never"])).then_some(on)
 }
 
 /// Parses a size, or one of the ways in which people and cgroups say "no limit".
@@ -52,13 +52,14 @@ pub fn parse_size(text: &str) -> Option<usize> {
 
 /// Parses `500ms`, `10 s`, `1.5min`, `0` or `never`. Any other number needs a unit.
 pub(crate) fn parse_delay(text: &str) -> Option<Duration> {
-    const UNITS: [(u64, &[&str]); 4] = [
+    const UNITS: [(u64, &[&str]); 5] = [
         (1, &["ms", "msec", "millis", "milliseconds"]),
         (1000, &["s", "sec", "secs", "second", "seconds"]),
         (60_000, &["m", "min", "mins", "minute", "minutes"]),
         (3_600_000, &["h", "hr", "hour", "hours"]),
+        (86_400_000, &["d", "day", "days"]),
     ];
-    if is_one_of(bare(text), &["never", "infinity", "max", "-1"]) {
+    if is_one_of(bare(text), &["never", "infinity", "inf", "max", "-1"]) {
         return Some(Duration::MAX);
     }
     let ms = match split_number(text)? {
@@ -161,6 +162,7 @@ mod tests {
         for text in ["90s", "90 Seconds\r", "'1.5min'", "1.5 M", "90_000ms", "0.025h"] {
             assert_eq!(parse_delay(text), Some(Duration::from_secs(90)), "{text:?}");
         }
+        assert_eq!(parse_delay("1d"), parse_delay("24h"));
         assert_eq!(["0", "0s"].map(parse_delay), [Some(Duration::ZERO); 2]);
         assert_eq!(["Never", "-1"].map(parse_delay), [Some(Duration::MAX); 2]);
         assert_eq!(["10", "1.5", "s", "1,5s", "-2s", "off", "1m30s", "5G"].map(parse_delay), [None; 8]);

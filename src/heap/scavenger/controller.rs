@@ -97,6 +97,8 @@ struct Episode {
 pub(super) struct Controller {
     /// The surplus that may wait for the decay time even before any refault.
     floor: usize,
+    /// The surplus that need not be offered, while calls to the kernel are rare.
+    least_leeway: usize,
     /// The surplus that refaults have earned.
     earned: usize,
     decay: Ticks,
@@ -113,9 +115,10 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    pub fn new(floor: usize) -> Self {
+    pub fn new(floor: usize, least_leeway: usize) -> Self {
         Self {
             floor,
+            least_leeway,
             earned: 0,
             decay: DECAY,
             episode: None,
@@ -200,7 +203,7 @@ impl Controller {
     /// would spend its time in those, so it then keeps as much as glibc would.
     fn leeway(&self, now: Tick) -> usize {
         let calls = if now.since(self.called_at) <= Ticks(1) { self.calls } else { 0 };
-        (UNOFFERED << (calls / CALLS_PER_DOUBLING).min(8)).min(2 * ALWAYS_UNMAPPED_BY_GLIBC)
+        (self.least_leeway << (calls / CALLS_PER_DOUBLING).min(8)).min(2 * ALWAYS_UNMAPPED_BY_GLIBC)
     }
 
     pub fn note_calls(&mut self, count: usize, now: Tick) {
@@ -259,7 +262,7 @@ mod tests {
         fn new(limit: Limit, delay: Option<Ticks>) -> Self {
             let (now, footprint) = (Tick::at_ms(0), Footprint::default());
             let reading = Reading { now, footprint, dense: 0, faulted: 0, limit, delay };
-            Self { controller: Controller::new(2 * MIB), reading, unused: 0 }
+            Self { controller: Controller::new(2 * MIB, UNOFFERED), reading, unused: 0 }
         }
 
         fn surplus(&self) -> usize {

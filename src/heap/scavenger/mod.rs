@@ -39,7 +39,7 @@ use super::arenas::Arenas;
 use super::cache::CacheRegistry;
 use super::scheduler::Check;
 use super::shared::Shared;
-use crate::heap::tuning::WORTH_RELEASING;
+use crate::heap::tuning::{UNOFFERED, WORTH_RELEASING};
 use crate::mblock::{Hints, PageHeap, Releaser};
 use crate::meta::{Flag, MBLOCK, Record, TICK_MS, Tick, U64, Word};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
@@ -49,6 +49,8 @@ use crate::sync::{HeldLocks, SlowMutex, Wait};
 pub(crate) struct Policy {
     /// Whether transparent hugepages may be split, and objects put on small pages.
     pub may_split: bool,
+    /// Whether a process may have many such heaps, as it may of shared libraries. Each then keeps less.
+    pub is_one_of_many: bool,
     /// The soft limit. `None` follows the cgroup's.
     pub limit: Option<usize>,
     /// Wakes the thread that calls `helper_tick` until that returns false, and says whether there is one.
@@ -57,7 +59,8 @@ pub(crate) struct Policy {
 
 impl Policy {
     /// It splits, follows the cgroup's limit, and has no helper.
-    pub const DEFAULT: Self = Self { may_split: true, limit: None, wake_helper: || false };
+    pub const DEFAULT: Self =
+        Self { may_split: true, is_one_of_many: false, limit: None, wake_helper: || false };
 }
 
 /// What the scavenger's lock guards.
@@ -102,7 +105,7 @@ impl Scavenger {
         let shared = arenas.shared;
         let state = shared.mblocks.metadata().place(|| {
             SlowMutex::new(State {
-                controller: Controller::new(shared.scaled(WORTH_RELEASING / 2)),
+                controller: Controller::new(shared.scaled(WORTH_RELEASING / 2), shared.scaled(UNOFFERED)),
                 walker: Walker::default(),
                 timer: Timer::OFF,
                 compaction: Compaction::Off,
@@ -171,15 +174,18 @@ impl Scavenger {
         if scheduler.take_metadata_request() {
             self.shared.mblocks.metadata().replenish();
         }
-        if let Some(check) = scheduler.take_check() {
+        let check = scheduler.take_check();
+        if let Some(check) = check {
             self.check(check, now_ms);
         }
         let wants_helper = if scheduler.try_start() {
             self.next_call_ms.set(now_ms + TICK_MS);
             true
         } else {
-            // A helper may have started since the last tick.
-            scheduler.is_left_to_callers() && self.tick_inside_call(now_ms) && scheduler.try_relieve_callers()
+            // A helper may have started since the last tick, and a heap that has grown may now get one.
+            scheduler.is_left_to_callers()
+                && (self.tick_inside_call(now_ms) || check == Some(Check::Grew))
+                && scheduler.try_relieve_callers()
         };
         if wants_helper && !(self.policy.wake_helper)() {
             scheduler.leave_to_callers();

@@ -146,7 +146,12 @@ fn real_threads_beside_a_restless_helper_find_locks_taken_and_all_but_never_slee
     const THREADS: usize = 8;
     println!("| Load | Locks taken, per million calls | Found taken | Slept on |");
     for load in LOADS {
-        let policy = Policy { may_split: load.may_split, limit: Some(usize::MAX), wake_helper: || true };
+        let policy = Policy {
+            may_split: load.may_split,
+            limit: Some(usize::MAX),
+            wake_helper: || true,
+            ..Policy::DEFAULT
+        };
         let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect()))).unwrap();
         let heap = lasting(Heap::new(mblocks, Backing::Thp, policy).unwrap());
         let threads = [(); THREADS].map(|()| Thread::new(heap).unwrap());

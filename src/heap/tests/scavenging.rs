@@ -207,7 +207,7 @@ fn a_reserve_protects_its_own_bytes_and_no_others() {
 fn with_splitting_off_and_on_hugetlb_only_whole_pages_go_back() {
     for (backing, may_split) in [(Backing::Thp, false), (Backing::Huge2M, true)] {
         Simulated::run(&[0], |kernel| {
-            let policy = Policy { may_split, limit: Some(MBLOCK), wake_helper: || true };
+            let policy = Policy { may_split, limit: Some(MBLOCK), wake_helper: || true, ..Policy::DEFAULT };
             let heap = lasting(Heap::new(MBlockLayer::new(kernel).unwrap(), backing, policy).unwrap());
             let thread = Thread::new(heap).unwrap();
             thin_out(kernel, thread, 32 * KIB, filled(thread, 32 * KIB, 1024), 32);
