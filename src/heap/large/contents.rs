@@ -92,3 +92,15 @@ pub(super) unsafe fn copy_sparsely(from: usize, to: usize, len: usize) {
         }
     }
 }
+
+/// Copies `len` bytes, and skips blocks that the target has already, such as those of zeroes that neither has touched.
+///
+/// # Safety
+///
+/// As for `copy_sparsely`.
+pub(super) unsafe fn copy_differences(from: usize, to: usize, len: usize) {
+    for offset in (0..len).step_by(BLOCK) {
+        // SAFETY: the caller holds both blocks, which are apart.
+        unsafe { memory::copy_if_different(from + offset, to + offset, BLOCK) };
+    }
+}

@@ -111,10 +111,14 @@ impl LargeObjects {
     unsafe fn move_sparsely(&self, object: BlockRange, target: Taken, len: usize) -> BlockRange {
         // SAFETY: the caller gives up `object` and has just taken `target`, and a sparse copy goes only onto zeroes.
         unsafe {
-            if !(target.is_fresh(&self.shared) || contents::discard(&self.shared, target.blocks)) {
-                return self.move_contents(object, target.blocks, len);
+            let is_fresh = target.is_fresh(&self.shared);
+            // A short target has few pages to lose, and a discard would make each of them fault again.
+            let is_long = target.blocks.whole().len > 0;
+            if is_fresh || (is_long && contents::discard(&self.shared, target.blocks)) {
+                contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
+            } else {
+                contents::copy_differences(object.addr(), target.blocks.addr(), len);
             }
-            contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
             self.free(object);
         }
         target.blocks
