@@ -6,8 +6,9 @@ use std::hint::black_box;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+// The program sleeps, so only a helper can split and collapse.
 #[global_allocator]
-static ALLOC: megablock::Megablock = megablock::Megablock::new();
+static ALLOC: megablock::Megablock = megablock::Megablock::new().background(true);
 
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 4] = [48, 1000, 300_000, 5 * MIB];
