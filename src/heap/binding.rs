@@ -16,7 +16,7 @@ use crate::heap::tuning::{
     REQUESTS_PER_CLOCK,
 };
 use crate::mblock::{Home, Node};
-use crate::meta::{Link, Record, Slot, U32, Word};
+use crate::meta::{Link, Record, Slot, U32, Word, seed_from_address};
 use crate::sync::{HeldLocks, RETRY_MS, SlowMutex, Wait};
 
 /// CPUs are told apart modulo this.
@@ -173,8 +173,8 @@ impl<'a> Client<'a> {
         let count = self.arenas.count.get();
         let slots = &self.arenas.slots;
         // Threads that have just started must not all look at the same few.
-        let first =
-            if count > ARENA_PROBES { self.binding.cursor.get() + self.binding.id() / 128 } else { 0 };
+        let offset = seed_from_address(self.binding.id()) / 128;
+        let first = if count > ARENA_PROBES { self.binding.cursor.get() + offset } else { 0 };
         self.binding.cursor.set(self.binding.cursor.get() + ARENA_PROBES);
         let positions = (first..first + count.min(ARENA_PROBES)).map(move |position| position % count);
         positions

@@ -9,7 +9,7 @@ use super::predictor::{Group, Growth, Method, Sample, Verdict};
 use super::shared::Shared;
 use crate::heap::tuning::{DENSE_PERCENT, PROBES, SAMPLED_PART};
 use crate::mblock::Run;
-use crate::meta::MBLOCK;
+use crate::meta::{MBLOCK, seed_from_address};
 use crate::sync::Wait;
 use crate::sys::{Backing, Extent, memory};
 
@@ -119,7 +119,8 @@ impl Sampler<'_> {
             return touched(object) * 100 / object.len;
         }
         // The first counts in any case, so that a prefix shows.
-        let others = spread_over(object.len / thp_size - 1, object.addr / MBLOCK).map(|index| index + 1);
+        let seed = seed_from_address(object.addr) / MBLOCK;
+        let others = spread_over(object.len / thp_size - 1, seed).map(|index| index + 1);
         let mut bytes = 0;
         let mut hugepages = 0;
         for index in core::iter::once(0).chain(others) {
@@ -147,7 +148,7 @@ impl Sampler<'_> {
         let hugepages = object.extent().aligned_within(thp_size)?;
         // The object may have been rounded up to the end of its last hugepage, where no program would write.
         let count = (hugepages.len / thp_size - 1).max(1);
-        let chosen = scramble(object.start + object.end) % count;
+        let chosen = scramble((seed_from_address(object.addr()) + object.bytes()) / BLOCK) % count;
         Some(Extent::new(hugepages.addr + (chosen + 1) * thp_size - SAMPLED_PART, SAMPLED_PART))
     }
 

@@ -10,6 +10,12 @@ pub(crate) const MBLOCK: usize = 1 << MBLOCK_SHIFT;
 /// Linux maps nothing above this unless it is asked to, even with five-level page tables.
 pub(crate) const ADDRESS_BITS: u32 = if cfg!(target_arch = "x86_64") { 47 } else { 48 };
 
+/// A number for choices that should differ from one object to the next. It leaves out the high bits, which the kernel
+/// draws at random, so that a seeded test makes the same choices in every run.
+pub(crate) fn seed_from_address(addr: usize) -> usize {
+    addr % (1 << 32)
+}
+
 /// A leaf covers 2 GiB. That makes the roots and the first leaves smallest, and `mlockall` counts them.
 const LEAF_LEN: usize = 1 << 11;
 const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;

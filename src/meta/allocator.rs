@@ -11,7 +11,7 @@ use super::{Gauge, Link, Record, Table, Zeroable, written};
 use crate::sys::{Extent, Kernel};
 
 /// The bytes of the first mapping. It is small, since `mlockall` counts address space.
-const FIRST_METADATA_STEP: usize = 512 << 10;
+const FIRST_METADATA_STEP: usize = 384 << 10;
 /// The bytes of each later mapping.
 const METADATA_STEP: usize = 1 << 20;
 

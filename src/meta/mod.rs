@@ -14,7 +14,7 @@ mod shared;
 mod tick;
 mod unit;
 
-pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root};
+pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root, seed_from_address};
 pub(crate) use allocator::{MetadataAllocator, Reach};
 pub(crate) use buckets::Buckets;
 pub(crate) use field::{Flag, Gauge, Link, U8, U16, U32, U64, Word, Zeroable, written};
