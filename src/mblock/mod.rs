@@ -58,7 +58,7 @@ use crate::mblock::tuning::{LOCAL_STRETCH, MAX_SHARDS, PROFILE_SHARDS};
 pub(crate) use crate::meta::Reach;
 use crate::meta::{AddressMap, Gauge, MBLOCK, MBlocks, MetadataAllocator, Record, Slot, Stack};
 use crate::sync::HeldLocks;
-use crate::sys::{Backing, Extent, Kernel};
+use crate::sys::{Backing, Extent, Kernel, memory};
 
 /// Whether the heap has the code that samples allocations.
 pub(crate) const PROFILES: bool = cfg!(any(feature = "profile", fuzzing, loom));
@@ -274,7 +274,14 @@ impl MBlockLayer {
         for mblock in run.indices().filter(|&mblock| !self.was_zeroed(mblock)) {
             let extent = Run::new(mblock, 1).extent();
             // SAFETY: the caller holds the run, and wants zeroes in it.
-            unsafe { ptr::write_bytes(extent.addr as *mut u8, 0, extent.len) };
+            unsafe {
+                // Some CPUs would read each line before they write it, which slows large-buffers.
+                if run.extent().len >= memory::BEYOND_CPU_CACHES {
+                    memory::stream_zeroes(extent);
+                } else {
+                    ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
+                }
+            }
         }
     }
 

@@ -196,6 +196,33 @@ pub(super) unsafe fn map_afresh(extent: Extent) -> Result<(), Errno> {
     unsafe { syscall!(SYS_mmap, extent.addr, extent.len, READ_WRITE, flags, -1i32, 0) }.map(drop)
 }
 
+/// A range of this many bytes does not stay in a core's share of the CPU's caches.
+pub(crate) const BEYOND_CPU_CACHES: usize = 16 << 20;
+
+/// Writes zeroes without reading the memory into the CPU's caches, where the CPU has a way to.
+///
+/// # Safety
+///
+/// The caller owns the range, whose ends are multiples of 64 bytes.
+pub(crate) unsafe fn stream_zeroes(extent: Extent) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller owns the range, which is whole lines, and the fence orders these stores like any others.
+    unsafe {
+        use core::arch::x86_64::{__m128i, _mm_setzero_si128, _mm_sfence, _mm_stream_si128};
+        for line in (extent.addr..extent.end()).step_by(64).map(|addr| addr as *mut __m128i) {
+            for part in 0..4 {
+                _mm_stream_si128(line.add(part), _mm_setzero_si128());
+            }
+        }
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller owns the range.
+    unsafe {
+        core::ptr::write_bytes(extent.addr as *mut u8, 0, extent.len);
+    }
+}
+
 /// From this size in bytes glibc always maps an object by itself. So a program may free one with a guard page in it,
 /// and may count on a zeroed one costing only what it touches.
 pub(crate) const ALWAYS_UNMAPPED_BY_GLIBC: usize = 32 << 20;

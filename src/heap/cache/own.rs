@@ -145,10 +145,8 @@ impl<'a> OwnCache<'a> {
     #[inline]
     pub(in crate::heap) unsafe fn dealloc_slow(self, class: Class, object: usize) -> bool {
         // SAFETY: the token proves that the thread owns the bins.
-        let is_poll_due = unsafe { self.bins.is_poll_due() };
-        if is_poll_due {
-            self.restart_poll_countdown();
-        }
+        let has_counted_down = unsafe { self.bins.is_poll_due() };
+        let is_poll_due = has_counted_down && self.restart_poll_countdown();
         let index = if self.is_active.get() { Some(self.bin_for(class, object)) } else { None };
         // SAFETY: the thread owns the bins, the caller gives up the object, and `bin_for` has checked its node.
         unsafe {
@@ -255,23 +253,23 @@ impl<'a> OwnCache<'a> {
         unsafe { self.bins.poll_within(FREES_PER_POLL) };
     }
 
-    /// The thread's frees have counted down to a poll. Says when the next is due: at once while they come slowly, since
-    /// the scavenger may have no other chance, and ever later while they come fast.
+    /// The thread's frees have counted down to a poll. This sets when the next is due: at once while they come slowly, since
+    /// the scavenger may have no other chance, and ever later while they come fast. Says whether this poll is worth
+    /// making, which it is not if the clock has stood still since the last.
     #[cold]
-    fn restart_poll_countdown(self) {
+    fn restart_poll_countdown(self) -> bool {
         let shared = &*self.arenas.shared;
         let mut gap = 32 * FREES_PER_POLL;
+        let mut is_worth_it = true;
         if shared.scheduler.is_left_to_callers() {
             let now_ms = shared.kernel.now_ms() as u32;
-            gap = if now_ms == self.polled_ms.get() {
-                (2 * self.poll_gap.get() + 1).min(FREES_PER_POLL)
-            } else {
-                0
-            };
+            is_worth_it = now_ms != self.polled_ms.get();
+            gap = if is_worth_it { 0 } else { (2 * self.poll_gap.get() + 1).min(FREES_PER_POLL) };
             self.polled_ms.set(now_ms);
         }
         self.poll_gap.set(gap);
         // SAFETY: the token proves that the thread owns the bins.
         unsafe { self.bins.poll_after(gap) };
+        is_worth_it
     }
 }

@@ -33,6 +33,8 @@ struct BinState {
     /// The bin's height at the last review, unless it has had a slow path since.
     reviewed_height: Option<u8>,
     is_open: bool,
+    /// Whether the bin has run full since it last ran empty.
+    has_overflowed: bool,
     /// How often the bin has run full or empty since its batch last grew.
     misses: u8,
 }
@@ -155,6 +157,7 @@ impl BinStates {
             self.adapt(bins, class.index());
         }
         let state = &mut self.all[class.index()];
+        state.has_overflowed = false;
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
         let count = self.arenas.take_objects(client, class, slots)?;
         // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
@@ -183,7 +186,10 @@ impl BinStates {
             // The oldest go, since the newest are the likeliest to be in the CPU's cache.
             let state = &mut self.all[index];
             let objects = state.objects(bin);
-            let batch = usize::from(state.batch);
+            // A bin that runs full twice in a row is only being freed to, as in producer-consumer. Keeping half of it would
+            // double the locks that it takes.
+            let is_only_freed_to = core::mem::replace(&mut state.has_overflowed, true);
+            let batch = if is_only_freed_to { objects.len() } else { state.batch.into() };
             self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
             shift_down(&objects, batch);
             bin.open(state.room(), objects.len() - batch, self.counts);
