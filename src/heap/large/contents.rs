@@ -61,17 +61,42 @@ pub(super) unsafe fn discard_hugepages(shared: &Shared, blocks: BlockRange) -> b
     }
 }
 
-/// Writes zeroes to all that is not fresh.
+/// Writes zeroes to the blocks that hold anything else.
+///
+/// # Safety
+///
+/// The caller holds the range, which is whole blocks.
+unsafe fn clear_written_blocks(extent: Extent) {
+    for block in (extent.addr..extent.end()).step_by(BLOCK).map(|addr| Extent::new(addr, BLOCK)) {
+        // SAFETY: the caller holds the block. One that reads as zeroes stays so, even if the kernel takes an offered page.
+        unsafe {
+            if !memory::is_zero(block) {
+                write_zeroes(block);
+            }
+        }
+    }
+}
+
+/// Zeroes all that is not fresh. On small pages it leaves out what is zero already, which would otherwise become resident.
 ///
 /// # Safety
 ///
 /// The caller has just taken the blocks.
 pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken) {
     let ends = [blocks.head(), blocks.tail()].into_iter().zip(fresh);
+    let used_ends = ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)).map(BlockRange::extent);
+    if shared.mblocks.on_small_pages(blocks.extent()).all(|is_small| is_small) {
+        let used_mblocks = blocks.whole().indices().filter(|&mblock| !shared.mblocks.was_zeroed(mblock));
+        for extent in used_ends.chain(used_mblocks.map(|mblock| Run::new(mblock, 1).extent())) {
+            // SAFETY: the caller has just taken the blocks, so nothing else uses them.
+            unsafe { clear_written_blocks(extent) };
+        }
+        return;
+    }
     // SAFETY: the caller has just taken the blocks, so nothing else uses them.
     unsafe {
-        for end in ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)) {
-            write_zeroes(end.extent());
+        for end in used_ends {
+            write_zeroes(end);
         }
         shared.mblocks.zero(blocks.whole());
     }

@@ -19,7 +19,7 @@ use core::alloc::Layout;
 use super::arena::{BlockRequest, Taken};
 use super::arenas::Arenas;
 use super::binding::Client;
-use super::blocks::{BLOCK, BlockRange, Blocks};
+use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange, Blocks};
 use super::large_class::{self, LargeClass};
 use super::predictor::{Group, Method, Verdict, is_organic};
 use super::sampler::{self, Sampler};
@@ -137,6 +137,7 @@ impl LargeObjects {
             return take(sparse(request), Reach::Kernel).map(|taken| self.zero_if(is_zeroed, taken));
         }
         let group = Group::of_large(request.len, is_zeroed);
+        let request = self.on_boundary_if_sparse(request, group);
         // So large an object is zeroed by replacing its pages, which makes it new memory wherever it lies.
         let is_renewed = is_zeroed && request.len.bytes() >= ALWAYS_UNMAPPED_BY_GLIBC;
         if !is_renewed && let Some(percent) = self.shared.predictor.density(group) {
@@ -146,6 +147,20 @@ impl LargeObjects {
             }
         }
         self.allocate_by_verdict(client, BlockRequest { placement: Placement::Dense, ..request }, group)
+    }
+
+    /// Makes a barely written object of an MBlock or more start on one. It then touches the pages that others before it
+    /// did, where packing would add a page for each. The patterns that write only a header need that.
+    #[inline]
+    fn on_boundary_if_sparse(&self, request: BlockRequest, group: Group) -> BlockRequest {
+        let mblock = Blocks(BLOCKS_PER_MBLOCK);
+        let guidance = &self.shared.guidance;
+        // The gap behind such an object counts against a limit.
+        let has_room = || guidance.headroom() >= request.len.bytes() && !guidance.has_address_limit();
+        if request.len >= mblock && self.shared.predictor.is_far_from_dense(group) && has_room() {
+            return BlockRequest { align: request.align.max(mblock), ..request };
+        }
+        request
     }
 
     #[inline]
