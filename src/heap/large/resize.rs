@@ -113,7 +113,7 @@ impl LargeObjects {
         unsafe {
             let is_fresh = target.is_fresh(&self.shared);
             // A short target has few pages to lose, and a discard would make each of them fault again.
-            let is_long = target.blocks.whole().len > 0;
+            let is_long = target.blocks.bytes() >= REMAPPABLE;
             if is_fresh || (is_long && contents::discard(&self.shared, target.blocks)) {
                 contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
             } else {
