@@ -48,6 +48,8 @@ fn main() {
     let mut objects = Default::default();
     fill(&mut objects);
     report("just filled");
+    sleep(PATIENCE);
+    report(&format!("{PATIENCE:?} later"));
 
     for objects in &mut objects {
         *objects = std::mem::take(objects).into_iter().step_by(STRIDE).collect();

@@ -69,6 +69,38 @@ fn a_sparse_table_that_grows_by_realloc_stays_sparse() {
 }
 
 #[test]
+fn barely_written_buffers_of_many_lengths_keep_touching_the_same_pages() {
+    isolated().env("MEGABLOCK_BACKGROUND", "0").run(|| {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..100 {
+            black_box(Vec::from_iter((0..200).map(|_| barely_used(random.usize(MIB..10 * MIB)))));
+        }
+        // The buffers of one round take about 1,100 MiB of addresses.
+        let most = 16 * MIB + 2000 * mappings()[0].page_size;
+        assert!(status("VmHWM:") < most, "{} MiB", status("VmHWM:") / MIB);
+    });
+}
+
+#[test]
+fn zeroing_a_barely_written_buffer_again_adds_no_pages() {
+    isolated().run(|| {
+        let stride = 16 * mappings()[0].page_size;
+        let marked = |_| {
+            let mut buffer = black_box(vec![0u8; 2 * MIB]);
+            for byte in buffer.iter_mut().step_by(stride) {
+                assert_eq!(std::mem::replace(byte, 1), 0);
+            }
+            buffer
+        };
+        let mut buffers = Vec::from_iter((0..100).map(marked));
+        for index in 0..300 {
+            buffers[index % 100] = marked(index);
+        }
+        assert!(status("VmHWM:") < 40 * MIB, "{} MiB", status("VmHWM:") / MIB);
+    });
+}
+
+#[test]
 fn a_huge_zeroed_buffer_costs_only_what_is_touched_even_after_filled_ones() {
     for filled in [1, 4] {
         isolated().run(|| {

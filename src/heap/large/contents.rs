@@ -77,15 +77,16 @@ unsafe fn clear_written_blocks(extent: Extent) {
     }
 }
 
-/// Zeroes all that is not fresh. On small pages it leaves out what is zero already, which would otherwise become resident.
+/// Zeroes all that is not fresh. If the object `may_be_sparse` and lies on small pages, this leaves out what is zero already,
+/// which would otherwise become resident. For others that would cost a second fault, when the program writes what was read.
 ///
 /// # Safety
 ///
 /// The caller has just taken the blocks.
-pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken) {
+pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken, may_be_sparse: bool) {
     let ends = [blocks.head(), blocks.tail()].into_iter().zip(fresh);
     let used_ends = ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)).map(BlockRange::extent);
-    if shared.mblocks.on_small_pages(blocks.extent()).all(|is_small| is_small) {
+    if may_be_sparse && shared.mblocks.on_small_pages(blocks.extent()).all(|is_small| is_small) {
         let used_mblocks = blocks.whole().indices().filter(|&mblock| !shared.mblocks.was_zeroed(mblock));
         for extent in used_ends.chain(used_mblocks.map(|mblock| Run::new(mblock, 1).extent())) {
             // SAFETY: the caller has just taken the blocks, so nothing else uses them.

@@ -25,7 +25,7 @@ use super::predictor::{Group, Method, Verdict, is_organic};
 use super::sampler::{self, Sampler};
 use super::scheduler::Check;
 use super::shared::Shared;
-use crate::heap::tuning::{DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE};
+use crate::heap::tuning::{DENSE_PERCENT, FAULT_TO_ZEROING_PRICE, REMAPPABLE, SPARSE_PERCENT};
 use crate::mblock::{MAX_BYTES, Placement, Reach, round_up};
 use crate::sync::Wait;
 use crate::sys::Extent;
@@ -235,7 +235,8 @@ impl LargeObjects {
                 if !(is_renewed
                     && (contents::discard(&shared, object) || contents::discard_hugepages(&shared, object)))
                 {
-                    contents::zero(&shared, taken);
+                    let density = shared.predictor.density(Group::of_large(object.len(), true));
+                    contents::zero(&shared, taken, density.is_none_or(|percent| percent < SPARSE_PERCENT));
                 }
             }
         }

@@ -112,7 +112,7 @@ impl LargeObjects {
         // SAFETY: the caller gives up `object` and has just taken `target`, and a sparse copy goes only onto zeroes.
         unsafe {
             let is_fresh = target.is_fresh(&self.shared);
-            // A short target has few pages to lose, and a discard would make each of them fault again.
+            // The pages of a short target are resident already, and a discard would make each of them fault again.
             let is_long = target.blocks.bytes() >= REMAPPABLE;
             if is_fresh || (is_long && contents::discard(&self.shared, target.blocks)) {
                 contents::copy_sparsely(object.addr(), target.blocks.addr(), len);
