@@ -5,16 +5,9 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
-use crate::figures::Figures;
+use crate::figures::{Figures, PEERS};
 use crate::pattern::{MIB, Pattern};
 use crate::usage;
-
-/// The allocators whose median sets the bounds. They come first in every list, in this order.
-pub const PEERS: [&str; 3] = ["glibc", "jemalloc", "mimalloc"];
-/// glibc's place in every list.
-pub const GLIBC: usize = 0;
-/// mimalloc's place in every list.
-pub const MIMALLOC: usize = 2;
 
 #[derive(Clone)]
 pub struct Allocator {

@@ -7,16 +7,7 @@ use fastrand::Rng;
 use crate::object::Object;
 use crate::pattern::{Moment, Pattern, Phase};
 use crate::usage::{self, Usage};
-use crate::{forks, threads};
-
-/// Seconds after which a pattern counts as hung.
-const DEADLINE: u32 = 60;
-
-/// Makes a signal end this process at the deadline. A forked child does not inherit it.
-pub fn set_deadline() {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::alarm(DEADLINE) };
-}
+use crate::{deadline, forks, threads};
 
 /// Writes the objects that were only reserved, and checks all. None is ever freed.
 fn finish(phase: &Phase, mut kept: Vec<Vec<Object>>) {
@@ -35,7 +26,7 @@ pub fn run(pattern: &Pattern) -> io::Result<Usage> {
         eprintln!("{panic}");
         process::abort();
     }));
-    set_deadline();
+    deadline::set();
     let mut random = Rng::with_seed(pattern.seed).fork();
     let mut total = Usage::default();
     let mut all_kept = Vec::new();

@@ -1,7 +1,13 @@
 //! An allocator's figures for a pattern, and the rule that says which are cliffs.
 
-use crate::allocator::PEERS;
 use crate::pattern::MIB;
+
+/// The allocators whose median sets the bounds. They come first in every list, in this order.
+pub const PEERS: [&str; 3] = ["glibc", "jemalloc", "mimalloc"];
+/// glibc's place in every list.
+pub const GLIBC: usize = 0;
+/// mimalloc's place in every list.
+pub const MIMALLOC: usize = 2;
 
 /// A cliff is over this multiple of the peers' median, plus the slack.
 const FACTOR: f64 = 1.5;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 
+use crate::deadline;
 use crate::usage::{self, Usage};
 
 /// Returns the memory of the whole family, as it is when the last child is done.
@@ -17,7 +18,7 @@ pub fn run(count: usize, work: impl Fn(usize)) -> io::Result<Usage> {
         }
         if child == 0 {
             drop(release_writer);
-            crate::execute::set_deadline();
+            deadline::set();
             work(index);
             let waited = done_writer.write_all(&[0]).and_then(|()| release_reader.read(&mut [0]));
             // SAFETY: `_exit` may be called at any time.

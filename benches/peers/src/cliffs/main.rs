@@ -8,6 +8,7 @@
 mod allocator;
 mod budget;
 mod cost;
+mod deadline;
 mod describe;
 mod draw;
 mod execute;
@@ -26,9 +27,9 @@ use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use allocator::{Allocator, PEERS};
+use allocator::Allocator;
 use clap::Parser;
-use figures::{Best, Verdict};
+use figures::{Best, PEERS, Verdict};
 use pattern::{MIB, Pattern};
 use peer_cache::PeerCache;
 use report::Row;

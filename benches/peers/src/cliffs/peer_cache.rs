@@ -8,8 +8,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::allocator::PEERS;
-use crate::figures::{Best, Figures};
+use crate::figures::{Best, Figures, PEERS};
 use crate::pattern::Pattern;
 
 pub struct PeerCache {

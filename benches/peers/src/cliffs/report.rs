@@ -1,7 +1,7 @@
 //! Prints the cliffs and the summary.
 
-use crate::allocator::{Allocator, GLIBC, MIMALLOC, PEERS};
-use crate::figures::{self, Best, Figures, Verdict};
+use crate::allocator::Allocator;
+use crate::figures::{self, Best, Figures, GLIBC, MIMALLOC, PEERS, Verdict};
 use crate::pattern::{MIB, Pattern};
 
 /// All the allocators' results for one pattern.
