@@ -45,12 +45,13 @@ fn next_create() -> Option<Create> {
     unsafe { transmute::<*mut c_void, Option<Create>>(NEXT.load(Relaxed)) }
 }
 
-/// A static program has no next definition, but glibc's archive has other names for its own.
+/// A static program has no next definition, but glibc's archive has another name for its own.
 fn create_in_static_libc() -> Option<*mut c_void> {
     // A weak reference takes nothing from an archive. This function is public, and brings the other with it.
     core::hint::black_box(address!("thrd_create"));
-    let names = [address!(weak "__pthread_create_2_1"), address!(weak "__pthread_create")];
-    names.into_iter().find(|address| !address.is_null()).map(|address| address.cast_mut().cast())
+    // Not `__pthread_create`, which glibc 2.28 requires and does not define, so that even a weak reference fails to link.
+    let create = address!(weak "__pthread_create_2_1");
+    (!create.is_null()).then(|| create.cast_mut().cast())
 }
 
 #[unsafe(no_mangle)]
