@@ -188,9 +188,21 @@ pub fn is_helper_parked() -> bool {
             status.lines().find(|line| line.starts_with("voluntary_ctxt_switches:")).map(String::from);
         count.filter(|_| status.contains("State:\tS"))
     };
-    let before = sleeps();
-    std::thread::sleep(std::time::Duration::from_millis(400));
-    before.is_some() && sleeps() == before
+    // A parked helper may still wake to count threads. So this follows whole sleeps: a window that opened at any moment
+    // could keep missing the long ones.
+    (0..3).any(|_| {
+        let (before, start) = (sleeps(), std::time::Instant::now());
+        loop {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            let elapsed = start.elapsed();
+            if before.is_none() || sleeps() != before {
+                return false;
+            }
+            if elapsed.as_millis() >= 400 {
+                return true;
+            }
+        }
+    })
 }
 
 pub fn threads_named(prefix: &str) -> usize {

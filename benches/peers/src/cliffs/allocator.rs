@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
-use crate::figures::{Figures, PEERS};
+use crate::figures::{Figures, GLIBC, PEERS};
 use crate::pattern::{MIB, Pattern};
 use crate::usage;
 
