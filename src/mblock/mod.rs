@@ -265,14 +265,18 @@ impl MBlockLayer {
         })
     }
 
+    /// The MBlocks of a run that may hold anything but zeroes, as of when it was handed out.
+    pub fn used_mblocks(&self, run: Run) -> impl Iterator<Item = Extent> {
+        run.indices().filter(|&mblock| !self.was_zeroed(mblock)).map(|mblock| Run::new(mblock, 1).extent())
+    }
+
     /// Zeroes a run, without touching what is fresh from the kernel.
     ///
     /// # Safety
     ///
     /// The caller has just been given the run.
     pub unsafe fn zero(&self, run: Run) {
-        for mblock in run.indices().filter(|&mblock| !self.was_zeroed(mblock)) {
-            let extent = Run::new(mblock, 1).extent();
+        for extent in self.used_mblocks(run) {
             // SAFETY: the caller holds the run, and wants zeroes in it.
             unsafe {
                 // Some CPUs would read each line before they write it, which slows large-buffers.

@@ -87,8 +87,7 @@ pub(super) unsafe fn zero(shared: &Shared, Taken { blocks, fresh }: Taken, may_b
     let ends = [blocks.head(), blocks.tail()].into_iter().zip(fresh);
     let used_ends = ends.filter_map(|(end, is_fresh)| end.filter(|_| !is_fresh)).map(BlockRange::extent);
     if may_be_sparse && shared.mblocks.on_small_pages(blocks.extent()).all(|is_small| is_small) {
-        let used_mblocks = blocks.whole().indices().filter(|&mblock| !shared.mblocks.was_zeroed(mblock));
-        for extent in used_ends.chain(used_mblocks.map(|mblock| Run::new(mblock, 1).extent())) {
+        for extent in used_ends.chain(shared.mblocks.used_mblocks(blocks.whole())) {
             // SAFETY: the caller has just taken the blocks, so nothing else uses them.
             unsafe { clear_written_blocks(extent) };
         }
