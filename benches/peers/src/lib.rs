@@ -21,6 +21,7 @@ pub fn run_named_workload() {
     if std::env::var_os(launch::THREADED).is_some() {
         second_thread::start();
     }
+    let _survivors = (workload.measure == workloads::Measure::Aged).then(workloads::age_heap);
     let start = Instant::now();
     let checksum = (workload.run)();
     let nanos = start.elapsed().as_nanos();

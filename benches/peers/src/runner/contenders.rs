@@ -26,10 +26,12 @@ pub struct Contender {
     binary: Binary,
     setting: Option<(&'static str, &'static str)>,
     needs_pool: bool,
+    /// The dynamic loader of another glibc, which lies beside that glibc's libraries.
+    loader: Option<&'static Path>,
 }
 
 const fn plain(name: &'static str, binary: &'static str) -> Contender {
-    Contender { name, binary: Binary::Built(binary), setting: None, needs_pool: false }
+    Contender { name, binary: Binary::Built(binary), setting: None, needs_pool: false, loader: None }
 }
 
 pub const ALL: &[Contender] = &[
@@ -42,6 +44,7 @@ pub const ALL: &[Contender] = &[
     },
     plain("jemalloc", "on-jemalloc"),
     Contender { setting: Some((JEMALLOC_SETTINGS, "thp:always")), ..plain("jemalloc-thp", "on-jemalloc") },
+    plain("rpmalloc", "on-rpmalloc"),
     plain("rusty_alloc", "on-rusty-alloc"),
     plain("snmalloc", "on-snmalloc"),
     plain("tcmalloc", "on-tcmalloc"),
@@ -103,6 +106,13 @@ impl Contender {
         Ok(Self { binary: Binary::Given(Box::leak(file.into())), ..plain(OTHER, "") })
     }
 
+    /// `on-glibc` on the glibc whose dynamic loader this is.
+    pub fn other_glibc(loader: &Path) -> Result<Self, String> {
+        let loader =
+            loader.canonicalize().map_err(|error| format!("cannot find {}: {error}", loader.display()))?;
+        Ok(Self { loader: Some(Box::leak(loader.into())), ..plain("glibc-other", "on-glibc") })
+    }
+
     pub fn has_profiler(&self) -> bool {
         matches!(self.binary, Binary::Built(name) if name.ends_with("-profile"))
     }
@@ -135,7 +145,11 @@ impl Contender {
     }
 
     fn command(&self, binaries: &Path, workload: &Workload) -> Command {
-        let mut command = Command::new(self.path(binaries));
+        let program = self.path(binaries);
+        let mut command = Command::new(self.loader.unwrap_or(&program));
+        if let Some(libraries) = self.loader.and_then(Path::parent) {
+            command.arg("--library-path").arg(libraries).arg(&program);
+        }
         command.arg(workload.name).envs(self.setting).stdout(Stdio::piped());
         if self.wants_background_thread(workload) {
             let others = self.setting.map_or(String::new(), |(_, value)| format!(",{value}"));

@@ -15,7 +15,7 @@ use megablock_peers::workloads::{self, Measure, Workload};
 /// Compares megablock with other allocators. Run it on an otherwise idle machine.
 #[derive(Parser)]
 struct Options {
-    /// Workloads to run, or groups of them: timed, crates, footprints, latencies, services, faults, idle, scaling [default: all]
+    /// Workloads to run, or groups of them: timed, crates, aged, footprints, latencies, services, faults, idle, scaling [default: all]
     workloads: Vec<String>,
     /// Allocators to run, separated by commas. These run only when named: megablock-2m and megablock-1g,
     /// which need a hugetlb pool; megablock-profile, megablock-sampling and jemalloc-sampling
@@ -25,6 +25,9 @@ struct Options {
     /// whichever profile it was built
     #[arg(long, value_name = "FILE")]
     other: Option<PathBuf>,
+    /// The dynamic loader of another glibc, such as a newer distribution's. It runs as glibc-other
+    #[arg(long, value_name = "LOADER", conflicts_with = "instructions")]
+    glibc: Option<PathBuf>,
     /// Runs of each timed workload. The best counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
@@ -45,7 +48,7 @@ struct Options {
 impl Options {
     /// The Cargo profile in which a workload runs.
     fn profile(&self, workload: &Workload) -> &'static str {
-        if self.no_lto || workload.measure == Measure::Crate { "no-lto" } else { "release" }
+        if self.no_lto || workload.measure.is_on_a_crate() { "no-lto" } else { "release" }
     }
 }
 
@@ -96,6 +99,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let other = options.other.as_deref().map(Contender::other).transpose()?;
     let mut contenders =
         select(contenders::ALL, &options.allocators, |one| one.name, Contender::runs_by_default)?;
+    let other_glibc = options.glibc.as_deref().map(Contender::other_glibc).transpose()?;
+    contenders.extend(&other_glibc);
     contenders.extend(&other);
     let mut workloads = select(workloads::ALL, &expand_groups(&options.workloads), |one| one.name, |_| true)?;
     workloads.retain(|workload| {

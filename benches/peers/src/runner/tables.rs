@@ -133,10 +133,19 @@ pub fn print(contenders: &[&Contender], rows: &[Row]) {
     table("Time, ms", contenders, &timed, |sample| sample.nanos as f64 / 1e6, baselines);
     print_worst(contenders, &timed);
     table("Peak memory, MiB", contenders, &timed, |sample| sample.peak as f64 / MIB, baselines);
-    let crates = measuring(rows, Measure::Crate);
-    table("Crates, ms", contenders, &crates, |sample| sample.nanos as f64 / 1e6, baselines);
-    print_worst(contenders, &crates);
-    table("Crates, peak MiB", contenders, &crates, |sample| sample.peak as f64 / MIB, baselines);
+    for (title, measure) in [("Crates", Measure::Crate), ("Aged", Measure::Aged)] {
+        let rows = measuring(rows, measure);
+        table(&format!("{title}, ms"), contenders, &rows, |sample| sample.nanos as f64 / 1e6, baselines);
+        print_worst(contenders, &rows);
+        let baselines = [baselines, &["jemalloc"]].concat();
+        table(
+            &format!("{title}, peak MiB"),
+            contenders,
+            &rows,
+            |sample| sample.peak as f64 / MIB,
+            &baselines,
+        );
+    }
     table(
         "Final memory, MiB",
         contenders,

@@ -1,6 +1,7 @@
 //! The programs that are measured. Each is seeded, and returns a checksum of its work, which must
 //! be the same on every allocator.
 
+mod ageing;
 mod buffers;
 mod collections;
 mod documents;
@@ -17,6 +18,7 @@ mod services;
 mod shuffled;
 mod threads;
 
+pub use ageing::age_heap;
 use fastrand::Rng;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +27,8 @@ pub enum Measure {
     Time,
     /// Time and peak memory of a program on a real crate, always in Cargo's default release profile.
     Crate,
+    /// The same, on a heap that `age_heap` has left full of holes. The ageing is not timed.
+    Aged,
     /// The memory that is resident at the end.
     Footprint,
     /// The 99.9th percentile of one allocation, which the workload returns in place of a checksum.
@@ -45,6 +49,7 @@ impl Measure {
         match self {
             Self::Time => "timed",
             Self::Crate => "crates",
+            Self::Aged => "aged",
             Self::Footprint => "footprints",
             Self::Latency => "latencies",
             Self::Service => "services",
@@ -60,7 +65,11 @@ impl Measure {
 
     /// Only times vary enough to need several runs.
     pub fn is_repeated(self) -> bool {
-        matches!(self, Self::Time | Self::Crate | Self::Latency | Self::Scaling)
+        matches!(self, Self::Time | Self::Latency | Self::Scaling) || self.is_on_a_crate()
+    }
+
+    pub fn is_on_a_crate(self) -> bool {
+        matches!(self, Self::Crate | Self::Aged)
     }
 }
 
@@ -76,6 +85,10 @@ const fn timed(name: &'static str, run: fn() -> u64) -> Workload {
 
 const fn real_crate(name: &'static str, run: fn() -> u64) -> Workload {
     Workload { name, measure: Measure::Crate, run }
+}
+
+const fn aged(name: &'static str, run: fn() -> u64) -> Workload {
+    Workload { name, measure: Measure::Aged, run }
 }
 
 const fn footprint(name: &'static str, run: fn() -> u64) -> Workload {
@@ -116,6 +129,17 @@ pub const ALL: &[Workload] = &[
     real_crate("crate-petgraph", collections::graphs),
     real_crate("crate-rayon", runtimes::word_counts),
     real_crate("crate-tokio", runtimes::small_tasks),
+    aged("aged-serde-json", programs::json),
+    aged("aged-syn", programs::syntax_trees),
+    aged("aged-regex", programs::regex_threads),
+    aged("aged-toml-edit", documents::manifests),
+    aged("aged-pulldown-cmark", documents::markdown),
+    aged("aged-roxmltree", documents::feeds),
+    aged("aged-rhai", scripts::orders),
+    aged("aged-indexmap", collections::inverted_index),
+    aged("aged-petgraph", collections::graphs),
+    aged("aged-rayon", runtimes::word_counts),
+    aged("aged-tokio", runtimes::small_tasks),
     footprint("after-peak", footprint::after_peak),
     footprint("scattered", footprint::scattered),
     footprint("idle-threads", footprint::idle_threads),
