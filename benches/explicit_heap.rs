@@ -149,6 +149,30 @@ fn small_heaps() {
     println!("A heap with one object takes {} KiB.", resident().saturating_sub(before) / 1000);
 }
 
+/// Makes a heap, writes 4,000 rows of about 250 bytes in it, and drops it.
+fn query(seed: u64) {
+    let heap = new_heap();
+    let mut random = Rng::with_seed(seed);
+    let mut rows = VecIn::new_in(&heap);
+    for _ in 0..4000 {
+        let len = random.usize(50..400);
+        let mut row = VecIn::with_capacity_in(len, &heap);
+        row.resize(len, 1u8);
+        rows.push(row);
+    }
+    black_box(&rows);
+}
+
+fn queries() {
+    let batch = |first: u64| {
+        let start = Instant::now();
+        (first..first + 200).for_each(query);
+        start.elapsed() / 200
+    };
+    let best = (0..RUNS as u64).map(|run| batch(200 * run)).min().expect("there are runs");
+    println!("A heap for a query of 1 MB takes {best:.0?} to make, use and drop.");
+}
+
 fn large_table() {
     let (heap, mut random, len) = (new_heap(), Rng::with_seed(1), 1229 * MIB / 8);
     let mut table = VecIn::new_in(&heap);
@@ -162,6 +186,7 @@ fn large_table() {
 
 fn main() {
     small_heaps();
+    queries();
     large_table();
     println!();
     small_objects();

@@ -75,6 +75,10 @@ extern "C" fn alloc_slowly(size: usize, align: usize) -> *mut u8 {
 pub(crate) fn own_calloc(count: usize, size: usize) -> *mut u8 {
     #[inline(never)]
     extern "C" fn slowly(size: usize) -> *mut u8 {
+        if let Some(object) = heap::alloc_cached_again(size, ALIGN) {
+            // SAFETY: the object was just taken, and is this long.
+            return unsafe { libc::memset(object.cast(), 0, size) }.cast();
+        }
         ensure_started();
         or_no_memory(heap::alloc_zeroed(size))
     }

@@ -4,20 +4,14 @@
 //! So no lock, advice or hugetlb page of a pool can ever reach a heap.
 #![allow(unsafe_code, reason = "advises, locks and unmaps memory")]
 
-use std::ffi::c_void;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use nix::errno::Errno;
-use nix::sys::mman::mlock;
-use nix::sys::resource::{RLIM_INFINITY, Resource, UsageWho, getrlimit, getrusage};
 
 use super::error::Error;
 use super::fork::{DontFork, Generation};
 use super::stats::PoolFallback;
 use crate::mblock::{MBlockLayer, Node, PageHeap, Run};
 use crate::meta::{Link, MBLOCK, Record};
-use crate::sys::{Backing, Extent, FallbackCause, Linux, file, numa, smaps};
+use crate::sys::{Backing, Extent, FallbackCause, Linux, file, memory, numa, process, smaps};
 
 /// Regions are multiples of this, whatever their backing.
 pub(super) const REGION_UNIT: usize = 2 << 20;
@@ -31,10 +25,16 @@ pub(crate) struct Memory {
     pub owner: Box<dyn Send + Sync>,
 }
 
+fn no_records() -> Error {
+    Error::System {
+        action: "map the pool's records",
+        source: std::io::Error::from_raw_os_error(libc::ENOMEM),
+    }
+}
+
 /// The locked-memory limit in bytes, or `None` if there is none.
 pub(crate) fn lock_limit() -> Option<usize> {
-    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (limit != RLIM_INFINITY).then_some(limit as usize)
+    process::limit_of(libc::RLIMIT_MEMLOCK as usize)
 }
 
 /// What is cheap to find out, and whose change may let a supply succeed that has failed.
@@ -73,8 +73,8 @@ fn layer() -> Result<&'static MBlockLayer, Error> {
     if let Some(layer) = LAYER.get().filter(|layer| layer.generation == generation) {
         return Ok(layer.mblocks);
     }
-    let mblocks = MBlockLayer::new(Box::leak(Box::new(Linux::detect().for_pools())))
-        .ok_or(Error::System { action: "map the pool's records", source: Errno::ENOMEM.into() })?;
+    let mblocks =
+        MBlockLayer::new(Box::leak(Box::new(Linux::detect().for_pools()))).ok_or_else(no_records)?;
     // SAFETY: this layer is never destroyed.
     let mblocks = unsafe { Record::borrow(mblocks) };
     LAYER.set(Some(Record::from_static(Box::leak(Box::new(Layer { generation, mblocks })))));
@@ -141,26 +141,22 @@ impl Pages {
         let extent = mapped.run.extent();
         let system =
             |action, errno| Error::System { action, source: std::io::Error::from_raw_os_error(errno) };
-        let start = NonNull::new(extent.addr as *mut c_void).expect("no mapping starts at zero");
         let dont_fork = DontFork::new(extent);
         mapped.dont_fork =
             Some(dont_fork.map_err(|errno| system("keep the pool out of forked children", errno.0))?);
-        let faults_before = page_faults();
+        let faults_before = memory::page_faults();
         if self.locks {
-            // SAFETY: the mapping is ours, and locking keeps its contents.
-            unsafe { mlock(start, extent.len) }.map_err(|errno| {
-                match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
-                    (Errno::ENOMEM | Errno::EPERM, Ok((limit, _))) if limit != RLIM_INFINITY => {
-                        Error::LockLimit { needed: total.max(extent.len), limit: limit as usize }
-                    }
-                    _ => system("lock the pool's memory", errno as i32),
+            memory::lock(extent).map_err(|errno| match (errno.0, lock_limit()) {
+                (libc::ENOMEM | libc::EPERM, Some(limit)) => {
+                    Error::LockLimit { needed: total.max(extent.len), limit }
                 }
+                (errno, _) => system("lock the pool's memory", errno),
             })?;
         }
         // SAFETY: the run is ours, and holds only zeroes.
         unsafe { page_heap.fault_in(mapped.run) }
             .map_err(|errno| system("fault the pool's memory in", errno.0))?;
-        let faults = page_faults().zip(faults_before).map(|(after, before)| after - before);
+        let faults = memory::page_faults().zip(faults_before).map(|(after, before)| after - before);
         Ok(self.check(page_heap.context.backing, extent, faults).map(|()| mapped))
     }
 
@@ -196,11 +192,6 @@ impl Pages {
     }
 }
 
-/// The calling thread's page faults so far.
-fn page_faults() -> Option<usize> {
-    getrusage(UsageWho::RUSAGE_THREAD).ok()?.minor_page_faults().try_into().ok()
-}
-
 /// Without `/proc` the answer is a hopeful no.
 fn has_small_pages(extent: Extent) -> bool {
     let mut found = false;
@@ -219,7 +210,7 @@ unsafe impl Supplier for Pages {
     fn supply(&self, least: usize, wanted: usize, total: usize) -> Result<Memory, Error> {
         let mut fallbacks = Vec::new();
         for &backing in &self.backings {
-            let page_heap = self.node.page_heap(backing);
+            let page_heap = self.node.first_shard(backing).ok_or_else(no_records)?;
             let mut tried = self.try_backing(page_heap, wanted, total)?;
             if tried.is_err() && least < wanted {
                 // A region has one backing. So a shorter one comes before smaller pages, or a single hugepage that is

@@ -108,6 +108,8 @@ impl<T> HeapBuilder<T> {
     pub(super) fn build_handle(&self, has_objects: bool) -> Result<Handle, HeapError> {
         let needs_hugepages = self.is_required && self.pages != Backing::Small;
         let spec = HeapSpec {
+            nodes: self.nodes,
+            has_reserve: self.reserve > 0,
             backing: self.pages,
             is_required: self.is_required,
             may_use_small_pages: has_objects && !needs_hugepages,
@@ -117,7 +119,7 @@ impl<T> HeapBuilder<T> {
                 && self.limit.is_some_and(|limit| limit < METERED_LIMIT),
             release_delay: self.release_delay,
         };
-        let handle = Handle::new(self.nodes, spec).map_err(|error| match error {
+        let handle = Handle::new(spec).map_err(|error| match error {
             PolicyError::NoSuchNode(node) => {
                 HeapError::NoSuchNode { node, usable: numa::usable_nodes().collect() }
             }

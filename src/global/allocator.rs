@@ -5,7 +5,9 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::time::Duration;
 
 use crate::base::backing::Backing;
-use crate::process::{self, Caller as _, ThisThread, controls};
+#[allow(unused_imports, reason = "in some debug builds the calls are the type's own")]
+use crate::process::Caller as _;
+use crate::process::{self, ThisThread, controls};
 use crate::settings::{Background, Settings};
 use crate::stats::{Counters, Stats};
 

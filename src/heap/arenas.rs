@@ -135,7 +135,6 @@ impl Arenas {
     }
 
     /// With `Reach::Kernel`, the caller holds no lock.
-    #[inline]
     pub fn take_blocks(&self, client: Client<'_>, request: BlockRequest, reach: Reach) -> Option<Taken> {
         let listed = client.serve(client.lock(), request.len.bytes(), |arena| arena.take_blocks(request));
         if listed.is_some() || reach == Reach::Lists { listed } else { self.grow_for_blocks(client, request) }
@@ -268,7 +267,6 @@ impl Arenas {
     ///
     /// The caller holds the blocks, and nothing uses them again. They are a large object, or an end
     /// of one whose new end lies in a chunk or on a boundary.
-    #[inline]
     pub unsafe fn give_blocks(&self, blocks: BlockRange) {
         for end in [blocks.head(), blocks.tail()].into_iter().flatten() {
             // SAFETY: the caller gives up the blocks, and each end lies in one chunk.
@@ -300,7 +298,7 @@ impl Arenas {
     /// # Safety
     ///
     /// The caller holds the objects, each of which has the rounded length of its class. Nothing uses them again.
-    pub unsafe fn recycle(&self, objects: impl Iterator<Item = BlockRange>) {
+    pub unsafe fn recycle(&self, objects: &mut dyn Iterator<Item = BlockRange>) {
         // Most objects of a batch have one arena, so its lock is kept from one to the next.
         let mut locked = None;
         let mut locked_id = 0;

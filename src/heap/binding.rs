@@ -12,7 +12,7 @@ use super::large_stacks::LargeStacks;
 use super::scheduler::Check;
 use super::shared::Shared;
 use crate::heap::tuning::{
-    ARENA_PROBES, ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN, QUIET_MS,
+    ARENAS_PER_CPU, ARENAS_PER_SHARD, BYTES_TO_MOVE, COLLISIONS_TO_MOVE, MAX_STOLEN, PROBES, QUIET_MS,
     REQUESTS_PER_CLOCK,
 };
 use crate::mblock::{Home, Node};
@@ -174,9 +174,9 @@ impl<'a> Client<'a> {
         let slots = &self.arenas.slots;
         // Threads that have just started must not all look at the same few.
         let offset = seed_from_address(self.binding.id()) / 128;
-        let first = if count > ARENA_PROBES { self.binding.cursor.get() + offset } else { 0 };
-        self.binding.cursor.set(self.binding.cursor.get() + ARENA_PROBES);
-        let positions = (first..first + count.min(ARENA_PROBES)).map(move |position| position % count);
+        let first = if count > PROBES { self.binding.cursor.get() + offset } else { 0 };
+        self.binding.cursor.set(self.binding.cursor.get() + PROBES);
+        let positions = (first..first + count.min(PROBES)).map(move |position| position % count);
         positions
             .filter_map(move |position| slots.get(position)?.get())
             .filter(move |&arena| !ptr::eq(arena, own))

@@ -10,10 +10,11 @@ use core::ptr;
 
 use super::blocks::{BlockRange, Blocks};
 use super::cache::Bins;
-use super::class::{C_ALIGN, Class, MAX_SMALL};
+use super::class::{C_ALIGN, Class, MAX_SMALL, MAX_TINY};
 use super::class_map::Entry;
-use super::entry::{Caller, ThreadHeap, alloc_large, dealloc_large, dealloc_slowly, poll, resize_large};
+use super::entry::{Caller, alloc_large, dealloc_slowly, resize_large};
 use super::large::{Contents, blocks_of};
+use super::slow::{ThreadHeap, dealloc_large, poll};
 use super::{Heap, free_tag, wrong_free};
 use crate::heap::tuning::{REALLOC_SLACK_DIVISOR, REMAPPABLE};
 use crate::meta::MBLOCK;
@@ -118,6 +119,25 @@ unsafe fn note_taken(bins: &Bins, class: Class, object: usize) {
             entry.note_taken();
         }
     }
+}
+
+/// Puts the signs of a free object on one and caches it, if its bin has room. `entry` is that of an object that is not tiny.
+///
+/// # Safety
+///
+/// The bins are the calling thread's, and their view has just shown the object, which the caller gives up.
+#[inline(always)]
+unsafe fn cache_marked(bins: &Bins, class: Class, object: usize, entry: Option<Entry<'_>>) -> bool {
+    // SAFETY: the view shows only accepted objects, which have room for a tag.
+    unsafe {
+        let Some(vacancy) = bins.vacancy(class) else { return false };
+        if let Some(entry) = entry {
+            entry.note_freed();
+        }
+        free_tag::put(object);
+        vacancy.fill(object);
+    }
+    true
 }
 
 /// Searches every place in which a small object can be free. A correct program hardly ever gets here.
@@ -228,19 +248,15 @@ pub(crate) trait ByAddress: Caller {
         unsafe {
             let Some(entry) = bins.entry_at(object) else { return false };
             let Some(class) = entry.class() else { return false };
-            if class.is_tiny() {
-                if free_tag::is_on(object) {
-                    cold_path();
-                    return false;
-                }
-                return bins.push_seen(class, object, || free_tag::put(object));
+            if !class.is_tiny() {
+                cold_path();
+                return !entry.may_be_freed() && cache_marked(bins, class, object, Some(entry));
             }
-            cold_path();
-            let note_freed = || {
-                entry.note_freed();
-                free_tag::put(object);
-            };
-            !entry.may_be_freed() && bins.push_seen(class, object, note_freed)
+            if free_tag::is_on(object) {
+                cold_path();
+                return false;
+            }
+            cache_marked(bins, class, object, None)
         }
     }
 
@@ -279,7 +295,8 @@ pub(crate) trait ByAddress: Caller {
         if Object::Small(class).suits(size) {
             return Some(object);
         }
-        let moved = self.alloc_cached(size)?;
+        let moved =
+            if size <= MAX_TINY { self.alloc_cached(size)? } else { self.alloc_cached_again(size, C_ALIGN)? };
         // SAFETY: both objects are the caller's, apart, and at least this long.
         unsafe { ptr::copy_nonoverlapping(object, moved, class.size().min(size)) };
         free();

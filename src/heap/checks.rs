@@ -8,29 +8,49 @@ use core::alloc::Layout;
 
 use super::class::Class;
 use super::large::blocks_of;
-use super::marks::free_mark;
 use super::page_map::PageMap;
 use super::profiled::Profiled;
+use super::{Heap, marks};
 use crate::sys::report::abort;
 
+/// Aborts unless the object is lent out with this layout. A `class` is the layout's, and makes the check quick.
+#[inline(always)]
+pub(super) fn check_lent(heap: &Heap, object: usize, layout: Layout, class: Option<Class>) {
+    let page_map = &heap.shared.page_map;
+    if let Some(class) = class
+        && let Some(span) = page_map.span_around(object)
+        && span.has_lent_as(class, object)
+        // SAFETY: a span has the object, so it is mapped.
+        && !unsafe { marks::is_marked_free(object) }
+    {
+        return;
+    }
+    check_any(page_map, &heap.profiled, object, layout);
+}
+
+/// `check_lent` for a free, which also marks a small object.
+///
 /// # Safety
 ///
-/// The caller has just been given the object, for this layout.
-pub(super) unsafe fn note_lent(object: usize, layout: Layout) {
-    if object != 0 && Class::of(layout).is_some() {
-        // SAFETY: every class has room for an aligned word.
-        unsafe { (object as *mut usize).write_volatile(0) };
+/// The caller is giving up the object.
+#[inline(always)]
+pub(super) unsafe fn check_and_mark(heap: &Heap, object: usize, layout: Layout, class: Option<Class>) {
+    let class = if let Some(class) = class { Some(class) } else { Class::of(layout) };
+    check_lent(heap, object, layout, class);
+    if let Some(_) = class {
+        // SAFETY: the object is small, and the caller has no use for its contents.
+        unsafe { marks::mark_free(object) };
     }
 }
 
-/// Aborts unless the object is lent out with this layout.
-pub(super) fn check_lent(page_map: &PageMap, profiled: &Profiled, object: usize, layout: Layout) {
+#[inline(never)]
+fn check_any(page_map: &PageMap, profiled: &Profiled, object: usize, layout: Layout) {
     let found = page_map.object_at(object).map(|found| (found.is_small, found.size));
     let is_lent = match Class::of(layout) {
         Some(class) => {
             found == Some(profiled.size_of_small(object, class).map_or((true, class.size()), |size| (false, size)))
                 // SAFETY: the page map shows that this is an object of ours, so it is mapped.
-                && unsafe { (object as *const usize).read_volatile() } != free_mark(object)
+                && !unsafe { marks::is_marked_free(object) }
         }
         None => {
             let asked = blocks_of(object, layout).bytes();
@@ -45,15 +65,5 @@ pub(super) fn check_lent(page_map: &PageMap, profiled: &Profiled, object: usize,
             layout.size(),
             layout.align()
         ));
-    }
-}
-
-/// # Safety
-///
-/// The caller is giving up the object, which has passed `check_lent` with this layout.
-pub(super) unsafe fn note_returned(object: usize, layout: Layout) {
-    if Class::of(layout).is_some() {
-        // SAFETY: every class has room for an aligned word.
-        unsafe { (object as *mut usize).write_volatile(free_mark(object)) };
     }
 }

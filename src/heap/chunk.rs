@@ -53,7 +53,7 @@ pub(super) struct Chunk {
     pub released: BlockSet,
     /// For each block of a span, its entry in the span table. For the first block of a large object,
     /// its length. Otherwise zero, unless the chunk holds spans.
-    entries: [U8; BLOCKS_PER_MBLOCK],
+    pub entries: [U8; BLOCKS_PER_MBLOCK],
 }
 
 // SAFETY: a chunk has no constructor, and exists only in the page map.
@@ -69,13 +69,13 @@ impl Linked for Chunk {
 }
 
 impl Chunk {
-    #[inline]
+    #[inline(always)]
     pub fn placement(&self) -> Placement {
         Placement::from_index(self.placement.get())
     }
 
     /// Whether the MBlock is a chunk of spans.
-    #[inline]
+    #[inline(always)]
     pub fn holds_spans(&self) -> bool {
         self.arena.get() != 0 && self.placement().holds_spans()
     }
@@ -188,7 +188,7 @@ impl Chunk {
 
     #[inline(always)]
     fn entry_at(&self, addr: usize) -> usize {
-        self.entries[addr / BLOCK % BLOCKS_PER_MBLOCK].get().into()
+        self.entries[addr / BLOCK % BLOCKS_PER_MBLOCK].get() as usize
     }
 
     /// Records the length of the large object that starts at a block, or with zero that none does.

@@ -7,18 +7,22 @@
 use core::alloc::Layout;
 
 use super::blocks::{BLOCK, Blocks};
-use crate::heap::tuning::{MIN_SPAN_OBJECTS, SPAN_BYTES, SPAN_LISTS};
+use crate::heap::tuning::{SPAN_BYTES, SPAN_LISTS};
+use crate::sys::assume;
 
 /// The largest object that has a class.
 pub(super) const MAX_SMALL: usize = 32 << 10;
 /// The most objects that a span has bits for.
 pub(super) const MAX_OBJECTS: usize = 512;
-/// Sizes up to this find their class inline.
+/// Sizes up to this take C's shortest paths.
 pub(super) const MAX_TINY: usize = 1024;
+/// Layouts up to this find their class inline. Their alignment cannot be too strict for a span.
+const MAX_INLINE: usize = BLOCK;
 /// What `malloc` aligns every object to.
 pub(crate) const C_ALIGN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub(crate) struct Class(u8);
 
 /// The class of the size `last + 1`.
@@ -33,28 +37,18 @@ const fn index_of(last: usize) -> usize {
     }
 }
 
-/// The classes of the first multiples of `step`.
-const fn table<const LEN: usize>(step: usize) -> [Class; LEN] {
-    let mut table = [Class(0); LEN];
-    let mut index = 0;
-    while index < table.len() {
-        table[index] = Class(index_of(index * step) as u8);
-        index += 1;
-    }
-    table
-}
-
-const TINY: [Class; MAX_TINY / 8] = table(8);
+// The tables are references, since a debug build would copy an array for each look-up.
+const INLINE: &[Class; MAX_INLINE / 8] = &Class::table(8);
 /// For C, by a size in units of its alignment, rounded up. Zero has a class too.
-const TINY_FOR_C: [Class; MAX_TINY / C_ALIGN + 1] = {
-    let (mut table, mut units) = ([TINY[C_ALIGN / 8 - 1]; _], 1);
+const TINY_FOR_C: &[Class; MAX_TINY / C_ALIGN + 1] = &{
+    let (mut table, mut units) = ([INLINE[C_ALIGN / 8 - 1]; _], 1);
     while units < table.len() {
-        table[units] = TINY[units * C_ALIGN / 8 - 1];
+        table[units] = INLINE[units * C_ALIGN / 8 - 1];
         units += 1;
     }
     table
 };
-const MEDIUM: [Class; MAX_SMALL / 128] = table(128);
+const MEDIUM: &[Class; MAX_SMALL / 128] = &Class::table(128);
 
 /// How a class's spans are laid out.
 #[derive(Clone, Copy)]
@@ -70,8 +64,7 @@ pub(super) struct Shape {
 
 impl Shape {
     const fn of_size(size: usize) -> Self {
-        let most = if size * MAX_OBJECTS < SPAN_BYTES { size * MAX_OBJECTS } else { SPAN_BYTES };
-        let bytes = if most < size * MIN_SPAN_OBJECTS { size * MIN_SPAN_OBJECTS } else { most };
+        let bytes = if size * MAX_OBJECTS < SPAN_BYTES { size * MAX_OBJECTS } else { SPAN_BYTES };
         // The first length from there that objects fill exactly.
         let mut blocks = bytes / BLOCK;
         while !(blocks * BLOCK).is_multiple_of(size) {
@@ -88,40 +81,28 @@ impl Shape {
 
     /// The list for a span with this many free objects, counted from one. A full span has zero.
     #[inline(always)]
-    pub fn list_for(self, free: usize) -> usize {
+    pub fn list_for(&self, free: usize) -> usize {
         (free * self.list_scale as usize).div_ceil(1 << 16)
     }
 
     /// The most free objects that a span on this list can have.
     #[inline(always)]
-    pub fn most_free_on(self, list: usize) -> usize {
+    pub fn most_free_on(&self, list: usize) -> usize {
         (list * self.objects as usize / SPAN_LISTS).min(self.objects as usize - 1)
     }
 
     /// The object that holds the byte at `offset` of a span.
     #[inline(always)]
-    pub fn index_at(self, offset: usize) -> usize {
+    pub fn index_at(&self, offset: usize) -> usize {
         (offset * self.reciprocal as usize) >> 32
     }
 
     /// Whether an object starts at `offset` of a span. The low half of the product is the remainder's share of the size.
     #[inline(always)]
-    pub fn starts_object(self, offset: usize) -> bool {
+    pub fn starts_object(&self, offset: usize) -> bool {
         (offset as u32).wrapping_mul(self.reciprocal) < self.reciprocal
     }
 }
-
-const SHAPES: [Shape; Class::COUNT] = {
-    let mut shapes = [Shape::of_size(MAX_SMALL); Class::COUNT];
-    let mut size = 8;
-    while size < MAX_SMALL {
-        if index_of(size - 1) != index_of(size) {
-            shapes[index_of(size - 1)] = Shape::of_size(size);
-        }
-        size += 8;
-    }
-    shapes
-};
 
 /// The offset of the last byte of a layout that is padded to its alignment.
 #[inline(always)]
@@ -132,11 +113,34 @@ fn last_byte(layout: Layout) -> usize {
 impl Class {
     pub const COUNT: usize = index_of(MAX_SMALL - 1) + 1;
 
+    pub(super) const SHAPES: &'static [Shape; Class::COUNT] = &{
+        let mut shapes = [Shape::of_size(MAX_SMALL); Class::COUNT];
+        let mut size = 8;
+        while size < MAX_SMALL {
+            if index_of(size - 1) != index_of(size) {
+                shapes[index_of(size - 1)] = Shape::of_size(size);
+            }
+            size += 8;
+        }
+        shapes
+    };
+
+    /// The classes of the first multiples of `step`.
+    pub(super) const fn table<const LEN: usize>(step: usize) -> [Class; LEN] {
+        let mut table = [Class(0); LEN];
+        let mut index = 0;
+        while index < table.len() {
+            table[index] = Class(index_of(index * step) as u8);
+            index += 1;
+        }
+        table
+    }
+
     /// Each class's `Shape::reciprocal`, side by side.
     pub(super) const RECIPROCALS: [u32; Self::COUNT] = {
         let (mut all, mut index) = ([0; _], 0);
         while index < Self::COUNT {
-            all[index] = SHAPES[index].reciprocal;
+            all[index] = Self::SHAPES[index].reciprocal;
             index += 1;
         }
         all
@@ -144,9 +148,9 @@ impl Class {
 
     /// The class of the commonest layouts. For a constant layout it is a constant.
     #[inline(always)]
-    pub fn of_tiny(layout: Layout) -> Option<Self> {
+    pub fn of_common(layout: Layout) -> Option<Self> {
         let last = last_byte(layout);
-        if last < MAX_TINY { Some(TINY[last / 8]) } else { None }
+        if last < MAX_INLINE { Some(INLINE[last / 8]) } else { None }
     }
 
     #[inline(always)]
@@ -156,10 +160,14 @@ impl Class {
 
     #[inline]
     pub fn of(layout: Layout) -> Option<Self> {
-        Self::of_tiny(layout).or_else(|| {
-            let last = last_byte(layout);
-            (last < MAX_SMALL && layout.align() <= BLOCK).then(|| MEDIUM[last / 128])
-        })
+        let last = last_byte(layout);
+        if last < MAX_INLINE {
+            Some(INLINE[last / 8])
+        } else if last < MAX_SMALL && layout.align() <= BLOCK {
+            Some(MEDIUM[last / 128])
+        } else {
+            None
+        }
     }
 
     pub fn of_size(size: usize) -> Option<Self> {
@@ -168,7 +176,7 @@ impl Class {
 
     #[inline(always)]
     pub fn from_index(index: usize) -> Option<Self> {
-        (index < Self::COUNT).then_some(Self(index as u8))
+        if index < Self::COUNT { Some(Self(index as u8)) } else { None }
     }
 
     /// # Safety
@@ -179,7 +187,7 @@ impl Class {
         Self(index)
     }
 
-    /// Whether `of_tiny` can give this class.
+    /// Whether `of_tiny_for_c` can give this class.
     #[inline(always)]
     pub(super) fn is_tiny(self) -> bool {
         self.index() <= const { index_of(MAX_TINY - 1) }
@@ -188,13 +196,13 @@ impl Class {
     #[inline(always)]
     pub fn index(self) -> usize {
         // SAFETY: each constructor checks the index, is promised a valid one, or computes it from a size up to `MAX_SMALL`.
-        unsafe { core::hint::assert_unchecked((self.0 as usize) < Self::COUNT) };
+        unsafe { assume!((self.0 as usize) < Self::COUNT) };
         self.0 as usize
     }
 
     #[inline(always)]
-    pub(super) fn shape(self) -> Shape {
-        SHAPES[self.index()]
+    pub(super) fn shape(self) -> &'static Shape {
+        &Self::SHAPES[self.index()]
     }
 
     #[inline(always)]
@@ -234,17 +242,20 @@ mod tests {
 
     #[test]
     fn objects_fill_their_span_and_the_reciprocal_finds_each() {
-        for shape in SHAPES {
+        for shape in Class::SHAPES {
             let (size, objects) = (shape.size as usize, shape.objects as usize);
             assert_eq!(size * objects, shape.blocks as usize * BLOCK);
-            assert!((MIN_SPAN_OBJECTS..=MAX_OBJECTS).contains(&objects));
+            assert!((1..=MAX_OBJECTS).contains(&objects));
             assert!((0..size * objects).all(|offset| shape.index_at(offset) == offset / size));
             assert!((0..size * objects).all(|offset| shape.starts_object(offset) == (offset % size == 0)));
-            for list in 0..SPAN_LISTS {
+            for free in 0..objects {
+                let list = shape.list_for(free);
                 let most = shape.most_free_on(list);
-                assert_eq!([most, most + 1].map(|free| shape.list_for(free)), [list, list + 1], "{size}");
+                assert!(free <= most && shape.list_for(most) == list, "{size}");
+                assert!(most + 1 == objects || shape.list_for(most + 1) > list, "{size}");
+                assert_eq!(list == 0, free == 0);
             }
-            assert_eq!([0, 1, objects].map(|free| shape.list_for(free)), [0, 1, SPAN_LISTS]);
+            assert_eq!(shape.list_for(objects), SPAN_LISTS);
         }
     }
 }

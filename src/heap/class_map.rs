@@ -23,6 +23,7 @@ pub(super) const CLASS_MAP: bool = cfg!(any(feature = "malloc", all(test, not(lo
 type Entries = [U32; BLOCKS_PER_MBLOCK];
 
 pub(super) const BYTES_PER_MBLOCK: usize = size_of::<Entries>();
+pub(super) const FIRST_BYTES: usize = AddressMap::<Entries>::FIRST_BYTES;
 
 /// Modulo 2^32, an offset in a span times its class's reciprocal is below this just where an object starts. That
 /// still holds with a class's index and freed bits added.

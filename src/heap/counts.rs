@@ -2,7 +2,7 @@
 
 use super::arenas::Arenas;
 use super::cache::{CacheRegistry, ThreadCache};
-use crate::heap::tuning::COUNTED_CACHES;
+use crate::heap::tuning::PROBES;
 use crate::sys::Backing;
 
 /// Numbers of bytes.
@@ -24,7 +24,7 @@ pub(super) fn count(arenas: &Arenas, caches: &CacheRegistry, own: Option<&Thread
     let [holes, mut released] = arenas.shared.arena_totals.signed();
     let mut free = holes + released;
     for node in arenas.all.iter() {
-        let [more_free, more_released] = node.unreported((4 * COUNTED_CACHES / arenas.all.len()).max(4));
+        let [more_free, more_released] = node.unreported((4 * PROBES / arenas.all.len()).max(4));
         free += more_free;
         released += more_released;
         for page_heap in Backing::ALL.into_iter().flat_map(|backing| node.node.page_heaps(backing)) {

@@ -7,24 +7,13 @@ use core::alloc::Layout;
 use core::ptr;
 use std::alloc::{GlobalAlloc, System};
 
-use super::binding::{Binding, Client};
-use super::blocks::{BlockRange, Blocks};
-use super::cache::{Bins, OwnCache};
-#[cfg(debug_assertions)]
-use super::checks;
+use super::cache::Bins;
 use super::class::Class;
-use super::large::{Contents, blocks_of};
-use super::{Heap, large_class, wrong_free};
-use crate::mblock::PROFILES;
-use crate::sync::AtomicUsize;
-use crate::sys::{Extent, OrAbort};
-
-/// A heap, and the calling thread's cache in it if it has one.
-#[derive(Clone, Copy)]
-pub(crate) struct ThreadHeap<'a> {
-    pub heap: &'a Heap,
-    pub cache: Option<OwnCache<'a>>,
-}
+use super::large::Contents;
+use super::slow::{self, ThreadHeap};
+#[cfg(debug_assertions)]
+use super::{Heap, checks, marks};
+use crate::sys::{Extent, OrAbort, assume};
 
 /// How a thread finds its heap and its cache.
 ///
@@ -47,6 +36,12 @@ pub(crate) unsafe trait Caller: Copy {
     /// Sets up whatever is missing. `None` means that there is no memory even for that, or `uses_system`.
     fn thread_heap(&self) -> Option<ThreadHeap<'_>>;
 
+    /// The heap, if it has started.
+    #[cfg(debug_assertions)]
+    fn heap(&self) -> Option<&Heap> {
+        self.thread_heap().map(|context| context.heap)
+    }
+
     /// Whether all calls go to the system allocator. Then the bins are never opened, so only slow paths ask.
     fn uses_system(self) -> bool {
         false
@@ -54,21 +49,24 @@ pub(crate) unsafe trait Caller: Copy {
 
     #[inline(always)]
     fn alloc(self, layout: Layout) -> *mut u8 {
-        // SAFETY: the bins are this thread's.
-        let cached =
-            Class::of_tiny(layout).and_then(|class| unsafe { self.bins_inline()?.pop(class, layout.size()) });
-        let object = match cached {
-            Some(object) => {
-                // SAFETY: no object has the address zero. This lets the caller drop its null check.
-                unsafe { core::hint::assert_unchecked(object != 0) };
-                object
+        if let Some(class) = Class::of_common(layout)
+            && let Some(bins) = self.bins_inline()
+            // SAFETY: the bins are this thread's.
+            && let Some(object) = unsafe { bins.pop(class, layout.size()) }
+        {
+            // SAFETY: the object was just taken, and none has the address zero. That lets the caller drop its null check.
+            unsafe {
+                assume!(object != 0);
+                #[cfg(debug_assertions)]
+                marks::note_lent(object);
             }
-            None => alloc_slowly(self, layout),
-        };
+            return object as *mut u8;
+        }
+        let object = alloc_slowly(self, layout);
         #[cfg(debug_assertions)]
-        if !self.uses_system() {
-            // SAFETY: the object was just taken.
-            unsafe { checks::note_lent(object, layout) };
+        if object != 0 && Class::of(layout).is_some() && !self.uses_system() {
+            // SAFETY: the small object was just taken.
+            unsafe { marks::note_lent(object) };
         }
         object as *mut u8
     }
@@ -106,18 +104,21 @@ pub(crate) unsafe trait Caller: Copy {
     #[inline(always)]
     unsafe fn dealloc(self, object: *mut u8, layout: Layout) {
         let object = object as usize;
+        let class = Class::of_common(layout);
         #[cfg(debug_assertions)]
-        if let Some(ThreadHeap { heap, .. }) = self.thread_heap() {
-            checks::check_lent(&heap.shared.page_map, &heap.profiled, object, layout);
+        if let Some(heap) = self.heap() {
             // SAFETY: the caller gives up the object.
-            unsafe { checks::note_returned(object, layout) };
+            unsafe { checks::check_and_mark(heap, object, layout, class) };
         }
         // SAFETY: the bins are this thread's, and the caller gives up the object.
         unsafe {
-            let push = |class| self.bins_inline().is_some_and(|bins| bins.push(class, object));
-            if !Class::of_tiny(layout).is_some_and(push) {
-                dealloc_slowly(self, object, layout);
+            if let Some(class) = class
+                && let Some(bins) = self.bins_inline()
+                && bins.push(class, object)
+            {
+                return;
             }
+            dealloc_slowly(self, object, layout);
         }
     }
 
@@ -126,79 +127,72 @@ pub(crate) unsafe trait Caller: Copy {
     /// As for `GlobalAlloc::realloc`.
     #[inline]
     unsafe fn realloc(self, object: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        #[cfg(debug_assertions)]
-        if let Some(ThreadHeap { heap, .. }) = self.thread_heap() {
-            checks::check_lent(&heap.shared.page_map, &heap.profiled, object as usize, old);
-        }
         // SAFETY: the caller promises that this is a valid layout.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
-        match (Class::of(old), Class::of(new)) {
-            // SAFETY: the caller holds the object, whose layout is `old`, and neither size has a class.
-            (None, None) => unsafe { resize_large(self, object as usize, old, size) as *mut u8 },
-            (old_class, new_class) if old_class == new_class && !self.uses_system() => object,
-            (_, new_class) => {
-                let moved = if new_class.is_none() {
-                    // SAFETY: the caller holds the object, and is resizing it.
-                    let contents =
-                        unsafe { Contents::grown_from(Extent::new(object as usize, old.size()), size) };
-                    alloc_large(self, new, contents) as *mut u8
-                } else {
-                    self.alloc(new)
-                };
-                if !moved.is_null() {
-                    // SAFETY: both objects are the caller's, they are apart, and the old is given up.
-                    unsafe {
-                        ptr::copy_nonoverlapping(object, moved, old.size().min(size));
-                        self.dealloc(object, old);
-                    }
+        // SAFETY: the caller holds the object, whose layout is `old`. A new object is apart from it.
+        unsafe {
+            if let Some(old_class) = Class::of_common(old)
+                && let Some(new_class) = Class::of_common(new)
+                && old_class.index() != new_class.index()
+            {
+                #[cfg(debug_assertions)]
+                if let Some(heap) = self.heap() {
+                    checks::check_lent(heap, object as usize, old, Some(old_class));
                 }
-                moved
+                return move_to(self, object, old, self.alloc(new), size);
             }
+            realloc_otherwise(self, object, old, new)
         }
     }
 }
 
-/// Ends a slow path by letting the scavenger act on what that has asked for. The caller holds no lock.
-#[inline]
-pub(super) fn poll(ThreadHeap { heap, cache }: ThreadHeap<'_>) {
-    if !heap.shared.scheduler.wants_poll() {
-        return;
-    }
-    if let Some(cache) = cache {
-        cache.prepare_to_tick();
-    }
-    heap.scavenger.answer_poll();
-}
-
-/// Runs a slow path that takes memory. A thread with no cache gets a binding for the occasion.
+/// Copies an object to `moved`, which has `size` bytes, and frees it. If `moved` is null, the object stays.
 ///
-/// If `attempt` fails to get `bytes` more, and that could help, the heap frees all that it can.
-/// `last_resort` may then use any node.
+/// # Safety
+///
+/// The caller holds both objects, and the old one has the layout `old`.
 #[inline(always)]
-fn take_memory<R>(
-    context @ ThreadHeap { heap, cache }: ThreadHeap<'_>,
-    bytes: usize,
-    attempt: impl FnOnce(Client<'_>) -> Option<R>,
-    last_resort: impl FnOnce(Client<'_>) -> Option<R>,
-) -> Option<R> {
-    let mut binding = None;
-    let client = match cache {
-        Some(cache) => cache.client(),
-        None => Client { arenas: heap.arenas.current_node(), binding: binding.insert(Binding::new()) },
-    };
-    let taken = attempt(client).or_else(|| after_making_room(heap, bytes, || last_resort(client)));
-    if let Some(binding) = binding {
-        binding.end();
+unsafe fn move_to(caller: impl Caller, object: *mut u8, old: Layout, moved: *mut u8, size: usize) -> *mut u8 {
+    if moved as usize != 0 {
+        // SAFETY: both objects are the caller's, they are apart, and the old is given up.
+        unsafe {
+            ptr::copy_nonoverlapping(object, moved, if size < old.size() { size } else { old.size() });
+            caller.dealloc(object, old);
+        }
     }
-    poll(context);
-    taken
+    moved
 }
 
-/// Not inlined, so that the first attempt does not have this on its stack.
-#[cold]
+/// `realloc` for any layouts.
+///
+/// # Safety
+///
+/// As for `GlobalAlloc::realloc`, and the layouts have one alignment.
 #[inline(never)]
-fn after_making_room<R>(heap: &Heap, bytes: usize, last_resort: impl FnOnce() -> Option<R>) -> Option<R> {
-    if heap.scavenger.make_room_for(bytes) { last_resort() } else { None }
+unsafe extern "C" fn realloc_otherwise(
+    caller: impl Caller,
+    object: *mut u8,
+    old: Layout,
+    new: Layout,
+) -> *mut u8 {
+    #[cfg(debug_assertions)]
+    if let Some(heap) = caller.heap() {
+        checks::check_lent(heap, object as usize, old, Class::of(old));
+    }
+    let size = new.size();
+    // SAFETY: the caller holds the object, whose layout is `old`, and is resizing it.
+    unsafe {
+        let moved = match (Class::of(old), Class::of(new)) {
+            (None, None) => return resize_large(caller, object as usize, old, size) as *mut u8,
+            (Some(old), Some(new)) if old == new && !caller.uses_system() => return object,
+            (_, Some(_)) => caller.alloc(new),
+            (Some(_), None) => {
+                let contents = Contents::grown_from(Extent::new(object as usize, old.size()), size);
+                alloc_large(caller, new, contents) as *mut u8
+            }
+        };
+        move_to(caller, object, old, moved, size)
+    }
 }
 
 #[cold]
@@ -238,72 +232,20 @@ fn alloc_without_heap(caller: impl Caller, layout: Layout, is_zeroed: bool) -> u
     unsafe { if is_zeroed { System.alloc_zeroed(layout) } else { System.alloc(layout) } }.expose_provenance()
 }
 
-/// Counts a small object whose pop has failed. It gives a profiled object if a sample is due, and
-/// otherwise leaves the bin empty or takes from it.
-#[inline(never)]
-fn alloc_counted(heap: &Heap, cache: OwnCache<'_>, class: Class, size: usize) -> Option<usize> {
-    let due = heap.profiled.count(cache.countdown(), size);
-    // The pop may have failed only for its count.
-    due.and_then(|due| heap.profiled.take_small(due, class)).or_else(|| cache.pop_uncounted(class))
-}
-
-/// Counts a large object that the caller has just taken, and records it if a sample is due.
-#[inline]
-fn count_large(ThreadHeap { heap, cache }: ThreadHeap<'_>, object: usize, size: usize) {
-    if heap.profiled.interval() != 0
-        && let Some(cache) = cache
-        && let Some(due) = heap.profiled.count(cache.countdown(), size)
-    {
-        heap.profiled.tag(due, object);
-    }
-}
-
 #[inline(never)]
 extern "C" fn refill(caller: impl Caller, class: Class, layout: Layout) -> usize {
-    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
+    let Some(context) = caller.thread_heap() else {
         return alloc_without_heap(caller, layout, false);
     };
-    let take = |cache: OwnCache<'_>| {
-        let counts = PROFILES && (heap.profiled.interval() != 0 || cache.countdown().is_spent());
-        let counted = if counts { alloc_counted(heap, cache, class, layout.size()) } else { None };
-        counted.or_else(|| cache.refill(class))
-    };
-    if let Some(object) = cache.and_then(take) {
-        poll(context);
-        return object;
-    }
-    let arenas = heap.arenas;
-    take_memory(
-        context,
-        class.size(),
-        |client| arenas.take_object(client, class),
-        |_| arenas.take_object_anywhere(class),
-    )
-    .unwrap_or(0)
+    slow::refill(context, class, layout.size())
 }
 
 #[inline(never)]
 pub(super) extern "C" fn alloc_large(caller: impl Caller, layout: Layout, contents: Contents) -> usize {
-    let is_zeroed = contents == Contents::Zeroes;
-    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
-        return alloc_without_heap(caller, layout, is_zeroed);
+    let Some(context) = caller.thread_heap() else {
+        return alloc_without_heap(caller, layout, contents == Contents::Zeroes);
     };
-    if heap.shared.is_beyond_the_machine(layout.size()) {
-        return 0;
-    }
-    let large = &heap.large;
-    let Some(request) = large.request(layout, contents) else { return 0 };
-    let may_be_cached = !is_zeroed && large_class::CACHED.contains(&request.len);
-    let cached =
-        cache.filter(|_| may_be_cached).and_then(|cache| cache.take_large(request.len, request.align));
-    let object = cached.or_else(|| {
-        let attempt = |client: Client<'_>| large.allocate(client, request, contents);
-        take_memory(context, layout.size(), attempt, |_| large.allocate_anywhere(layout, is_zeroed))
-    });
-    let Some(object) = object else { return 0 };
-    heap.shared.page_map.set_large(object);
-    count_large(context, object.addr(), layout.size());
-    object.addr()
+    slow::alloc_large(context, layout, contents)
 }
 
 /// # Safety
@@ -347,42 +289,12 @@ unsafe fn dealloc_with(caller: impl Caller, bins: &Bins, object: usize, layout: 
 /// As for `GlobalAlloc::dealloc`.
 #[inline(never)]
 unsafe extern "C" fn dealloc_past_bins(caller: impl Caller, object: usize, layout: Layout) {
-    let Some(context @ ThreadHeap { heap, cache }) = caller.thread_heap() else {
-        // SAFETY: the caller gives up the object, which has this layout and, with no heap, is the system's.
-        return unsafe { system(caller).dealloc(object as *mut u8, layout) };
-    };
-    // SAFETY: the caller gives up the object.
+    // SAFETY: the caller gives up the object, which has this layout and, with no heap, is the system's.
     unsafe {
-        match (Class::of(layout), cache) {
-            (Some(class), _) if heap.profiled.free_small(object, class) => {}
-            (Some(class), Some(cache)) if !cache.dealloc_slow(class, object) => return,
-            (Some(_), Some(_)) => {}
-            (Some(_), None) => heap.arenas.give_objects(&[AtomicUsize::new(object)]),
-            (None, _) => dealloc_large(context, object, blocks_of(object, layout).len()),
+        match caller.thread_heap() {
+            Some(context) => slow::dealloc(context, object, layout),
+            None => system(caller).dealloc(object as *mut u8, layout),
         }
-    }
-    poll(context);
-}
-
-/// # Safety
-///
-/// As for `GlobalAlloc::dealloc`. `len` is the blocks that the layout needs.
-#[inline(never)]
-pub(super) unsafe fn dealloc_large(ThreadHeap { heap, cache }: ThreadHeap<'_>, addr: usize, len: Blocks) {
-    let page_map = &heap.shared.page_map;
-    if page_map.has_no_object_at(addr) {
-        wrong_free::not_lent(addr);
-    }
-    let object = page_map.large_object(BlockRange::at(addr, len));
-    if let Some(tag) = heap.profiled.untag(object.addr()) {
-        tag.forget();
-    }
-    page_map.set_large(BlockRange::new(object.start, Blocks::ZERO));
-    // SAFETY: the caller gives up the object.
-    unsafe {
-        let cache = cache.filter(|_| large_class::CACHED.contains(&object.len()));
-        let keep = || cache.is_some_and(|cache| cache.keep_large(object, heap.large.is_recyclable(object)));
-        heap.large.free_unless(object, keep);
     }
 }
 
@@ -396,35 +308,11 @@ pub(super) unsafe extern "C" fn resize_large(
     old: Layout,
     size: usize,
 ) -> usize {
-    let Some(context @ ThreadHeap { heap, .. }) = caller.thread_heap() else {
-        // SAFETY: the caller holds the object, which has the layout `old` and, with no heap, is the system's.
-        return unsafe { system(caller).realloc(object as *mut u8, old, size) } as usize;
-    };
-    let Ok(new) = Layout::from_size_align(size, old.align()) else { return 0 };
-    if heap.shared.is_beyond_the_machine(size.saturating_sub(old.size())) {
-        return 0;
+    // SAFETY: the caller holds the object, which has the layout `old` and, with no heap, is the system's.
+    unsafe {
+        match caller.thread_heap() {
+            Some(context) => slow::resize_large(context, object, old, size),
+            None => system(caller).realloc(object as *mut u8, old, size) as usize,
+        }
     }
-    let large = &heap.large;
-    let page_map = &heap.shared.page_map;
-    let blocks = page_map.large_object(blocks_of(object, old));
-    // The page map lets go first, since the old addresses may be another thread's before this returns.
-    page_map.set_large(BlockRange::new(blocks.start, Blocks::ZERO));
-    let tag = heap.profiled.untag(object);
-    // SAFETY: the caller holds the object, whose layout is `old`, and a resize that fails leaves it as it was.
-    let resized = unsafe {
-        let resize = |client: Client<'_>| large.resize(client, blocks, old, new);
-        let copy =
-            || Some(large.move_contents(blocks, large.allocate_anywhere(new, false)?, old.size().min(size)));
-        take_memory(context, size.saturating_sub(old.size()), resize, |client| resize(client).or_else(copy))
-    };
-    page_map.set_large(resized.unwrap_or(blocks));
-    // To a profile, this is a free and an allocation.
-    match tag {
-        Some(tag) if resized.is_some() => tag.forget(),
-        Some(tag) => tag.put_back(),
-        None => {}
-    }
-    let Some(resized) = resized else { return 0 };
-    count_large(context, resized.addr(), size);
-    resized.addr()
 }

@@ -31,7 +31,8 @@
 //! | `checks` | in debug builds, catches wrong frees |
 //! | `counts`, `usage`, `occupancy` | the totals, estimated at once or counted exactly; sizes and fullness |
 //! | `meter` | counts objects against a tiny hard limit |
-//! | `entry`, `raw` | the four calls of an allocator; whole MBlocks |
+//! | `slow`, `entry`, `raw` | the four calls of an allocator, from their slow paths up; whole MBlocks |
+//! | `shortcuts` | in debug builds, the fast paths in assembly |
 //! | `free_tag`, `by_address` | the same calls for C, which gives no size when it frees |
 //!
 //! Locks are taken in the order of [`Heap::hold_locks`]. A [`Heap`] is a value with no statics, so
@@ -74,6 +75,9 @@ mod sampler;
 mod scavenger;
 mod scheduler;
 mod shared;
+#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+pub(crate) mod shortcuts;
+mod slow;
 mod span;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -91,7 +95,7 @@ pub(crate) use cache::{Bins, OwnCache, ThreadCache};
 #[cfg(any(test, fuzzing))]
 pub(crate) use class::Class;
 pub(crate) use counts::Counts;
-pub(crate) use entry::{Caller, ThreadHeap};
+pub(crate) use entry::Caller;
 use large::LargeObjects;
 pub(crate) use meter::Meter;
 pub(crate) use occupancy::Occupancy;
@@ -99,13 +103,14 @@ use profiled::Profiled;
 pub(crate) use scavenger::Policy;
 use scavenger::Scavenger;
 use shared::Shared;
+pub(crate) use slow::ThreadHeap;
 #[cfg(feature = "malloc")]
 pub(crate) use {by_address::size_taken, class::C_ALIGN};
 #[cfg(any(feature = "profile", test, fuzzing))]
 pub(crate) use {cache::Gaps, profiled::Hooks};
 
 use crate::mblock::{MBlockLayer, Node, PageHeap, Usage};
-use crate::meta::{MBLOCK, Record};
+use crate::meta::{AddressMap, MBLOCK, Record};
 use crate::sync::HeldLocks;
 use crate::sys::Backing;
 
@@ -133,6 +138,12 @@ impl Heap {
         mblocks.metadata().place(|| Self { mblocks, shared, arenas, large, caches, profiled, scavenger })
     }
 
+    /// The bytes of the sparse tables that a heap makes by its first object.
+    pub const fn table_bytes(is_explicit: bool) -> usize {
+        let classes = if class_map::CLASS_MAP && !is_explicit { class_map::FIRST_BYTES } else { 0 };
+        AddressMap::<chunk::Chunk>::FIRST_BYTES + classes
+    }
+
     pub fn backing(&self) -> Backing {
         self.shared.backing
     }
@@ -154,6 +165,13 @@ impl Heap {
             + size_of::<chunk::Chunk>()
             + self.profiled.tag_bytes_per_mblock();
         self.mblocks.metadata().taken.get() + self.mblocks.mapped() / MBLOCK * for_each
+    }
+
+    /// For a heap that starts a new life: zeroes the figures that only add up, and leaves any work to its next calls.
+    pub fn forget_history(&self) {
+        self.mblocks.forget_history();
+        self.scavenger.forget_peak();
+        self.scavenger.helper_quits();
     }
 
     /// Fills in a new `Occupancy`.

@@ -51,6 +51,11 @@ impl PageMap {
         self.records.get(mblock)
     }
 
+    #[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+    pub fn root_address(&self) -> usize {
+        self.records.root_address()
+    }
+
     #[inline]
     pub fn classes(&self) -> Option<&ClassMap> {
         self.classes.as_ref().filter(|_| CLASS_MAP)
@@ -125,8 +130,16 @@ impl PageMap {
     /// The span of the small object that starts at an address, which may be any, unless the span has that object free.
     #[inline]
     pub fn span_that_lent(&self, addr: usize) -> Option<&Span> {
-        let chunk = self.record(addr >> MBLOCK_SHIFT).filter(|record| record.holds_spans())?;
-        Some(chunk.span_at(addr)).filter(|span| span.has_lent(addr))
+        self.span_around(addr).filter(|span| span.has_lent(addr))
+    }
+
+    /// The span in which an address lies, which may be any. For a free block this is some other span, or a stale one.
+    #[inline(always)]
+    pub fn span_around(&self, addr: usize) -> Option<&Span> {
+        match self.records.get(addr >> MBLOCK_SHIFT) {
+            Some(chunk) if chunk.holds_spans() => Some(chunk.span_at(addr)),
+            _ => None,
+        }
     }
 
     /// The large object that starts at an address, which may be any.

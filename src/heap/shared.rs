@@ -9,7 +9,7 @@ use super::predictor::Predictor;
 use super::scheduler::{Check, Scheduler};
 use super::totals::{ArenaTotals, Cache, CacheTotals};
 use crate::heap::tuning::{CACHE_PER_CPU, FAVOURED_CACHE_FACTOR, ONE_OF_MANY_SHIFT, WORTH_RELEASING};
-use crate::mblock::tuning::SMALL_HEAP;
+use crate::mblock::tuning::{SLIGHT_HEAP, SMALL_HEAP};
 use crate::mblock::{Hints, MBlockLayer, PageHeap, Reach, Run};
 use crate::meta::{MBlocks, Record, Tick, Word};
 use crate::sys::{Backing, Extent, Kernel};
@@ -119,6 +119,11 @@ impl Shared {
             0 => 0,
             measured => measured.min(self.mblocks.total(Hints::split)),
         }
+    }
+
+    /// Whether the heap is so small that one more hugepage shows in its peak.
+    pub fn is_slight(&self) -> bool {
+        self.mblocks.total(Hints::open) < SLIGHT_HEAP
     }
 
     /// About how many bytes are in use on hugepages that are whole.

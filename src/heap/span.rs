@@ -11,8 +11,8 @@ use super::blocks::{BLOCK, BLOCKS_PER_MBLOCK, BlockRange};
 use super::class::{Class, MAX_OBJECTS, Shape};
 use super::wrong_free;
 use crate::meta::{Linked, Links, Placed, U8, U16, Word, Zeroable};
-use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::{OrAbort, invariant};
+use crate::sync::AtomicUsize;
+use crate::sys::{OrAbort, Plain, invariant};
 
 const WORDS: usize = MAX_OBJECTS / 64;
 
@@ -25,16 +25,16 @@ pub(super) type SpanTable = [Span; BLOCKS_PER_MBLOCK];
 #[repr(C, align(32))]
 pub(super) struct Span {
     links: Links<Self>,
-    addr: Word,
+    pub addr: Word,
     /// With more free objects than this, the span belongs on another list, or is empty.
     relist_above: U16,
     free_count: U16,
-    class: U8,
+    pub class: U8,
     /// Which words of `free` are not zero.
     free_words: U8,
     /// The result of `Guidance::generation` when the span was made.
     pub generation: U8,
-    free: Objects,
+    pub free: Objects,
 }
 
 // SAFETY: a span has no constructor, and exists only in a span table.
@@ -63,7 +63,7 @@ impl Span {
 
     #[inline(always)]
     pub fn class(&self) -> Class {
-        Class::from_index(self.class.get().into()).or_abort("a span has a class")
+        Class::from_index(self.class.get() as usize).or_abort("a span has a class")
     }
 
     pub fn blocks(&self) -> BlockRange {
@@ -72,111 +72,118 @@ impl Span {
 
     #[inline(always)]
     pub fn free_count(&self) -> usize {
-        self.free_count.get().into()
-    }
-
-    #[inline(always)]
-    fn index_of(&self, object: usize) -> usize {
-        object.wrapping_sub(self.addr.get()).wrapping_mul(self.class().shape().reciprocal as usize) >> 32
+        self.free_count.get() as usize
     }
 
     #[inline(always)]
     pub fn relist_above(&self) -> usize {
-        self.relist_above.get().into()
+        self.relist_above.get() as usize
     }
 
     /// Call this when the span has changed its list.
     #[inline]
-    pub fn update_limit(&self, shape: Shape) {
+    pub fn update_limit(&self, shape: &Shape) {
         self.relist_above.set(shape.most_free_on(shape.list_for(self.free_count())) as u16);
-    }
-
-    /// The address of the first of the 64 objects whose bits share a word with `index`.
-    #[inline(always)]
-    pub fn word_addr(&self, index: usize, size: usize) -> usize {
-        self.addr.get() + (index & !63) * size
     }
 
     /// Moves the lowest free objects to `slots`, filling it from the back. Returns how many.
     #[inline]
     pub fn take(&self, size: usize, slots: &[AtomicUsize]) -> usize {
-        let count = slots.len().min(self.free_count());
-        let mut slots = slots;
+        let mut unfilled = slots.len();
         let mut words = self.free_words.get();
-        while words != 0 && !slots.is_empty() {
+        while words != 0 && unfilled != 0 {
             let word = words.trailing_zeros() as usize;
-            let first = self.word_addr(word * 64, size);
+            let first = self.addr.get() + word * 64 * size;
             let mut bits = self.free.0[word].get();
             if bits == u64::MAX
-                && let Some((rest, all)) = slots.split_last_chunk::<64>()
+                && unfilled <= slots.len()
+                && let Some(all) = slots[..unfilled].last_chunk::<64>()
             {
                 // The length is a constant, so this unrolls.
-                all.iter()
-                    .rev()
-                    .enumerate()
-                    .for_each(|(index, slot)| slot.store(first + index * size, Relaxed));
-                slots = rest;
+                let mut index = 0;
+                while index < 64 {
+                    all[63 - index].write(first + index * size);
+                    index += 1;
+                }
+                unfilled -= 64;
                 bits = 0;
             }
-            while bits != 0
-                && let Some((slot, rest)) = slots.split_last()
-            {
-                slot.store(first + bits.trailing_zeros() as usize * size, Relaxed);
-                slots = rest;
-                bits = bits & (bits - 1);
+            while bits != 0 && unfilled.wrapping_sub(1) < slots.len() {
+                unfilled -= 1;
+                slots[unfilled].write(first + bits.trailing_zeros() as usize * size);
+                bits &= bits - 1;
             }
             if bits == 0 {
                 words &= words - 1;
             }
             self.free.0[word].set(bits);
         }
+        let count = slots.len() - unfilled;
         self.free_words.set(words);
         self.free_count.set((self.free_count() - count) as u16);
         count
     }
 
-    /// The index of an object that is being freed. It ends the process if none of the span's starts there.
+    /// Frees those of `objects` that lie in the span, up to the first that does not. Returns how many, which is at least one.
+    /// It ends the process if one is no object that the span has lent.
     #[inline(always)]
-    pub fn index_of_freed(&self, object: usize) -> usize {
-        self.index_if_start(object).unwrap_or_else(|| wrong_free::not_lent(object))
-    }
-
-    #[inline(always)]
-    fn index_if_start(&self, object: usize) -> Option<usize> {
-        let index = self.index_of(object);
-        let shape = self.class().shape();
-        (index < shape.objects.into() && object == self.addr.get() + index * shape.size as usize)
-            .then_some(index)
-    }
-
-    #[cold]
-    fn freed_twice(&self, index: usize) -> ! {
-        wrong_free::not_lent(self.addr.get() + index * self.class().size())
-    }
-
-    /// Frees the `count` objects that `bits` names in the word that holds `index`.
-    #[inline(always)]
-    pub fn give(&self, index: usize, bits: u64, count: usize) {
-        let word = index / 64 % WORDS;
-        invariant!(bits.count_ones() as usize == count);
-        if let twice @ 1.. = self.free.0[word].get() & bits {
-            self.freed_twice(word * 64 + twice.trailing_zeros() as usize);
+    pub fn give_leading(&self, shape: &Shape, objects: &[AtomicUsize]) -> usize {
+        let start = self.addr.get();
+        let len = shape.blocks as usize * BLOCK;
+        let mut words = self.free_words.get();
+        let mut count = 0;
+        while count < objects.len() {
+            let offset = objects[count].read().wrapping_sub(start);
+            if offset >= len {
+                break;
+            }
+            let index = shape.index_at(offset);
+            let word = &self.free.0[index / 64 % WORDS];
+            let bits = word.get();
+            if bits >> (index % 64) & 1 != 0 || !shape.starts_object(offset) {
+                wrong_free::not_lent(start + offset);
+            }
+            word.set(bits | 1 << (index % 64));
+            words |= 1 << (index / 64 % WORDS);
+            count += 1;
         }
-        self.free.0[word].set(self.free.0[word].get() | bits);
-        self.free_words.set(self.free_words.get() | 1 << word);
+        if count == 0 {
+            wrong_free::not_lent(objects.first().map_or(0, Plain::read));
+        }
+        self.free_words.set(words);
         self.free_count.set((self.free_count() + count) as u16);
+        count
     }
 
-    /// Frees neighbouring objects, of which there is at least one.
+    /// How many objects the span has from this one on. It ends the process if none starts there.
     #[inline]
-    pub fn give_run(&self, run: Range<usize>) {
+    pub fn objects_from(&self, shape: &Shape, object: usize) -> usize {
+        let Some(index) = self.index_if_start(shape, object) else { wrong_free::not_lent(object) };
+        shape.objects as usize - index
+    }
+
+    #[inline(always)]
+    fn index_if_start(&self, shape: &Shape, object: usize) -> Option<usize> {
+        let offset = object.wrapping_sub(self.addr.get());
+        if offset < shape.blocks as usize * BLOCK && shape.starts_object(offset) {
+            Some(shape.index_at(offset))
+        } else {
+            None
+        }
+    }
+
+    /// Frees `count` neighbours, of which there is at least one. The first is one of the span's objects.
+    #[inline]
+    pub fn give_run(&self, shape: &Shape, first: usize, count: usize) {
+        let start = shape.index_at(first - self.addr.get());
+        let run = start..start + count;
         let first_free = self.free.next(true, run.start);
         if first_free < run.end {
-            self.freed_twice(first_free);
+            wrong_free::not_lent(self.addr.get() + first_free * shape.size as usize);
         }
         let words = (1u32 << run.end.div_ceil(64)) - (1 << (run.start / 64));
         self.free_words.set(self.free_words.get() | words as u8);
-        self.free_count.set((self.free_count() + run.len()) as u16);
+        self.free_count.set((self.free_count() + count) as u16);
         self.free.flip(run);
     }
 
@@ -217,8 +224,15 @@ impl Span {
     /// Whether `object` is the address of one of the span's objects, and that is not free.
     #[inline]
     pub fn has_lent(&self, object: usize) -> bool {
-        self.index_if_start(object)
-            .is_some_and(|index| self.free.0[index / 64 % WORDS].get() >> (index % 64) & 1 == 0)
+        self.has_lent_as(self.class(), object)
+    }
+
+    /// `has_lent`, for an object of this class.
+    #[inline(always)]
+    pub fn has_lent_as(&self, class: Class, object: usize) -> bool {
+        let Some(index) = self.index_if_start(class.shape(), object) else { return false };
+        self.class.get() as usize == class.index()
+            && self.free.0[index / 64 % WORDS].get() >> (index % 64) & 1 == 0
     }
 
     #[cfg(any(test, fuzzing))]

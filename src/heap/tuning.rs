@@ -7,6 +7,10 @@ use crate::meta::Ticks;
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
+/// The places that any search or estimate looks at, which bounds its time: arenas for a thread, thread caches for the
+/// counters, and parts of a large object for the predictor.
+pub(crate) const PROBES: usize = 8;
+
 // The controller.
 
 /// Free memory goes back once it has stayed unused for this long. That outlasts the pauses of rounds.
@@ -68,8 +72,6 @@ pub(crate) const CREDIT_DIVISOR: usize = 3;
 pub(crate) const EVIDENCE_LIFE_MS: u64 = 1000;
 /// A sample that is not dense yet counts at this scan. With one, threads that fill buffers side by side seem sparse.
 pub(crate) const SCANS_OF_A_SAMPLE: u8 = 4;
-/// The places at which a large object is measured, which bounds the time for any size.
-pub(crate) const PROBES: usize = 8;
 /// The bytes that are sampled of an object on hugepages. It is twice what a collapse lets be missing, or the walker
 /// would fill the part in.
 pub(crate) const SAMPLED_PART: usize = 512 * KIB;
@@ -89,6 +91,9 @@ pub(crate) const FIRST_BATCH: usize = if cfg!(loom) { 1 } else { 8 };
 pub(crate) const FIRST_BATCH_BYTES: usize = 2 * KIB;
 /// Batches double with use up to this many objects, which sets the speed of producer-consumer.
 pub(crate) const MAX_BATCH: usize = if cfg!(loom) { 2 } else { 128 };
+/// A bin that keeps running full and then empty doubles its depth, up to this many objects or four spans. That keeps the
+/// temporaries of crate-rhai's interpreter in the cache.
+pub(crate) const MAX_DEPTH: usize = if cfg!(loom) { 4 } else { 1024 };
 /// While the bins of all threads are at their limit, one must miss this often to grow. So a thousand threads that each
 /// pass once through every class keep nothing.
 pub(crate) const MISSES_TO_GROW: u8 = 32;
@@ -114,8 +119,6 @@ pub(crate) const COLLISIONS_TO_MOVE: u32 = 16;
 pub(crate) const BYTES_TO_MOVE: usize = 128 * KIB;
 /// The arenas for each CPU that threads have met on. Any more are made only for a thread that finds others stalled.
 pub(crate) const ARENAS_PER_CPU: usize = 2;
-/// The arenas that one search looks at, which bounds its time. The next search goes on from there.
-pub(crate) const ARENA_PROBES: usize = 8;
 /// An arena that gave out nothing for this many milliseconds serves other threads before the heap grows. That saves a
 /// quarter of the memory where one thread's holes would fit another's objects.
 pub(crate) const QUIET_MS: u64 = 30;
@@ -131,22 +134,16 @@ pub(crate) const DEFERRED_PER_LOCK: usize = 256;
 
 /// The bytes that a span aims at. Longer ones cost less to make, and shorter ones empty sooner.
 pub(crate) const SPAN_BYTES: usize = 32 * KIB;
-/// The fewest objects of a span or of a full batch, so that medium-buffers does not take a lock for each.
-pub(crate) const MIN_SPAN_OBJECTS: usize = 4;
 /// The lists into which spans are sorted by fullness. More would mean more moves between them.
 pub(crate) const SPAN_LISTS: usize = 4;
-/// The span records that shuffled-frees loads at once.
-pub(crate) const PREFETCHED_SPANS: usize = 32;
 /// From this size in bytes an object has whole 2 MiB pages to itself, so that it can grow by `mremap`.
 pub(crate) const REMAPPABLE: usize = 16 * MIB;
 /// C's `realloc` leaves a large object in place while no more than this fraction is spare, and grows one by at least as
 /// much, since C programs often grow in small steps.
 pub(crate) const REALLOC_SLACK_DIVISOR: usize = 8;
 
-// Counters and explicit heaps.
+// Explicit heaps.
 
-/// The counters read this many thread caches, and four times as many arenas. They estimate the rest.
-pub(crate) const COUNTED_CACHES: usize = 8;
 /// A program may have a thousand explicit heaps, or a hundred libraries with a heap each. For those, the amounts that
 /// are worth releasing or offering are shifted down by this.
 pub(crate) const ONE_OF_MANY_SHIFT: u8 = 4;

@@ -21,16 +21,22 @@ pub(crate) enum Placement {
 
 impl Placement {
     pub const COUNT: usize = 4;
+    #[cfg(any(test, fuzzing))]
     pub const ALL: [Self; Self::COUNT] = [Self::Dense, Self::Spans, Self::Sparse, Self::SparseSpans];
 
-    #[inline]
-    pub fn holds_spans(self) -> bool {
+    #[inline(always)]
+    pub const fn holds_spans(self) -> bool {
         matches!(self, Self::Spans | Self::SparseSpans)
     }
 
-    #[inline]
-    pub fn from_index(index: u8) -> Self {
-        Self::ALL[usize::from(index).min(Self::COUNT - 1)]
+    #[inline(always)]
+    pub const fn from_index(index: u8) -> Self {
+        match index {
+            0 => Self::Dense,
+            1 => Self::Spans,
+            2 => Self::Sparse,
+            _ => Self::SparseSpans,
+        }
     }
 }
 

@@ -76,6 +76,12 @@ impl FreeLists {
         }
     }
 
+    /// Like `take`, only from hugepages that have the placement already.
+    pub fn take_placed(&mut self, placement: Placement, len: usize, align: usize) -> Option<Run> {
+        let run = self.lists[placement as usize].take(len, align)?;
+        Some(self.mark_used(run))
+    }
+
     /// Takes enough whole hugepages for `len` MBlocks, so that they can change their placement.
     pub fn take_whole(&mut self, from: Placement, len: usize, align: usize) -> Option<Run> {
         let granule = self.context.granule;

@@ -1,6 +1,5 @@
 //! What the owner of an MBlock layer demands of it, and the count that enforces its hard limit.
 
-use crate::mblock::tuning::TIGHT_LIMIT;
 use crate::meta::{MBLOCK, written};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
 use crate::sys::Backing;
@@ -19,6 +18,8 @@ pub(crate) struct Limits {
     pub is_bound: bool,
     /// Whether it serves an explicit heap, of which a process may have many.
     pub is_explicit: bool,
+    /// The bytes of the sparse tables that the owner is sure to make, which can then share one mapping.
+    pub table_bytes: usize,
 }
 
 impl Limits {
@@ -29,18 +30,13 @@ impl Limits {
         has_initial_region: true,
         is_bound: false,
         is_explicit: false,
+        table_bytes: 0,
     };
 
     /// The backings to try, from `first` down.
     #[inline]
     pub fn backings(&self, first: Backing) -> impl Iterator<Item = Backing> + use<> {
         first.and_below().take((self.lowest as usize + 1).saturating_sub(first as usize))
-    }
-
-    /// Whether a hugepage for each placement would waste much of the limit.
-    #[inline]
-    pub fn is_tight(&self) -> bool {
-        self.limit.is_some_and(|limit| limit < TIGHT_LIMIT)
     }
 }
 

@@ -17,13 +17,14 @@
 // | profile node | a second node with the first one's id, whose addresses lie apart from all others' |
 // | split | said of a transparent hugepage that may lie on small pages |
 //
-// Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `limits`, `context`,
+// Each file uses only those before it: `run`, `descriptor`, `territory`, `stalls`, `creep`, `limits`, `context`,
 // `free_runs`, `free_lists`, `advice`, `address_space`, `page_heap`, `fallbacks`, `node`.
 #![allow(unsafe_code, reason = "callers vouch for the runs that they give back")]
 
 mod address_space;
 mod advice;
 mod context;
+mod creep;
 mod descriptor;
 mod fallbacks;
 mod free_lists;
@@ -88,17 +89,20 @@ impl MBlockLayer {
         Self::with_profile_shards(kernel, limits, 0)
     }
 
-    /// With a profile node, if the heap can sample allocations.
-    pub fn for_heap(kernel: &'static dyn Kernel) -> Option<Record<Self>> {
+    /// With a profile node, if the heap can sample allocations. `table_bytes` is as in `Limits`.
+    pub fn for_heap(kernel: &'static dyn Kernel, table_bytes: usize) -> Option<Record<Self>> {
         Self::with_profile_shards(
             Record::from_static(kernel),
-            Limits::NONE,
+            Limits { table_bytes, ..Limits::NONE },
             if PROFILES { PROFILE_SHARDS } else { 0 },
         )
     }
 
     fn with_profile_shards(kernel: Record<dyn Kernel>, limits: Limits, extra: usize) -> Option<Record<Self>> {
-        let metadata = MetadataAllocator::new(kernel)?;
+        let metadata = MetadataAllocator::new(
+            kernel,
+            AddressMap::<descriptor::Descriptor>::FIRST_BYTES + limits.table_bytes,
+        )?;
         let placed = Self::place(metadata, kernel, limits, extra);
         if placed.is_none() {
             // SAFETY: nothing knows of the records.
@@ -174,6 +178,13 @@ impl MBlockLayer {
     /// How many THPs were split on purpose, and how many hugepages were collapsed.
     pub fn splits_and_collapses(&self) -> (usize, usize) {
         (self.shared.splits.get(), self.shared.collapses.get())
+    }
+
+    /// Zeroes the counts of splits, collapses and returned bytes. No other thread may be using the layer.
+    pub fn forget_history(&self) {
+        self.shared.splits.reset();
+        self.shared.collapses.reset();
+        self.page_heaps().for_each(PageHeap::forget_returned);
     }
 
     pub fn page_heaps(&self) -> impl Iterator<Item = &PageHeap> + Clone {

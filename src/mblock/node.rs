@@ -1,6 +1,6 @@
 //! One NUMA node's page heaps, the choice among them, and the fallback from one backing to the next.
 //!
-//! Each backing has one page heap at first, and gets more *shards* as arenas multiply or as locks are
+//! Each backing that is used has one page heap at first, and gets more *shards* as arenas multiply or as locks are
 //! found taken. A request has a *home* shard, and uses what others have free before the heap grows.
 
 use core::ops::Range;
@@ -11,10 +11,10 @@ use super::fallbacks::Fallbacks;
 use super::page_heap::{Failure, Hints, PageHeap};
 use super::run::{Run, RunShape, round_up};
 use super::territory::Territory;
-use crate::mblock::tuning::MAX_BORROWED;
+use crate::mblock::tuning::{INITIAL_REGION, MAX_BORROWED};
 use crate::meta::{ADDRESS_BITS, MBLOCK, MBlocks, Reach, Record, Slot, Stack, U8, U32};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
-use crate::sys::{Backing, FallbackCause, OrAbort};
+use crate::sys::{Backing, FallbackCause};
 
 /// No request or alignment may be larger, so sums of a few of them cannot overflow.
 pub(crate) const MAX_BYTES: usize = 1 << (ADDRESS_BITS - 1);
@@ -71,7 +71,7 @@ impl Node {
         all: Record<Stack<PageHeap>>,
         fallbacks: Record<Fallbacks>,
     ) -> Option<Self> {
-        let node = Self {
+        Some(Self {
             id,
             shared,
             territory: shared.metadata.place(Territory::new)?,
@@ -82,14 +82,7 @@ impl Node {
             all,
             creating: SlowMutex::new(()),
             fallbacks,
-        };
-        // A page heap's records are 17 KiB, and a small explicit heap uses only one.
-        if !shared.limits.is_explicit {
-            for backing in Backing::ALL {
-                node.first_shard(backing)?;
-            }
-        }
-        Some(node)
+        })
     }
 
     /// The MBlocks from the lowest that the node has ever had to the highest.
@@ -103,10 +96,12 @@ impl Node {
         self.slots.get(shard * Backing::COUNT + backing as usize)?.get()
     }
 
-    /// The first shard, which holds the reserve. An explicit heap has none until it needs it.
-    #[inline]
-    pub fn page_heap(&self, backing: Backing) -> &PageHeap {
-        self.shard(backing, 0).or_abort("a node has a first shard")
+    /// Whether `len` more MBlocks of THP memory would lie in the initial region or in the reserve.
+    pub fn has_first_memory_for(&self, len: MBlocks) -> bool {
+        match self.shard(Backing::Thp, 0) {
+            Some(first) => first.fits_initial_region(len) || first.hints.free_in_reserve() >= len,
+            None => self.shared.limits.has_initial_region && len.bytes() <= INITIAL_REGION,
+        }
     }
 
     /// The MBlocks that come from the kernel as one.
@@ -122,8 +117,9 @@ impl Node {
         (0..self.reached[backing as usize].get().into()).filter_map(move |shard| self.shard(backing, shard))
     }
 
-    /// Gives `None` only if there is no memory for it.
-    fn first_shard(&self, backing: Backing) -> Option<&PageHeap> {
+    /// The shard that holds the reserve. It is made at the first need, since its records are 17 KiB. `None` means that there
+    /// is no memory for those.
+    pub fn first_shard(&self, backing: Backing) -> Option<&PageHeap> {
         self.shard(backing, 0).or_else(|| self.create(backing, 0, Wait::Forever))
     }
 

@@ -10,6 +10,12 @@ pub(crate) const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };
 pub(crate) const MAX_BORROWED: u32 = 8;
 /// The bytes of a node's first THP memory that lie on small pages, so that a tiny program stays tiny.
 pub(crate) const INITIAL_REGION: usize = 4 * MIB;
+/// In a heap of fewer bytes, a hugepage is over 3%. Such a heap gives up a little speed to need one fewer.
+pub(crate) const SLIGHT_HEAP: usize = 64 * MIB;
+/// It starts a hugepage on small pages if it has opened none of that placement for this many milliseconds. That saves crate-roxmltree an eighth.
+pub(crate) const CREEP_PAUSE_MS: u64 = 10;
+/// It does so at most once in this many milliseconds of its life. A wrong guess takes about one.
+pub(crate) const MS_PER_CREEP: u64 = 50;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
 /// A heap of fewer bytes is small, and makes few system calls: a step has at least this size, and the heap asks the kernel
@@ -36,5 +42,3 @@ pub(crate) const WORTH_UNMAPPING: usize = 64 * MIB;
 /// Under `ulimit -v` or `ulimit -d`, the heap keeps unused addresses up to this fraction of the limit. That is 64 MiB
 /// of 1 GiB, as much as glibc may keep.
 pub(crate) const SPARE_ADDRESSES_DIVISOR: usize = 16;
-/// Under a hard limit of fewer bytes, small and large objects share hugepages.
-pub(crate) const TIGHT_LIMIT: usize = 32 * MIB;

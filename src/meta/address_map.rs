@@ -17,8 +17,8 @@ pub(crate) fn seed_from_address(addr: usize) -> usize {
 }
 
 /// A leaf covers 2 GiB. That makes the roots and the first leaves smallest, and `mlockall` counts them.
-const LEAF_LEN: usize = 1 << 11;
-const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
+pub(crate) const LEAF_LEN: usize = 1 << 11;
+pub(crate) const ROOT_LEN: usize = (1 << (ADDRESS_BITS - MBLOCK_SHIFT)) / LEAF_LEN;
 
 /// All that a look-up needs.
 pub(crate) struct Root<T>(Record<[Link<[T; LEAF_LEN]>; ROOT_LEN]>);
@@ -26,7 +26,11 @@ pub(crate) struct Root<T>(Record<[Link<[T; LEAF_LEN]>; ROOT_LEN]>);
 impl<T: Zeroable> Root<T> {
     #[inline(always)]
     pub fn get(&self, mblock: usize) -> Option<&T> {
-        Some(&self.0.get(mblock / LEAF_LEN)?.get()?[mblock % LEAF_LEN])
+        if mblock >= ROOT_LEN * LEAF_LEN {
+            return None;
+        }
+        let Some(leaf) = self.0[mblock / LEAF_LEN].get() else { return None };
+        Some(&leaf[mblock % LEAF_LEN])
     }
 
     /// The records that lie in one array with this MBlock's, and the MBlock of the first.
@@ -47,6 +51,10 @@ pub(crate) struct AddressMap<T> {
 }
 
 impl<T: Zeroable> AddressMap<T> {
+    /// The bytes of the root and of one leaf, in whole pages of any size.
+    pub const FIRST_BYTES: usize =
+        ROOT_LEN * size_of::<usize>() + size_of::<[T; LEAF_LEN]>().next_multiple_of(64 << 10);
+
     pub fn new(metadata: &MetadataAllocator) -> Option<Self> {
         let start = usize::MAX.into();
         let end = 0.into();
@@ -56,6 +64,12 @@ impl<T: Zeroable> AddressMap<T> {
     #[inline(always)]
     pub fn get(&self, mblock: usize) -> Option<&T> {
         self.root.get(mblock)
+    }
+
+    /// The address of the root, which is `ROOT_LEN` pointers to leaves, or nulls.
+    #[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+    pub fn root_address(&self) -> usize {
+        Record::as_ptr(self.root.0).expose_provenance()
     }
 
     pub fn root(&self) -> Root<T> {

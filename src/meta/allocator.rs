@@ -30,18 +30,24 @@ struct Mapping {
     older: AtomicPtr<Mapping>,
     unused: AtomicUsize,
     end: usize,
+    mapped_end: usize,
 }
 
 impl Mapping {
-    fn new(kernel: &dyn Kernel, len: usize) -> Option<Record<Self>> {
-        let addr = kernel.map_metadata(len).ok()?;
-        let older = ptr::null_mut::<Self>().into();
-        let unused = (addr + size_of::<Self>()).into();
+    /// It shares out `len` bytes, and maps `more` behind them.
+    fn new(kernel: &dyn Kernel, len: usize, more: usize) -> Option<Record<Self>> {
+        let addr = kernel.map_metadata(len + more).ok()?;
+        let mapping =
+            Self { mapped_end: addr + len + more, ..Self::unlisted(addr + size_of::<Self>(), addr + len) };
         // SAFETY: the memory was just mapped, is page-aligned, and is not reused.
         unsafe {
-            (addr as *mut Self).write(Self { older, unused, end: addr + len });
+            (addr as *mut Self).write(mapping);
             Some(Record::new(&*(addr as *const Self)))
         }
+    }
+
+    fn unlisted(start: usize, end: usize) -> Self {
+        Self { older: ptr::null_mut::<Self>().into(), unused: start.into(), end, mapped_end: end }
     }
 
     fn take(&self, layout: Layout) -> Option<usize> {
@@ -55,6 +61,9 @@ pub(crate) struct MetadataAllocator {
     kernel: Record<dyn Kernel>,
     /// The mapping that small records come from.
     current: Link<Mapping>,
+    /// The end of the first mapping, from which the large tables come that every heap needs. That saves a short process ten
+    /// system calls.
+    first_tables: Mapping,
     /// All mappings form a list, newest first.
     newest: AtomicPtr<Mapping>,
     /// The bytes of all records but sparse tables, whether they were touched or not.
@@ -62,11 +71,12 @@ pub(crate) struct MetadataAllocator {
 }
 
 impl MetadataAllocator {
-    /// The allocator is its own first record.
-    pub fn new(kernel: Record<dyn Kernel>) -> Option<Record<Self>> {
-        let first = Mapping::new(&*kernel, FIRST_METADATA_STEP)?;
+    /// The allocator is its own first record. Sparse tables of `table_bytes` in all are sure to follow.
+    pub fn new(kernel: Record<dyn Kernel>, table_bytes: usize) -> Option<Record<Self>> {
+        let first = Mapping::new(&*kernel, FIRST_METADATA_STEP, table_bytes)?;
         let newest = Record::as_ptr(first).into();
-        let this = Self { kernel, current: Link::new(), newest, taken: Gauge::default() };
+        let first_tables = Mapping::unlisted(first.end, first.mapped_end);
+        let this = Self { kernel, current: Link::new(), first_tables, newest, taken: Gauge::default() };
         this.current.set(Some(first));
         let place = first.take(Layout::new::<Self>())? as *mut Self;
         // SAFETY: the memory is ours and aligned, and is not reused.
@@ -77,7 +87,7 @@ impl MetadataAllocator {
     }
 
     fn map(&self, len: usize) -> Option<Record<Mapping>> {
-        let mapping = Mapping::new(&*self.kernel, len)?;
+        let mapping = Mapping::new(&*self.kernel, len, 0)?;
         let link = |newest| {
             mapping.older.store(newest, Relaxed);
             Some(Record::as_ptr(mapping))
@@ -94,7 +104,9 @@ impl MetadataAllocator {
     }
 
     fn find_room(&self, layout: Layout, reach: Reach) -> Option<usize> {
-        let listed = self.current.get()?.take(layout);
+        let is_large = layout.size() > FIRST_METADATA_STEP / 4;
+        let listed = if is_large { self.first_tables.take(layout) } else { None };
+        let listed = listed.or_else(|| self.current.get()?.take(layout));
         if listed.is_some() || reach == Reach::Lists {
             return listed;
         }
@@ -200,7 +212,7 @@ impl MetadataAllocator {
             let kernel = (*this).kernel;
             let mut next = (*this).newest.load(Relaxed);
             while !next.is_null() {
-                let extent = Extent::new(next.addr(), (*next).end - next.addr());
+                let extent = Extent::new(next.addr(), (*next).mapped_end - next.addr());
                 next = (*next).older.load(Relaxed);
                 kernel.get_rid_of(extent);
             }

@@ -12,11 +12,14 @@ use core::sync::atomic::{
 
 use super::Record;
 use crate::sync::observer::{Event, observe};
+use crate::sys::Plain;
 
 /// Every write to a record passes here, so that tests can count those to shared cache lines.
 #[inline(always)]
 pub(crate) fn written<T>(field: &T) -> &T {
-    observe(Event::Wrote(ptr::from_ref(field).addr()));
+    if cfg!(any(test, fuzzing)) {
+        observe(Event::Wrote(ptr::from_ref(field).addr()));
+    }
     field
 }
 
@@ -43,12 +46,12 @@ macro_rules! fields {
 
             #[inline(always)]
             pub fn get(&self) -> $value {
-                self.0.load(Relaxed)
+                self.0.read()
             }
 
             #[inline(always)]
             pub fn set(&self, value: $value) {
-                written(&self.0).store(value, Relaxed);
+                written(&self.0).write(value);
             }
 
             /// For a field that other threads read: their copy of its cache line stays valid.
@@ -99,6 +102,11 @@ impl Gauge {
         self.0.load(Relaxed)
     }
 
+    /// No other thread may be changing it.
+    pub fn reset(&self) {
+        self.add(-self.signed());
+    }
+
     pub fn add(&self, amount: isize) {
         if amount != 0 {
             written(&self.0).fetch_add(amount, Relaxed);
@@ -121,19 +129,25 @@ impl<T> Link<T> {
 impl<T: Sync> Link<T> {
     #[inline(always)]
     pub fn get(&self) -> Option<&T> {
-        // SAFETY: only null and records are ever stored, and `T` may be shared.
-        unsafe { self.0.load(Acquire).as_ref() }
+        // SAFETY: only null and records are ever stored, and `T` may be shared. `None` is null, and unlike `as_ref` this
+        // takes no call in a debug build.
+        unsafe { core::mem::transmute::<*mut T, Option<&T>>(self.0.acquire()) }
     }
 
     #[inline(always)]
     pub fn set(&self, value: Option<Record<T>>) {
-        written(&self.0).store(value.map_or(ptr::null_mut(), Record::as_ptr), Release);
+        written(&self.0).publish(if let Some(record) = value {
+            Record::as_ptr(record)
+        } else {
+            ptr::null_mut()
+        });
     }
 
     #[inline(always)]
     pub fn record(&self) -> Option<Record<T>> {
+        let Some(target) = self.get() else { return None };
         // SAFETY: only records are ever stored.
-        self.get().map(|target| unsafe { Record::new(target) })
+        Some(unsafe { Record::new(target) })
     }
 
     pub fn take(&self) -> Option<Record<T>> {

@@ -15,6 +15,8 @@ mod tick;
 mod unit;
 
 pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root, seed_from_address};
+#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+pub(crate) use address_map::{LEAF_LEN, ROOT_LEN};
 pub(crate) use allocator::{MetadataAllocator, Reach};
 pub(crate) use buckets::Buckets;
 pub(crate) use field::{Flag, Gauge, Link, U8, U16, U32, U64, Word, Zeroable, written};

@@ -66,7 +66,8 @@ pub(super) fn wake_from_call() -> bool {
 
 /// At a safe moment: starts or keeps the helper, if the process should have one.
 pub(crate) fn start_if_wanted() {
-    start_if(|| users::count() > 1 || program_threads().is_some_and(|count| count > 1));
+    let has_others = || !thread::has_always_been_alone() && program_threads().is_some_and(|count| count > 1);
+    start_if(|| users::count() > 1 || has_others());
 }
 
 /// For a thread that has just made another.
@@ -243,7 +244,7 @@ fn visit_heaps(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMut(&Heap)) 
         if let Some(heap) = state::heap().filter(|heap| is_wanted(heap)) {
             visit(heap);
         }
-        registry::visit_each(is_wanted, visit)
+        registry::visit_each(&is_wanted, &mut visit)
     })
 }
 

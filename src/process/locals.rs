@@ -5,14 +5,14 @@ use core::cell::Cell;
 use core::ptr;
 
 use crate::heap::{Bins, OwnCache, ThreadCache};
-use crate::sys::{ThreadWord, ThreadWords, nearby};
+use crate::sys::{ThreadWord, ThreadWords, assume, nearby};
 
 /// The bins of every thread that has no cache, so that the fast path need not ask.
 pub(super) static CLOSED: Bins = Bins::closed();
 
 thread_local!(static BINS_KEY: [Cell<*const ()>; 1] = const { [Cell::new((&raw const CLOSED).cast())] });
 /// The address of the bins of the thread's cache, or of `CLOSED`.
-static OWN_BINS: ThreadWords<1> = ThreadWords::new(&BINS_KEY);
+pub(super) static OWN_BINS: ThreadWords<1> = ThreadWords::new(&BINS_KEY);
 /// The address of the thread's cache, or zero.
 const OWN_CACHE: ThreadWord = ThreadWord::Cache;
 
@@ -31,19 +31,21 @@ pub(crate) unsafe fn fix_thread_words() {
 
 #[inline(always)]
 pub(super) fn own_bins() -> &'static Bins {
+    if let Some(bins) = own_bins_inline() {
+        return bins;
+    }
     // SAFETY: only the addresses of bins that last are stored.
-    let by_loader = || unsafe { &*BINS_KEY.with(|words| words[0].get()).cast() };
-    own_bins_inline().unwrap_or_else(by_loader)
+    unsafe { &*BINS_KEY.with(|words| words[0].get()).cast() }
 }
 
 /// The bins, unless finding them takes a call.
 #[inline(always)]
 pub(super) fn own_bins_inline() -> Option<&'static Bins> {
-    let bins = nearby!(OWN_BINS: ThreadWords<1>).get_inline(0)?;
+    let Some(bins) = nearby!(OWN_BINS: ThreadWords<1>).get_inline(0) else { return None };
     // SAFETY: only the addresses of bins that last are stored. Without the hint, callers would test for null.
     unsafe {
-        core::hint::assert_unchecked(bins != 0);
-        Some(&*ptr::with_exposed_provenance(bins))
+        assume!(bins != 0);
+        Some(&*(bins as *const Bins))
     }
 }
 

@@ -13,11 +13,13 @@
 //! | `controls` | what a program can ask of the global heap: figures, trims, and changes of settings |
 //! | `exit`, `fork_gate`, `fork`, `load` | the hooks for those moments |
 //! | `start` | makes the global heap |
-//! | `rust_caller`, `c_caller`, `explicit` | the ways in |
+//! | `rust_caller`, `debug_caller`, `c_caller`, `explicit` | the ways in |
 
 #[cfg(feature = "malloc")]
 pub(crate) mod c_caller;
 pub(crate) mod controls;
+#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+mod debug_caller;
 mod exit;
 pub(crate) mod explicit;
 pub(crate) mod fork;
@@ -34,9 +36,12 @@ mod state;
 mod thread;
 mod users;
 
-pub(crate) use controls::{counters, stats, trim};
+pub(crate) use controls::{counters, stats};
+#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+pub(crate) use debug_caller::ThisThread;
 #[cfg(feature = "malloc")]
 pub(crate) use locals::fix_thread_words;
+#[cfg(not(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri)))))]
 pub(crate) use rust_caller::ThisThread;
 #[cfg(any(feature = "malloc", feature = "profile"))]
 pub(crate) use state::heap;
@@ -47,3 +52,9 @@ pub(crate) use {
 };
 
 pub(crate) use crate::heap::Caller;
+
+/// `controls::trim`, which also ends the spare explicit heaps.
+pub(crate) fn trim(splits: bool) -> usize {
+    explicit::spare::destroy_all();
+    controls::trim(splits)
+}

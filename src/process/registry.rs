@@ -64,7 +64,7 @@ pub(super) fn remove(entry: &Entry) {
 }
 
 /// Visits each heap that `is_wanted` accepts, while others can be made and dropped. An urgent fork may end that early.
-pub(super) fn visit_each(is_wanted: impl Fn(&Heap) -> bool, mut visit: impl FnMut(&Heap)) -> Option<()> {
+pub(super) fn visit_each(is_wanted: &dyn Fn(&Heap) -> bool, visit: &mut dyn FnMut(&Heap)) -> Option<()> {
     let len = REGISTRY.try_lock(Wait::UnlessForking)?.len;
     for _ in 0..len {
         let _visiting = VISITING.try_lock(Wait::UnlessForking)?;

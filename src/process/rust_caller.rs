@@ -30,6 +30,13 @@ unsafe impl Caller for ThisThread<'_> {
         Some(ThreadHeap { heap, cache: locals::own_cache().or_else(|| first_call(heap)) })
     }
 
+    #[cfg(debug_assertions)]
+    #[inline(always)]
+    fn heap(&self) -> Option<&Heap> {
+        // A pointer from another allocator may come before any allocation.
+        if let Some(heap) = state::heap() { Some(heap) } else { start(self.0) }
+    }
+
     #[inline]
     fn uses_system(self) -> bool {
         state::uses_system()

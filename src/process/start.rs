@@ -31,7 +31,8 @@ pub(super) fn start(settings: &Settings) -> Option<&'static Heap> {
         USES_SYSTEM.set(true);
         return None;
     }
-    let mblocks = MBlockLayer::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)))?;
+    let mblocks =
+        MBlockLayer::for_heap(KERNEL.get_or_init(|| detect_kernel(settings)), Heap::table_bytes(false))?;
     let heap = Heap::new(mblocks, settings.pages, policy(settings))?;
     changes.apply(&heap, settings);
     reserve(&mblocks, settings);

@@ -45,7 +45,7 @@ impl Changes {
 }
 
 /// The global heap, if anything was ever allocated from it.
-#[inline]
+#[inline(always)]
 pub(crate) fn heap() -> Option<&'static Heap> {
     HEAP.get()
 }

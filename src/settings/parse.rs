@@ -5,12 +5,14 @@ use core::time::Duration;
 use crate::sys::Backing;
 
 /// Without white space, and without the quotes that env files pass on.
+#[inline(never)]
 pub(super) fn bare(text: &str) -> &str {
     let text = text.trim();
     let unquoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
     unquoted.unwrap_or(text).trim()
 }
 
+#[inline(never)]
 fn is_one_of(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
@@ -78,6 +80,7 @@ fn split_number(text: &str) -> Option<(&str, &str)> {
 }
 
 /// A decimal number times its unit, rounded down.
+#[inline(never)]
 fn scale(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     // A fraction of the smallest unit is more likely a forgotten unit than meant.

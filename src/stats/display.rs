@@ -1,6 +1,5 @@
 //! Prints statistics for people.
 
-use core::cmp::Reverse;
 use core::fmt::{self, Display, Formatter, Write};
 
 use super::{Fallback, Hugepages, SizeClass, Stats, Usage};
@@ -32,8 +31,12 @@ fn row(f: &mut Formatter<'_>, node: impl Display, backing: impl Display, usage: 
 /// The classes that take the most memory first, and unless the format is `{:#}`, only a few.
 fn size_classes(f: &mut Formatter<'_>, classes: &[SizeClass]) -> fmt::Result {
     const SHOWN: usize = 8;
-    let mut classes = classes.to_vec();
-    classes.sort_by_key(|class| Reverse(class.in_use + class.free));
+    let bytes = |class: &SizeClass| class.in_use + class.free;
+    // There are about a hundred, and the standard sort would add 6 KiB to every program.
+    let classes = classes.iter().fold(Vec::new(), |mut sorted, class| {
+        sorted.insert(sorted.partition_point(|other| bytes(other) >= bytes(class)), *class);
+        sorted
+    });
     let (shown, others) =
         classes.split_at(if f.alternate() { classes.len() } else { classes.len().min(SHOWN) });
     let mut row = |name: &dyn Display, classes: &[SizeClass]| {
@@ -101,8 +104,9 @@ impl Display for Stats {
         };
         let [total, thp, hugetlb, small] =
             [kernel.total(), kernel.thp, kernel.hugetlb, kernel.small].map(Size);
-        let percent = 100.0 * kernel.hugepage_share();
-        write!(f, "  the kernel has {total} resident, {percent:.1}% on hugepages ")?;
+        // Printing a float would add 20 KiB to every program.
+        let permille = (1000.0 * kernel.hugepage_share() + 0.5) as u32;
+        write!(f, "  the kernel has {total} resident, {}.{}% on hugepages ", permille / 10, permille % 10)?;
         write!(f, "(THP {thp}, hugetlb {hugetlb}, small pages {small})")
     }
 }

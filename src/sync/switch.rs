@@ -14,6 +14,13 @@ mod real {
     /// The free half of a fence pair whose other half is `Kernel::fence_all_threads`.
     #[inline(always)]
     pub(crate) fn light_fence() {
+        // SAFETY: there is no instruction. Unlike `compiler_fence`, this takes no call in a debug build.
+        #[cfg(all(debug_assertions, target_arch = "x86_64", not(miri)))]
+        #[allow(unsafe_code, reason = "empty assembly")]
+        unsafe {
+            core::arch::asm!("", options(nostack, preserves_flags));
+        }
+        #[cfg(not(all(debug_assertions, target_arch = "x86_64", not(miri))))]
         core::sync::atomic::compiler_fence(Ordering::SeqCst);
     }
 

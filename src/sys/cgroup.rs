@@ -14,10 +14,9 @@ const STAT_BYTES: usize = 2048;
 pub(super) fn memory_limit(files: &Files) -> Option<usize> {
     let mut buffer = [0; 4096];
     let memberships = files.read_line(format_args!("/proc/self/cgroup"), &mut buffer)?;
-    let visible = lowest_limit(memberships, |path| files.read_number(path));
     let inherited =
         inherited_limit(memberships, |path| hierarchical_limit(files.read_line(path, &mut [0; STAT_BYTES])?));
-    Some(visible.min(inherited))
+    Some(inherited.unwrap_or_else(|| lowest_limit(memberships, |path| files.read_number(path))))
 }
 
 /// The controllers and the group of each line of `/proc/self/cgroup`.
@@ -39,15 +38,13 @@ fn hierarchical_limit(stat: &str) -> Option<usize> {
     stat.lines().find_map(|line| line.strip_prefix("hierarchical_memory_limit "))?.parse().ok()
 }
 
-/// v1's limit with the ancestors that a container cannot see, as on ECS. `read` gives the limit in a `memory.stat`.
-fn inherited_limit(memberships: &str, mut read: impl FnMut(Arguments<'_>) -> Option<usize>) -> usize {
-    let Some((controllers, own)) = groups(memberships).find(|(controllers, _)| is_v1_memory(controllers))
-    else {
-        return usize::MAX;
-    };
-    let limit =
-        lineage(own).find_map(|group| read(format_args!("/sys/fs/cgroup/{controllers}{group}/memory.stat")));
-    limit.filter(|&limit| limit < UNLIMITED).unwrap_or(usize::MAX)
+/// v1's limit with all ancestors, even those that a container cannot see, as on ECS. So no other file need be read, unless this
+/// gives `None`. `read` gives the limit in a `memory.stat`.
+fn inherited_limit(memberships: &str, mut read: impl FnMut(Arguments<'_>) -> Option<usize>) -> Option<usize> {
+    let (controllers, own) = groups(memberships).find(|(controllers, _)| is_v1_memory(controllers))?;
+    let limit = lineage(own)
+        .find_map(|group| read(format_args!("/sys/fs/cgroup/{controllers}{group}/memory.stat")))?;
+    Some(if limit < UNLIMITED { limit } else { usize::MAX })
 }
 
 /// `memberships` is the text of `/proc/self/cgroup`, and `read` gives the number in a file.
@@ -99,10 +96,10 @@ mod tests {
             })
         };
         let (task, root) = ("9:cpu:/ecs/a/b\n4:memory:/ecs/a/b\n", "/sys/fs/cgroup/memory/memory.stat");
-        assert_eq!(inherited(task, root, 512 << 20), 512 << 20);
-        assert_eq!(inherited(task, "/sys/fs/cgroup/memory/ecs/a/b/memory.stat", 700), 700);
-        assert_eq!(inherited(task, root, (1 << 63) - 4096), usize::MAX);
-        assert_eq!(inherited("0::/a\n", root, 700), usize::MAX);
+        assert_eq!(inherited(task, root, 512 << 20), Some(512 << 20));
+        assert_eq!(inherited(task, "/sys/fs/cgroup/memory/ecs/a/b/memory.stat", 700), Some(700));
+        assert_eq!(inherited(task, root, (1 << 63) - 4096), Some(usize::MAX));
+        assert_eq!(inherited("0::/a\n", root, 700), None);
     }
 
     #[test]

@@ -8,9 +8,9 @@
 use core::ffi::{CStr, c_int};
 use core::fmt::{self, Write};
 
-use super::Errno;
 use super::side_stack::SideStack;
 use super::syscall::syscall;
+use super::{Errno, thread};
 use crate::base::text::Text;
 
 /// Room for the deep cgroup paths of container runtimes. A longer path counts as missing.
@@ -23,15 +23,27 @@ pub(crate) struct Files(());
 ///
 /// With one thread that is the calling one. Otherwise a thread is made for the occasion, which takes some tens of
 /// microseconds. The result is `None` if that cannot be had.
-#[inline(never)]
 pub(crate) fn privately<R>(read: impl FnOnce(&Files) -> Option<R>) -> Option<R> {
+    let mut read = Some(read);
+    let mut result = None;
+    run_privately(&mut |files| result = read.take().and_then(|read| read(files)));
+    result
+}
+
+/// It is not generic, so that a program has one copy.
+#[inline(never)]
+fn run_privately(read: &mut dyn FnMut(&Files)) {
     // Without `/proc` the count is unknown, but `/sys` may still be there.
     let is_alone = thread_count() == Some(1);
-    let stack = SideStack::take()?;
+    let Some(stack) = SideStack::take() else { return };
     if is_alone {
-        stack.run(|| read(&Files(())))?
+        stack.run(|| read(&Files(())));
     } else {
-        stack.run_on_bare_thread(|| leave_descriptor_table().then(|| read(&Files(())))?)?
+        stack.run_on_bare_thread(|| {
+            if leave_descriptor_table() {
+                read(&Files(()));
+            }
+        });
     }
 }
 
@@ -39,6 +51,10 @@ pub(crate) fn privately<R>(read: impl FnOnce(&Files) -> Option<R>) -> Option<R> 
 /// one of the program's descriptors for a moment.
 pub(crate) fn for_setup<R>(read: impl Fn(&Files) -> R) -> R {
     let shared = || read(&Files::SHARED);
+    // Asking the kernel for the number of threads would take a hundredth of the time of `ls`.
+    if thread::has_always_been_alone() {
+        return SideStack::take().and_then(|stack| stack.run(shared)).unwrap_or_else(shared);
+    }
     privately(|files| Some(read(files))).or_else(|| SideStack::take()?.run(shared)).unwrap_or_else(shared)
 }
 

@@ -4,16 +4,29 @@ use core::panic::Location;
 
 use super::report::abort;
 
-/// In builds with debug assertions, aborts unless the condition holds.
+/// Aborts unless the condition holds, in this crate's own tests and with `--cfg megablock_invariants`. A user's debug build
+/// does not pay for it.
 macro_rules! invariant {
     ($condition:expr) => {
-        if cfg!(debug_assertions) {
+        if cfg!(any(test, fuzzing, megablock_invariants)) {
             $crate::sys::OrAbort::or_abort($condition.then_some(()), stringify!($condition));
         }
     };
 }
 
-pub(crate) use invariant;
+/// Tells the optimiser that the condition holds, which the caller's `unsafe` block vouches for. In a debug build that
+/// would be a call.
+macro_rules! assume {
+    ($condition:expr) => {
+        if cfg!(debug_assertions) {
+            $crate::sys::invariant!($condition);
+        } else {
+            core::hint::assert_unchecked($condition);
+        }
+    };
+}
+
+pub(crate) use {assume, invariant};
 
 /// For look-ups that cannot fail. The branch is there anyway, so every build checks it.
 pub(crate) trait OrAbort<T> {

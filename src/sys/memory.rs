@@ -256,13 +256,22 @@ pub(crate) unsafe fn copy_if_different(from: usize, to: usize, len: usize) {
     }
 }
 
-/// Starts to load the first and last cache lines of a value, where the CPU has a way to.
-#[inline(always)]
-pub(crate) fn prefetch<T>(value: &T) -> &T {
-    let addr = core::ptr::from_ref(value).addr();
-    prefetch_line(addr);
-    prefetch_line(addr + size_of::<T>() - 1);
-    value
+/// Keeps a range resident.
+#[cfg(feature = "dma")]
+pub(crate) fn lock(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: locking changes no contents.
+    unsafe { syscall!(SYS_mlock, extent.addr, extent.len) }.map(drop)
+}
+
+/// The calling thread's minor page faults so far.
+#[cfg(feature = "dma")]
+pub(crate) fn page_faults() -> Option<usize> {
+    // SAFETY: the record is plain integers, and the call only fills it.
+    unsafe {
+        let mut usage: libc::rusage = core::mem::zeroed();
+        syscall!(SYS_getrusage, libc::RUSAGE_THREAD, &raw mut usage).ok()?;
+        usize::try_from(usage.ru_minflt).ok()
+    }
 }
 
 /// Starts to load the cache line at an address, which may be any.

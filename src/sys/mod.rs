@@ -19,6 +19,7 @@ mod nearby;
 #[cfg(feature = "malloc")]
 pub(crate) mod next_malloc;
 pub(crate) mod numa;
+mod plain;
 pub(crate) mod process;
 mod ration;
 #[cfg(feature = "malloc")]
@@ -40,7 +41,7 @@ mod thread_word;
 mod windows;
 
 pub(crate) use errno::Errno;
-pub(crate) use invariant::{OrAbort, invariant};
+pub(crate) use invariant::{OrAbort, assume, invariant};
 pub(crate) use kernel::{Access, Extent, Kernel};
 pub(crate) use linux::Linux;
 pub(crate) use nearby::nearby;
@@ -49,3 +50,4 @@ pub(crate) use thread_word::thread_pointer;
 pub(crate) use thread_word::{ThreadWord, ThreadWords};
 
 pub(crate) use crate::base::backing::{Backing, FallbackCause};
+pub(crate) use plain::Plain;

@@ -33,13 +33,17 @@ pub(crate) fn mode(files: &Files, size: usize) -> Option<Mode> {
         .or_else(|| read(format_args!("{ROOT}/enabled")))
 }
 
-/// The size of a transparent hugepage: what one page of page-table entries maps, unless sysfs says.
+/// The size of a transparent hugepage: what one page of page-table entries maps, unless sysfs says. x86-64 has no other.
 pub(crate) fn size(files: &Files) -> usize {
     let page = super::memory::page_size();
+    let usual = page * (page / size_of::<u64>());
+    if cfg!(target_arch = "x86_64") {
+        return usual;
+    }
     files
         .read_number(format_args!("{ROOT}/hpage_pmd_size"))
         .filter(|size| size.is_power_of_two())
-        .unwrap_or(page * (page / size_of::<u64>()))
+        .unwrap_or(usual)
 }
 
 /// Whether the process has turned THPs off, even for advised mappings.

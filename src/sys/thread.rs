@@ -4,6 +4,7 @@
 use core::ffi::{c_int, c_void};
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
 use super::errno::preserving;
@@ -86,7 +87,26 @@ pub(crate) fn id() -> u32 {
 
 /// In a forked child, the main thread is the one that has forked.
 pub(crate) fn is_main() -> bool {
-    id() == super::process::id().cast_unsigned()
+    has_always_been_alone() || id() == super::process::id().cast_unsigned()
+}
+
+/// Whether glibc knows that the process has never made a thread. That takes no system call. It is false where that is unknown.
+pub(crate) fn has_always_been_alone() -> bool {
+    #[allow(unused_mut, reason = "other targets have no flag")]
+    let mut flag: *const AtomicU8 = core::ptr::null();
+    // The reference is weak, since glibc has had the flag only from 2.32. Stable Rust has that only in assembly.
+    // SAFETY: it reads an entry of the global offset table.
+    #[cfg(all(target_env = "gnu", target_arch = "x86_64"))]
+    unsafe {
+        core::arch::asm!(
+            ".weak __libc_single_threaded",
+            "mov {0}, qword ptr [rip + __libc_single_threaded@GOTPCREL]",
+            inout(reg) flag,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    // SAFETY: the address is null or that of glibc's byte, which changes only while the process has one thread.
+    unsafe { flag.as_ref() }.is_some_and(|flag| flag.load(Relaxed) != 0)
 }
 
 /// Whether the kernel still counts a thread as one of this process's. It does so for a moment even

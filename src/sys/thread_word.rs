@@ -15,7 +15,7 @@ use core::ptr;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::LocalKey;
 
-use super::nearby;
+use super::{Plain, nearby};
 
 /// `N` words for each thread. They have no destructor, so they work while a thread exits.
 pub(crate) struct ThreadWords<const N: usize> {
@@ -43,22 +43,24 @@ impl<const N: usize> ThreadWords<N> {
         }
     }
 
+    /// A word's distance from the thread pointer, if that is fixed and known.
     #[inline(always)]
-    fn offset_of(&self, index: usize) -> Option<usize> {
-        let offset = self.offset.load(Relaxed);
-        (offset != 0 && index < N).then(|| offset.wrapping_add(index * size_of::<usize>()))
+    pub fn offset_of(&self, index: usize) -> Option<usize> {
+        let offset = self.offset.read();
+        if offset != 0 && index < N { Some(offset.wrapping_add(index * size_of::<usize>())) } else { None }
     }
 
     /// A word, unless reading it would take a call. A fast path then leaves the work to its slow path.
     #[inline(always)]
     pub fn get_inline(&self, index: usize) -> Option<usize> {
+        let Some(offset) = self.offset_of(index) else { return None };
         // SAFETY: a word lies at this offset in every thread.
-        self.offset_of(index).map(|offset| unsafe { arch::read(offset) })
+        Some(unsafe { arch::read(offset) })
     }
 
     #[inline(always)]
     pub fn get(&self, index: usize) -> usize {
-        self.get_inline(index).unwrap_or_else(|| self.get_by_loader(index))
+        if let Some(word) = self.get_inline(index) { word } else { self.get_by_loader(index) }
     }
 
     #[inline(always)]

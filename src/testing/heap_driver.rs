@@ -18,7 +18,10 @@ use crate::sys::{Backing, Extent};
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
     let policy = Policy { wake_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
-    lasting(Heap::new(MBlockLayer::for_heap(kernel).unwrap(), Backing::Thp, policy).unwrap())
+    lasting(
+        Heap::new(MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(), Backing::Thp, policy)
+            .unwrap(),
+    )
 }
 
 /// Does what the process does around `fork`, and goes on as the parent.
@@ -381,7 +384,7 @@ pub fn drive_heap(bytes: &[u8]) {
             script.pick(&[Backing::Thp, Backing::Thp, Backing::Huge1G, Backing::Huge2M, Backing::Small]);
         let mblocks = match script.below(3) {
             0 => MBlockLayer::with_limits(Record::from_static(kernel), limits(script, backing)).unwrap(),
-            _ => MBlockLayer::for_heap(kernel).unwrap(),
+            _ => MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(),
         };
         let policy = Policy {
             may_split: script.below(8) > 0 && mblocks.limits().has_initial_region,

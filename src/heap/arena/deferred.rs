@@ -129,7 +129,7 @@ impl LockedArena<'_> {
                 match freed {
                     Freed::Object { addr, .. } => {
                         #[cfg(debug_assertions)]
-                        (addr as *mut usize).write_volatile(crate::heap::marks::free_mark(addr));
+                        crate::heap::marks::mark_free(addr);
                         self.give_own_objects(&[AtomicUsize::new(addr)]);
                     }
                     Freed::Blocks(blocks) => {

@@ -9,48 +9,37 @@ use crate::heap::chunk::Chunk;
 use crate::heap::class::Class;
 use crate::heap::predictor::Group;
 use crate::heap::span::Span;
-use crate::heap::tuning::{DENSE_PERCENT, PREFETCHED_SPANS, SPAN_BYTES, SPAN_LISTS};
-use crate::heap::wrong_free;
+use crate::heap::tuning::{DENSE_PERCENT, SPAN_LISTS};
 use crate::mblock::Placement;
 use crate::meta::{List, MBlocks, Record};
 use crate::sync::{AtomicUsize, Ordering::Relaxed};
-use crate::sys::{Backing, OrAbort, invariant, memory};
+use crate::sys::{OrAbort, Plain, invariant};
 
 /// Copies the addresses from `from` onwards to the front.
 pub(in crate::heap) fn shift_down(slots: &[AtomicUsize], from: usize) {
-    for (target, source) in slots.iter().zip(slots.iter().skip(from)) {
-        target.store(source.load(Relaxed), Relaxed);
+    let mut source = from;
+    while source < slots.len() {
+        slots[source - from].write(slots[source].read());
+        source += 1;
     }
 }
 
 /// Whether the addresses go up from `first` in steps of `size`.
 #[inline]
 fn is_sequence(slots: &[AtomicUsize], first: usize, size: usize) -> bool {
-    let error = |slot: &AtomicUsize, index: usize| slot.load(Relaxed) ^ (first + index * size);
     // Looking at the last address first rules most arrays out at once.
-    if slots.last().is_some_and(|last| error(last, slots.len() - 1) != 0) {
+    if slots.last().is_none_or(|last| last.read() != first + (slots.len() - 1) * size) {
         return false;
     }
-    let (eights, rest) = slots.as_chunks::<8>();
     let mut expected = first;
     let mut errors = 0;
-    let mut check = |slot: &AtomicUsize| {
-        errors |= slot.load(Relaxed) ^ expected;
+    let mut index = 0;
+    while index < slots.len() {
+        errors |= slots[index].read() ^ expected;
         expected += size;
-    };
-    for eight in eights {
-        eight.iter().for_each(&mut check);
+        index += 1;
     }
-    rest.iter().for_each(check);
     errors == 0
-}
-
-/// Whether the first few objects lie far apart, so that the others are unlikely to be neighbours.
-#[inline]
-fn is_scattered(slots: &[AtomicUsize]) -> bool {
-    let is_far =
-        |pair: &[AtomicUsize]| pair[0].load(Relaxed).abs_diff(pair[1].load(Relaxed)) > 2 * SPAN_BYTES;
-    slots.first_chunk::<4>().is_some_and(|first| first.windows(2).filter(|pair| is_far(pair)).count() >= 2)
 }
 
 impl BlockRequest {
@@ -69,13 +58,7 @@ impl Arena {
     /// Whether it matters how dense `len` more MBlocks will be. A heap's first memory lies on small pages anyway, and
     /// the reserve is resident anyway.
     pub fn predicts_for_mblocks(&self, len: MBlocks) -> bool {
-        if !self.shared.predicts {
-            return false;
-        }
-        let thp = self.node.page_heap(Backing::Thp);
-        !thp.fits_initial_region(len)
-            && thp.hints.free_in_reserve() < len
-            && !self.node.is_too_small_for_thp(len)
+        self.shared.predicts && !self.node.has_first_memory_for(len) && !self.node.is_too_small_for_thp(len)
     }
 }
 
@@ -217,90 +200,37 @@ impl LockedArena<'_> {
     ///
     /// The caller holds each of the small objects, and nothing uses them again.
     pub unsafe fn give_own_objects<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
-        if is_scattered(objects) {
-            // SAFETY: the caller gives up each of the small objects.
-            return unsafe { self.give_scattered(objects) };
-        }
-        let mut rest = objects.iter();
-        let mut keep = objects.iter();
-        let mut next = rest.next().map(|slot| slot.load(Relaxed));
-        while let Some(object) = next {
-            next = rest.next().map(|slot| slot.load(Relaxed));
+        let mut kept = 0;
+        let mut rest = objects;
+        while let [first, others @ ..] = rest {
+            let object = first.read();
             let chunk = self.shared.page_map.chunk_at(object);
             if !self.owns(chunk) {
-                keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
+                objects.get(kept).or_abort("no more objects are kept than were read").write(object);
+                kept += 1;
+                rest = others;
                 continue;
             }
             let span = chunk.span_at(object);
             let class = span.class();
-            let index = span.index_of_freed(object);
-            let free = span.free_count();
             let shape = class.shape();
-            let mut count = 1;
-            if next == Some(object + class.size())
-                && let Some(most) = usize::from(shape.objects).checked_sub(index + 2)
-                && let others = rest.as_slice().get(..most).unwrap_or(rest.as_slice())
-                && is_sequence(others, object + 2 * class.size(), class.size())
+            let was_free = span.free_count();
+            // A collection is mostly dropped in the order in which it was built.
+            let count = if let [second, ..] = others
+                && second.read() == object + class.size()
+                && let run = rest.get(..span.objects_from(shape, object)).unwrap_or(rest)
+                && is_sequence(run, object, class.size())
             {
-                // A collection is mostly dropped in the order in which it was built.
-                count = others.len() + 2;
-                next = rest.nth(others.len()).map(|slot| slot.load(Relaxed));
-                span.give_run(index..index + count);
+                span.give_run(shape, object, run.len());
+                run.len()
             } else {
-                // Neighbours tend to be freed together, so gather all that share a word of the bitmap.
-                let first = span.word_addr(index, class.size());
-                let len = usize::from(shape.objects).wrapping_sub(index & !63).min(64) * class.size();
-                let mut bits = 1u64 << (index % 64);
-                while let Some(offset) =
-                    next.map(|object| object.wrapping_sub(first)).filter(|&offset| offset < len)
-                {
-                    let bit = 1 << (shape.index_at(offset) % 64);
-                    if bits & bit != 0 || !shape.starts_object(offset) {
-                        wrong_free::not_lent(first + offset);
-                    }
-                    bits |= bit;
-                    count += 1;
-                    next = rest.next().map(|slot| slot.load(Relaxed));
-                }
-                span.give(index, bits, count);
-            }
+                span.give_leading(shape, rest)
+            };
+            rest = rest.get(count..).or_abort("no more objects are freed than were given");
             // SAFETY: the span's bitmap says which objects are free, and the caller gave these up.
-            unsafe { self.note_given(chunk, span, class, free, count) };
+            unsafe { self.note_given(chunk, span, class, was_free, count) };
         }
-        objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
-    }
-
-    /// `give_own_objects` for objects that are no neighbours. It finds the spans of a group first, so
-    /// that their records load side by side.
-    ///
-    /// # Safety
-    ///
-    /// As for `give_own_objects`.
-    #[inline(never)]
-    unsafe fn give_scattered<'s>(&mut self, objects: &'s [AtomicUsize]) -> &'s [AtomicUsize] {
-        let page_map = &self.shared.page_map;
-        let id = self.arena.id;
-        let mut keep = objects.iter();
-        let mut found = [None; PREFETCHED_SPANS];
-        for group in objects.chunks(PREFETCHED_SPANS) {
-            for (object, found) in group.iter().map(|slot| slot.load(Relaxed)).zip(&mut found) {
-                let chunk = page_map.chunk_at(object);
-                *found = (chunk.arena.get() == id).then(|| (chunk, memory::prefetch(chunk.span_at(object))));
-            }
-            for (object, found) in group.iter().map(|slot| slot.load(Relaxed)).zip(&found) {
-                let Some((chunk, span)) = *found else {
-                    keep.next().or_abort("no more objects are kept than were read").store(object, Relaxed);
-                    continue;
-                };
-                let class = span.class();
-                let free = span.free_count();
-                let index = span.index_of_freed(object);
-                span.give(index, 1 << (index % 64), 1);
-                // SAFETY: the caller gave the object up.
-                unsafe { self.note_given(chunk, span, class, free, 1) };
-            }
-        }
-        objects.get(..objects.len() - keep.len()).or_abort("no more objects are kept than were read")
+        objects.get(..kept).or_abort("no more objects are kept than were read")
     }
 
     /// # Safety
@@ -337,7 +267,12 @@ impl LockedArena<'_> {
             free if self.shared.guidance.avoids_inherited() && !self.is_inherited(span) => {
                 self.span_list(class, shape.list_for(free)).push_front(span)
             }
-            // At the back, the span gathers more free objects before its next turn.
+            // What was just freed is still in the CPU's cache. From the back, a program such as aged-petgraph would go round
+            // all the holes of an old heap.
+            free if shape.list_for(free) > 1 && !self.shared.guidance.avoids_inherited() => {
+                self.span_list(class, shape.list_for(free)).push_front(span)
+            }
+            // At the back, a span that is nearly full gathers more free objects before its next turn.
             free => self.span_list(class, shape.list_for(free)).push_back(span),
         }
     }

@@ -12,6 +12,8 @@
 //! read, and the owner finds that object later. Steps 1 and 3 and the slow path hold the lock of
 //! the thread's cache.
 //!
+//! `shortcuts` repeats a pop and a push in assembly, and must change with them.
+//!
 //! Each push also counts down to the thread's next *poll*. Without that, a program whose few calls all hit the cache would
 //! never let the scavenger run.
 //!
@@ -19,17 +21,19 @@
 //! again, and counts its bytes. So at other times profiles cost it nothing.
 #![allow(unsafe_code, reason = "reads and writes slots through their addresses")]
 
-use core::cell::Cell;
+use core::cell::UnsafeCell;
+use core::mem::offset_of;
 use core::ops::Range;
 
 use super::countdown::Countdown;
 use crate::heap::class::Class;
 use crate::heap::class_map::{CLASS_MAP, Entry, MapView};
-use crate::heap::tuning::MAX_BATCH;
+use crate::heap::tuning::MAX_DEPTH;
 use crate::mblock::PROFILES;
 use crate::meta::{MetadataAllocator, Record, Word, written};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicUsize, light_fence};
+use crate::sys::Plain;
 use crate::sys::memory::prefetch_line;
 
 const SLOT: usize = size_of::<AtomicUsize>();
@@ -44,7 +48,7 @@ const UNOPENED: usize = 1 << 62;
 #[inline(always)]
 unsafe fn read_slot(slot: usize) -> usize {
     // SAFETY: slots last as long as their heap.
-    unsafe { &*(slot as *const AtomicUsize) }.load(Relaxed)
+    unsafe { &*(slot as *const AtomicUsize) }.read()
 }
 
 /// Each field is the address of a slot.
@@ -64,7 +68,7 @@ pub(crate) struct Bins {
     start: Word,
     len: AtomicUsize,
     /// How many more pushes may succeed before a free takes the slow path.
-    until_poll: Cell<isize>,
+    until_poll: UnsafeCell<isize>,
     /// The accepted range for a free that has no size. It shows only addresses that were accepted.
     view: MapView,
     countdown: Countdown,
@@ -73,6 +77,29 @@ pub(crate) struct Bins {
     /// A bin for each class, and a last one for objects on their way back to their spans.
     pub(super) all: [Bin; Class::COUNT + 1],
 }
+
+/// The offsets in `Bins`, for assembly.
+#[allow(dead_code, reason = "only some debug builds have `shortcuts`")]
+pub(in crate::heap) struct Offsets {
+    pub start: usize,
+    pub len: usize,
+    pub until_poll: usize,
+    pub first_top: usize,
+    pub first_floor: usize,
+    pub first_ceiling: usize,
+    pub bin_size: usize,
+}
+
+#[allow(dead_code, reason = "only some debug builds have `shortcuts`")]
+pub(in crate::heap) const LAYOUT: Offsets = Offsets {
+    start: offset_of!(Bins, start),
+    len: offset_of!(Bins, len),
+    until_poll: offset_of!(Bins, until_poll),
+    first_top: offset_of!(Bins, all) + offset_of!(Bin, top),
+    first_floor: offset_of!(Bins, all) + offset_of!(Bin, floor),
+    first_ceiling: offset_of!(Bins, all) + offset_of!(Bin, ceiling),
+    bin_size: size_of::<Bin>(),
+};
 
 // SAFETY: only the owner reaches the countdowns, and the parts of the view that are no atomics. On bins that are
 // never opened, nothing writes those.
@@ -94,7 +121,7 @@ macro_rules! constructors {
                 let start = Word::new(0);
                 let len = AtomicUsize::new(0);
                 let countdown = Countdown::new();
-                Self { start, len, until_poll: Cell::new(0), view, countdown, reported_capacity: Word::new(0), all: $all }
+                Self { start, len, until_poll: UnsafeCell::new(0), view, countdown, reported_capacity: Word::new(0), all: $all }
             }
         }
     };
@@ -113,7 +140,7 @@ impl Bins {
         unsafe {
             (&raw mut (*place).start).write(Word::new(0));
             (&raw mut (*place).len).write(AtomicUsize::new(0));
-            (&raw mut (*place).until_poll).write(Cell::new(0));
+            (&raw mut (*place).until_poll).write(UnsafeCell::new(0));
             (&raw mut (*place).view).write(view);
             (&raw mut (*place).countdown).write(Countdown::new());
             (&raw mut (*place).reported_capacity).write(Word::new(0));
@@ -129,7 +156,7 @@ impl Bins {
 
     #[inline(always)]
     pub(in crate::heap) fn accepts(&self, object: usize) -> bool {
-        object.wrapping_sub(self.start.get()) < self.len.load(Relaxed)
+        object.wrapping_sub(self.start.get()) < self.len.read()
     }
 
     pub(in crate::heap) fn accept(&self, addresses: Range<usize>) {
@@ -151,7 +178,7 @@ impl Bins {
             |bin: &Bin| bin.top.load(Relaxed).saturating_sub(bin.floor.load(Relaxed) & !COUNTS) / SLOT;
         let classes = (0..).map_while(Class::from_index);
         // A bin that is moving to new slots may show any height.
-        let size = |height, class: Class| if height <= 2 * MAX_BATCH { height * class.size() } else { 0 };
+        let size = |height, class: Class| if height <= MAX_DEPTH { height * class.size() } else { 0 };
         self.all.iter().zip(classes).map(|(bin, class)| size(height(bin), class)).sum()
     }
 
@@ -217,14 +244,29 @@ impl Bins {
     #[inline(always)]
     pub(in crate::heap) unsafe fn push(&self, class: Class, object: usize) -> bool {
         // SAFETY: the caller gives up an object of this class, and owns the bins unless they are never opened.
-        self.accepts(object) && unsafe { self.all[class.index()].push_if(object, || self.count_push()) }
+        unsafe {
+            if self.accepts(object)
+                && let Some(vacancy) = self.vacancy(class)
+            {
+                vacancy.fill(object);
+                return true;
+            }
+        }
+        false
     }
 
-    /// Says whether a push may go ahead. Only a push to an open bin calls this, so the thread owns the bins.
+    /// Room for an object that is accepted, unless the bin is full or a poll is due.
+    ///
+    /// # Safety
+    ///
+    /// As for `pop`.
     #[inline(always)]
-    fn count_push(&self) -> bool {
-        self.until_poll.set(self.until_poll.get().wrapping_sub(1));
-        self.until_poll.get() >= 0
+    pub(in crate::heap) unsafe fn vacancy(&self, class: Class) -> Option<Vacancy<'_>> {
+        let Some(vacancy) = self.all[class.index()].vacancy() else { return None };
+        // SAFETY: the bin is open, so the thread owns the bins.
+        let until_poll = unsafe { &mut *self.until_poll.get() };
+        *until_poll = until_poll.wrapping_sub(1);
+        if *until_poll >= 0 { Some(vacancy) } else { None }
     }
 
     /// # Safety
@@ -232,14 +274,16 @@ impl Bins {
     /// The calling thread owns the bins.
     #[inline]
     pub(super) unsafe fn is_poll_due(&self) -> bool {
-        self.until_poll.get() < 0
+        // SAFETY: only the owner reaches the countdown.
+        unsafe { *self.until_poll.get() < 0 }
     }
 
     /// # Safety
     ///
     /// The calling thread owns the bins.
     pub(super) unsafe fn poll_after(&self, pushes: u32) {
-        self.until_poll.set(pushes as isize);
+        // SAFETY: only the owner reaches the countdown.
+        unsafe { *self.until_poll.get() = pushes as isize };
     }
 
     /// # Safety
@@ -247,7 +291,8 @@ impl Bins {
     /// The calling thread owns the bins.
     #[inline]
     pub(super) unsafe fn poll_within(&self, pushes: u32) {
-        self.until_poll.set(self.until_poll.get().min(pushes as isize));
+        // SAFETY: only the owner reaches the countdown.
+        unsafe { *self.until_poll.get() = (*self.until_poll.get()).min(pushes as isize) };
     }
 }
 
@@ -268,25 +313,6 @@ impl Bins {
         }
     }
 
-    /// `push`, for an object whose entry `entry_at` has just given. If there is room, `prepare` runs first.
-    #[inline(always)]
-    pub(in crate::heap) unsafe fn push_seen(
-        &self,
-        class: Class,
-        object: usize,
-        prepare: impl FnOnce(),
-    ) -> bool {
-        let is_ready = || {
-            let may_push = self.count_push();
-            if may_push {
-                prepare();
-            }
-            may_push
-        };
-        // SAFETY: the caller owns the bins, and gives up the object.
-        unsafe { self.all[class.index()].push_if(object, is_ready) }
-    }
-
     /// Whether an object seems to lie in an open bin. A sweep may be taking it out.
     #[inline]
     pub(in crate::heap) unsafe fn may_hold(&self, class: Class, object: usize) -> bool {
@@ -298,6 +324,26 @@ impl Bins {
     }
 }
 
+/// The first empty slot of an open bin.
+pub(in crate::heap) struct Vacancy<'a> {
+    bin: &'a Bin,
+    slot: usize,
+}
+
+impl Vacancy<'_> {
+    /// # Safety
+    ///
+    /// The calling thread owns the bin, and has not used it since it found the vacancy. The object is of the bin's
+    /// class, and nothing else uses it again.
+    #[inline(always)]
+    pub unsafe fn fill(self, object: usize) {
+        // SAFETY: the address was below the ceiling of an open bin, so this is one of its slots, which last.
+        unsafe { &*(self.slot as *const AtomicUsize) }.write(object);
+        // Whoever takes the object must see the slot, and the program's writes to it.
+        self.bin.top.publish(self.slot + SLOT);
+    }
+}
+
 impl Bin {
     /// # Safety
     ///
@@ -305,7 +351,7 @@ impl Bin {
     #[inline(always)]
     unsafe fn pop(&self, count: impl FnOnce() -> bool) -> Option<usize> {
         // SAFETY: the caller owns the bin, and the result is one of its slots.
-        unsafe { self.pop_slot(count).map(|slot| read_slot(slot)) }
+        unsafe { if let Some(slot) = self.pop_slot(count) { Some(read_slot(slot)) } else { None } }
     }
 
     /// Takes the top object, and gives the address of its slot.
@@ -315,17 +361,18 @@ impl Bin {
     /// As for `pop`.
     #[inline(always)]
     unsafe fn pop_slot(&self, count: impl FnOnce() -> bool) -> Option<usize> {
-        let top = self.top.load(Relaxed);
-        // Release: a sweep that reads this value must see the slots that earlier pushes wrote.
-        self.top.store(top.wrapping_sub(SLOT), Release);
+        let top = self.top.read();
+        let slot = top.wrapping_sub(SLOT);
+        // A sweep that reads this value must see the slots that earlier pushes wrote.
+        self.top.publish(slot);
         light_fence();
-        let floor = self.floor.load(Relaxed);
+        let floor = self.floor.read();
         if top <= floor && !(PROFILES && top.wrapping_sub(floor).cast_signed() < 0 && count()) {
-            self.top.store(top, Release);
+            self.top.publish(top);
             return None;
         }
         // `top` was above the floor of an open bin, so this is one of its slots.
-        Some(top - SLOT)
+        Some(slot)
     }
 
     /// # Safety
@@ -333,26 +380,16 @@ impl Bin {
     /// As for `pop`. The object is of the bin's class, and nothing else uses it again.
     #[inline(always)]
     pub(super) unsafe fn push(&self, object: usize) -> bool {
+        let Some(vacancy) = self.vacancy() else { return false };
         // SAFETY: the caller owns the bin, and gives up the object.
-        unsafe { self.push_if(object, || true) }
+        unsafe { vacancy.fill(object) };
+        true
     }
 
-    /// `is_ready` is asked only if there is room.
-    ///
-    /// # Safety
-    ///
-    /// As for `push`.
     #[inline(always)]
-    unsafe fn push_if(&self, object: usize, is_ready: impl FnOnce() -> bool) -> bool {
-        let top = self.top.load(Relaxed);
-        if top >= self.ceiling.load(Relaxed) || !is_ready() {
-            return false;
-        }
-        // SAFETY: `top` was below the ceiling of an open bin, so this is one of its slots, which last.
-        unsafe { &*(top as *const AtomicUsize) }.store(object, Relaxed);
-        // Release: whoever takes the object must see the slot, and the program's writes to it.
-        self.top.store(top + SLOT, Release);
-        true
+    fn vacancy(&self) -> Option<Vacancy<'_>> {
+        let slot = self.top.read();
+        if slot < self.ceiling.read() { Some(Vacancy { bin: self, slot }) } else { None }
     }
 
     /// Lets the fast path use `slots`, whose first `len` hold objects. With `counts`, pops count their bytes.

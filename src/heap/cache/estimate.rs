@@ -6,7 +6,7 @@ use core::ptr;
 
 use super::{CacheRegistry, ThreadCache};
 use crate::heap::totals::Cache;
-use crate::heap::tuning::COUNTED_CACHES;
+use crate::heap::tuning::PROBES;
 
 /// What some caches hold, and their part of the gauge.
 #[derive(Clone, Copy, Default)]
@@ -44,9 +44,9 @@ impl CacheRegistry {
         let is_other = |cache: &&ThreadCache| own.is_none_or(|own| !ptr::eq(own, *cache));
         let is_used = |cache: &&ThreadCache| cache.bins.reported_capacity.get() + cache.large.capacity() > 0;
         // A sweep may relink the stack meanwhile. That only changes which caches are read.
-        let listed = self.in_use.iter().take(4 * COUNTED_CACHES);
+        let listed = self.in_use.iter().take(4 * PROBES);
         let mut others = [Fill::default(); 2];
-        for cache in listed.filter(is_other).filter(is_used).take(COUNTED_CACHES) {
+        for cache in listed.filter(is_other).filter(is_used).take(PROBES) {
             for (sum, fill) in others.iter_mut().zip(fills(cache)) {
                 sum.add(fill);
             }

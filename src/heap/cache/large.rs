@@ -136,7 +136,7 @@ impl LargeBins {
         let slots = indices_in(self.granted.load(Relaxed)).map(|index| &self.slots[index % SLOTS]);
         let recyclable = slots.filter(|slot| slot.load(Relaxed) & IS_RECYCLABLE != 0);
         // SAFETY: each object was given up as recyclable, and the swap has taken it out of the cache.
-        unsafe { self.arenas.recycle(recyclable.filter_map(|slot| object_in(slot.swap(0, Relaxed)))) };
+        unsafe { self.arenas.recycle(&mut recyclable.filter_map(|slot| object_in(slot.swap(0, Relaxed)))) };
     }
 
     /// Any thread may call this.

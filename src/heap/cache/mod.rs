@@ -14,6 +14,8 @@ mod state;
 mod thread;
 
 pub(crate) use bin::Bins;
+#[allow(unused_imports, reason = "only some debug builds have `shortcuts`")]
+pub(super) use bin::LAYOUT as BINS_LAYOUT;
 pub(crate) use countdown::Countdown;
 pub(crate) use countdown::Gaps;
 pub(crate) use own::OwnCache;

@@ -66,6 +66,16 @@ impl<'a> OwnCache<'a> {
         true
     }
 
+    /// Gives back all objects but the tiny ones, so that their memory can serve other sizes.
+    #[cold]
+    pub(in crate::heap) fn keep_only_tiny(self) {
+        self.large.empty();
+        let Some(mut state) = self.state.try_lock(Wait::Never) else { return };
+        state.bins.close_all_but_tiny(&self.bins);
+        // SAFETY: the owner is here, so not in the middle of a pop.
+        unsafe { state.bins.empty_closed(&self.bins) };
+    }
+
     /// The calling thread, on the node that it runs on now. If that has changed, the cache is emptied.
     #[inline]
     pub(in crate::heap) fn client(self) -> Client<'a> {
@@ -237,7 +247,7 @@ impl<'a> OwnCache<'a> {
         if is_recyclable && !is_local {
             // This thread must not take it again, but the threads of its own arena may.
             // SAFETY: the caller gives up the object, and a recyclable one has the rounded length of its class.
-            unsafe { self.arenas.recycle(core::iter::once(object)) };
+            unsafe { self.arenas.recycle(&mut core::iter::once(object)) };
             return true;
         }
         // SAFETY: the thread owns the cache, and the caller gives up the object.

@@ -10,9 +10,7 @@ use crate::heap::arenas::Arenas;
 use crate::heap::binding::Client;
 use crate::heap::class::Class;
 use crate::heap::totals::Cache;
-use crate::heap::tuning::{
-    FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MIN_SPAN_OBJECTS, MISSES_TO_GROW, SPAN_BYTES,
-};
+use crate::heap::tuning::{FIRST_BATCH, FIRST_BATCH_BYTES, MAX_BATCH, MAX_DEPTH, MISSES_TO_GROW, SPAN_BYTES};
 use crate::mblock::Reach;
 use crate::sync::AtomicUsize;
 use crate::sys::OrAbort;
@@ -28,14 +26,16 @@ struct BinState {
     slots: Record<[AtomicUsize]>,
     /// The slots below this one were emptied by a sweep.
     emptied: u16,
-    /// How many objects move at once, or zero for a bin that is not in use. It holds twice that.
+    /// How many objects a refill takes, or zero for a bin that is not in use.
     batch: u16,
+    /// How many objects it may hold. That is at least two batches.
+    depth: u16,
     /// The bin's height at the last review, unless it has had a slow path since.
-    reviewed_height: Option<u8>,
+    reviewed_height: Option<u16>,
     is_open: bool,
     /// Whether the bin has run full since it last ran empty.
     has_overflowed: bool,
-    /// How often the bin has run full or empty since its batch last grew.
+    /// How often the bin has run full or empty since it last grew.
     misses: u8,
 }
 
@@ -48,7 +48,7 @@ impl BinState {
     }
 
     fn room(&self) -> &[AtomicUsize] {
-        self.slots.get(..2 * usize::from(self.batch)).or_abort("a bin has room for two batches")
+        self.slots.get(..self.depth.into()).or_abort("a bin has slots for its depth")
     }
 }
 
@@ -56,12 +56,23 @@ fn object_size(bin: usize) -> usize {
     Class::from_index(bin).map_or(OUTGOING_SIZE, Class::size)
 }
 
-/// The first and the longest batch of objects of this size. The longest is about a span.
-fn batch_limits(size: usize) -> (usize, usize) {
-    (
-        (FIRST_BATCH_BYTES / size).clamp(1, FIRST_BATCH),
-        (SPAN_BYTES / size).clamp(MIN_SPAN_OBJECTS.min(MAX_BATCH), MAX_BATCH),
-    )
+/// How far a bin may grow, in objects.
+struct Bounds {
+    first_batch: usize,
+    /// It is about a span.
+    longest_batch: usize,
+    most_depth: usize,
+}
+
+impl Bounds {
+    fn for_size(size: usize) -> Self {
+        let longest_batch = (SPAN_BYTES / size).clamp(1, MAX_BATCH);
+        Self {
+            first_batch: (FIRST_BATCH_BYTES / size).clamp(1, FIRST_BATCH),
+            longest_batch,
+            most_depth: (4 * SPAN_BYTES / size).min(MAX_DEPTH),
+        }
+    }
 }
 
 /// The lock of the thread's cache guards this. Each function is handed that cache's bins.
@@ -73,13 +84,15 @@ pub(super) struct BinStates {
     pub counts: bool,
     /// The bins that are open and have their longest batch.
     at_longest: u128,
+    /// Those of them that also have their greatest depth.
+    at_deepest: u128,
     all: Table<BinState, { Class::COUNT + 1 }>,
 }
 
 impl BinStates {
     pub fn new(arenas: Record<Arenas>) -> Option<Self> {
         let all = arenas.shared.mblocks.metadata().table(BinState::default)?;
-        Some(Self { arenas, capacity: 0, counts: false, at_longest: 0, all })
+        Some(Self { arenas, capacity: 0, counts: false, at_longest: 0, at_deepest: 0, all })
     }
 
     /// Unless the caller owns the bins, the objects may be changing.
@@ -98,10 +111,17 @@ impl BinStates {
         }
     }
 
+    pub fn close_all_but_tiny(&mut self, bins: &Bins) {
+        for class in (0..).map_while(Class::from_index).filter(|class| !class.is_tiny()) {
+            self.close_bin(bins, class.index());
+        }
+    }
+
     fn close_bin(&mut self, bins: &Bins, index: usize) {
         if core::mem::take(&mut self.all[index].is_open) {
             bins.all[index].close();
             self.at_longest &= !(1 << index);
+            self.at_deepest &= !(1 << index);
         }
     }
 
@@ -109,7 +129,7 @@ impl BinStates {
     pub fn close_unused(&mut self, bins: &Bins) {
         for (index, bin) in bins.all.iter().enumerate() {
             let state = &mut self.all[index];
-            let height = state.is_open.then(|| bin.height(&state.slots) as u8);
+            let height = state.is_open.then(|| bin.height(&state.slots) as u16);
             if core::mem::replace(&mut state.reviewed_height, height) == height || index == OUTGOING {
                 self.close_bin(bins, index);
             }
@@ -137,7 +157,7 @@ impl BinStates {
         // SAFETY: the objects are free, and the caller has seen every pop that could take one of them.
         unsafe { self.arenas.give_objects(&objects) };
         self.all[index].emptied += objects.len() as u16;
-        self.set_batch(index, 0);
+        self.set_size(index, 0, 0);
     }
 
     /// Takes a batch into a bin whose pop has failed, and returns one object. It never grows the heap.
@@ -154,10 +174,10 @@ impl BinStates {
             if let Some(object) = bins.pop_uncounted(class) {
                 return Some(object);
             }
-            self.adapt(bins, class.index());
+            let has_overflowed = core::mem::take(&mut self.all[class.index()].has_overflowed);
+            self.adapt(bins, class.index(), has_overflowed);
         }
         let state = &mut self.all[class.index()];
-        state.has_overflowed = false;
         let slots = state.slots.get(..state.batch.into()).filter(|slots| !slots.is_empty())?;
         let count = self.arenas.take_objects(client, class, slots)?;
         // SAFETY: the caller owns the bin, which was empty, and the objects were just taken.
@@ -179,7 +199,7 @@ impl BinStates {
             if bin.push(object) {
                 return true;
             }
-            self.adapt(bins, index);
+            self.adapt(bins, index, false);
             if bin.push(object) {
                 return true;
             }
@@ -189,25 +209,27 @@ impl BinStates {
             // A bin that runs full twice in a row is only being freed to, as in producer-consumer. Keeping half of it would
             // double the locks that it takes.
             let is_only_freed_to = core::mem::replace(&mut state.has_overflowed, true);
-            let batch = if is_only_freed_to { objects.len() } else { state.batch.into() };
-            self.arenas.give_objects(objects.get(..batch).or_abort("a full bin holds two batches"));
+            let batch = if is_only_freed_to { objects.len() } else { objects.len().div_ceil(2) };
+            self.arenas.give_objects(objects.get(..batch).or_abort("no more objects go than the bin holds"));
             shift_down(&objects, batch);
             bin.open(state.room(), objects.len() - batch, self.counts);
             bin.push(object)
         }
     }
 
-    /// Doubles the batch of a bin that has run full or empty, or opens one that is closed.
+    /// Lets a bin grow that has run full or empty, or opens one that is closed. One that `swings` has now run empty after it
+    /// ran full, so a deeper one would have kept what it needs.
     ///
     /// # Safety
     ///
     /// The calling thread owns the bins.
     #[inline]
-    unsafe fn adapt(&mut self, bins: &Bins, index: usize) {
+    unsafe fn adapt(&mut self, bins: &Bins, index: usize, swings: bool) {
         self.all[index].reviewed_height = None;
-        if self.at_longest >> index & 1 == 0 {
+        let is_grown = if swings { self.at_deepest } else { self.at_longest };
+        if is_grown >> index & 1 == 0 {
             // SAFETY: the calling thread owns the bins.
-            unsafe { self.resize_bin(bins, index) };
+            unsafe { self.resize_bin(bins, index, swings) };
         }
     }
 
@@ -215,7 +237,7 @@ impl BinStates {
     ///
     /// The calling thread owns the bins.
     #[inline(never)]
-    unsafe fn resize_bin(&mut self, bins: &Bins, index: usize) {
+    unsafe fn resize_bin(&mut self, bins: &Bins, index: usize, swings: bool) {
         let shared = self.arenas.shared;
         let bin = &bins.all[index];
         if !self.all[index].is_open {
@@ -223,19 +245,22 @@ impl BinStates {
             unsafe { self.empty_closed_bin(bins, index) };
         }
         let state = &mut self.all[index];
-        let (first, longest) = batch_limits(object_size(index));
+        let bounds = Bounds::for_size(object_size(index));
         // Once all threads' bins together may hold enough, only a bin that keeps missing grows, and in the end none.
         state.misses = state.misses.saturating_add(1);
         let is_busy = state.misses >= MISSES_TO_GROW;
         let mut batch = usize::from(state.batch);
+        let mut depth = usize::from(state.depth);
         if shared.has_cache_room(Cache::Bins, 0, is_busy) {
-            batch = (2 * batch).clamp(first, longest.max(first));
+            batch = (2 * batch).clamp(bounds.first_batch, bounds.longest_batch);
+            depth = (depth << u32::from(swings)).min(bounds.most_depth).max(2 * batch);
             state.misses = 0;
         }
         let objects = state.objects(bin);
-        if state.slots.len() < 2 * batch {
-            // Most bins stay small, so they start with few slots.
-            let len = 2 * if batch == first { first } else { longest };
+        if state.slots.len() < depth {
+            // Slots are never freed, so a bin has at most three sizes of them. Most bins stay small.
+            let sizes = [2 * bounds.first_batch, 2 * bounds.longest_batch];
+            let len = sizes.into_iter().find(|&len| len >= depth).unwrap_or(bounds.most_depth);
             let values = objects.iter().map(|slot| slot.load(Relaxed)).chain(core::iter::repeat(0));
             // A spare slot comes first, for `Bin::open`.
             let values = core::iter::once(0).chain(values).map(AtomicUsize::new);
@@ -245,19 +270,23 @@ impl BinStates {
                 None => shared.scheduler.ask_for_metadata(),
             }
         }
-        let batch = batch.min(state.slots.len() / 2);
+        let depth = depth.min(state.slots.len());
+        let batch = batch.min(depth / 2);
         state.emptied = 0;
         state.is_open = true;
-        self.at_longest |= u128::from(batch == longest) << index;
-        self.set_batch(index, batch);
+        self.at_longest |= u128::from(batch == bounds.longest_batch) << index;
+        self.at_deepest |= u128::from(batch == bounds.longest_batch && depth >= bounds.most_depth) << index;
+        self.set_size(index, batch, depth);
         self.report_capacity(bins);
         // SAFETY: the caller owns the bin, and its objects are at the front of its slots.
         unsafe { bin.open(self.all[index].room(), objects.len(), self.counts) };
     }
 
-    fn set_batch(&mut self, index: usize, batch: usize) {
-        let before = usize::from(core::mem::replace(&mut self.all[index].batch, batch as u16));
-        self.capacity = self.capacity + 2 * batch * object_size(index) - 2 * before * object_size(index);
+    fn set_size(&mut self, index: usize, batch: usize, depth: usize) {
+        let state = &mut self.all[index];
+        state.batch = batch as u16;
+        let before = usize::from(core::mem::replace(&mut state.depth, depth as u16));
+        self.capacity = self.capacity + depth * object_size(index) - before * object_size(index);
     }
 
     fn report_capacity(&self, bins: &Bins) {

@@ -159,6 +159,10 @@ impl Scavenger {
         self.most_resident.raise_to(resident)
     }
 
+    pub(super) fn forget_peak(&self) {
+        self.most_resident.set(0);
+    }
+
     /// Acts on what slow paths have asked for. The caller holds no lock.
     #[inline]
     pub fn poll(&self) {

@@ -1,7 +1,7 @@
 //! The counters' estimates against the exact count, and against the simulated kernel.
 
 use super::*;
-use crate::heap::tuning::COUNTED_CACHES;
+use crate::heap::tuning::PROBES;
 
 fn exact(heap: &Heap) -> usize {
     let in_use = |node| Backing::ALL.map(|backing| heap.usage(node, backing).in_use);
@@ -21,7 +21,7 @@ fn work(thread: Thread, kept: usize, random: &mut fastrand::Rng) {
 fn in_use_is_exact_for_a_few_threads_however_small_the_heap() {
     with_heap(&[0, 1], true, |kernel, heap| {
         let mut random = fastrand::Rng::with_seed(1);
-        for index in 0..COUNTED_CACHES {
+        for index in 0..PROBES {
             kernel.machine().current_node = index as u32 % 2;
             work(Thread::new(heap).unwrap(), 10_000, &mut random);
             assert_eq!(heap.counts(None).in_use, exact(heap));

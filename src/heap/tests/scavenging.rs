@@ -73,7 +73,7 @@ fn records_that_stay_do_not_pin_the_hugepages_of_buffers() {
         free(thread, 300 * KIB, (0..300).map(request).collect::<Vec<_>>());
         heap.scavenger.trim();
         assert!(charged(kernel).0 <= 8 && kernel.machine().splits == 0, "{:?}", charged(kernel));
-        let span = filled(thread, 9000, 500)[499] / MBLOCK;
+        let span = filled(thread, 9000, 5000)[4999] / MBLOCK;
         assert_eq!(
             heap.mblocks.page_heap_of(span).unwrap().context.hugepage(span).placement(),
             Placement::Spans

@@ -12,6 +12,7 @@ mod retained;
 
 use super::advice::Advice;
 use super::context::Context;
+use super::creep::Creep;
 use super::descriptor::State;
 use super::free_runs::FreeRuns;
 use super::run::{Run, round_up};
@@ -50,6 +51,7 @@ pub(super) struct AddressSpace {
     /// No MBlock of the window below this one is unmapped.
     first_gap: usize,
     initial_region: InitialRegion,
+    creep: Creep,
 }
 
 impl AddressSpace {
@@ -71,6 +73,7 @@ impl AddressSpace {
                 charged: 0,
                 window: None,
                 first_gap: 0,
+                creep: Creep::new(context.kernel().now_ms()),
                 initial_region,
             })
         })

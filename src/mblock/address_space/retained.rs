@@ -15,9 +15,7 @@ impl AddressSpace {
         for descriptor in context.descriptors(run) {
             descriptor.set_state(State::InUse);
         }
-        let is_avoiding =
-            || !self.is_in_initial_region() && context.shared.stalls.is_avoiding(context.kernel());
-        if placement == Placement::Sparse || (context.backing == Backing::Thp && is_avoiding()) {
+        if placement == Placement::Sparse || self.avoids_thp(run, placement) {
             // If that fails, the memory merely gets hugepages.
             let _ = self.advice.make_small(run);
         } else if !self.is_in_initial_region() {
@@ -32,6 +30,19 @@ impl AddressSpace {
             hugepage.has_page_table.set(false);
             hugepage.collapse_after.set(Tick::LONG_AGO);
         }
+    }
+
+    /// Whether dense memory should start on small pages, for the scavenger to collapse once it is full.
+    fn avoids_thp(&mut self, run: Run, placement: Placement) -> bool {
+        let context = self.context;
+        let stalls = &context.shared.stalls;
+        if context.backing != Backing::Thp || self.is_in_initial_region() || !stalls.is_watching.get() {
+            return false;
+        }
+        let open = context.territory.mapped.get().saturating_sub(self.retained.len()) * MBLOCK;
+        let now_ms = context.kernel().now_ms();
+        let creeps = self.creep.note_opening(placement, run.len / context.granule, open, now_ms);
+        (creeps && !context.shared.limits.is_explicit) || stalls.is_avoiding(context.kernel())
     }
 
     /// A fault gives a THP only where there is no page table, and before Linux 6.14 only a new mapping has none. So this

@@ -34,7 +34,7 @@ impl PageHeap {
         let grow = |space: &mut AddressSpace| {
             // Other threads take from the lists without the address space's lock, so a round may be in vain.
             loop {
-                if let Some(run) = self.take_or_open(space, self.effective(wanted), len, align)? {
+                if let Some(run) = self.take_or_open(space, self.effective(wanted, len), len, align)? {
                     return Ok(run);
                 }
                 self.map_step(space, len, Place::Aligned(align)).map_err(Failure::Refused)?;
@@ -238,7 +238,7 @@ impl PageHeap {
         if !self.may_discard(old) || !(old.start | old.len | len).is_multiple_of(context.granule) {
             return None;
         }
-        let is_sparse = self.effective(placement) == Placement::Sparse;
+        let is_sparse = self.effective(placement, 0) == Placement::Sparse;
         let new = self.with_space(Wait::Long, |space| {
             // SAFETY: the caller holds the run, and after success nothing uses its old addresses.
             let new = unsafe { space.remap(old, len, align.max(context.granule), is_sparse) }?;

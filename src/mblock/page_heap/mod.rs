@@ -19,7 +19,7 @@ use super::context::Context;
 use super::descriptor::{Descriptor, Placement, State};
 use super::free_lists::{self, FreeLists};
 use super::run::{Run, RunShape};
-use crate::mblock::tuning::INITIAL_REGION;
+use crate::mblock::tuning::{INITIAL_REGION, SLIGHT_HEAP};
 use crate::meta::{Gauge, Link, MBLOCK, MBlocks, Placed, Record, Stack, Stacked};
 use crate::sync::{HeldLocks, Mutex, RETRY_MS, SlowMutex, Wait, urgent_fork};
 use crate::sys::{Backing, Errno, FallbackCause, OrAbort};
@@ -175,16 +175,17 @@ impl PageHeap {
     }
 
     /// Placements share hugepages where keeping them apart would gain nothing, or cost too much.
+    /// `more` MBlocks are about to be opened.
     #[inline]
-    fn effective(&self, placement: Placement) -> Placement {
+    fn effective(&self, placement: Placement, more: usize) -> Placement {
         let is_apart = match placement {
             Placement::Dense => true,
-            Placement::SparseSpans => return self.effective(Placement::Sparse),
+            Placement::SparseSpans => return self.effective(Placement::Sparse, more),
             Placement::Spans => {
                 self.context.granule > 1
                     && !self.context.is_coarse()
-                    && !self.hints.is_in_initial_region.get()
-                    && !self.context.shared.limits.is_tight()
+                    // Each placement has a hugepage that is partly used, which crate-indexmap would notice.
+                    && (self.hints.open() + MBlocks(more)).bytes() > SLIGHT_HEAP / 2
             }
             Placement::Sparse => self.context.backing == Backing::Thp,
         };
@@ -197,7 +198,13 @@ impl PageHeap {
         if self.hints.listed.get() + self.hints.deferred.get() < len {
             return None;
         }
-        self.with_lists(wait, |lists| lists.take(self.effective(placement), len, align))?
+        let effective = self.effective(placement, 0);
+        self.with_lists(wait, |lists| {
+            // A heap that has shrunk may still have hugepages for spans alone.
+            let is_shared = placement == Placement::Spans && effective != placement;
+            let own = if is_shared { lists.take_placed(placement, len, align) } else { None };
+            own.or_else(|| lists.take(effective, len, align))
+        })?
     }
 
     /// # Safety
@@ -255,6 +262,10 @@ impl PageHeap {
             }
             if is_resident { Ok(()) } else { Err(FallbackCause::Refused) }
         })
+    }
+
+    pub(super) fn forget_returned(&self) {
+        self.returned.reset();
     }
 
     pub fn usage(&self) -> Usage {

@@ -1,16 +1,18 @@
-//! A counted reference to an explicit heap. The last one destroys it.
+//! A counted reference to an explicit heap. The last one gives it up.
 #![allow(unsafe_code, reason = "owns the heap")]
 
 use core::ops::Deref;
 use core::ptr::NonNull;
 
 use super::instance::{HeapSpec, Instance};
+use super::spare;
 use crate::heap::Policy;
+use crate::meta::Record;
 use crate::process::state::{self, KERNEL, SETTINGS, STARTING, WITHOUT_GLOBAL_HEAP};
 use crate::process::{helper, load, registry, start, thread};
 use crate::settings::Settings;
 use crate::sync::{COUNT_SHARDS, ShardedCount};
-use crate::sys::numa::{NodePolicy, PolicyError};
+use crate::sys::numa::PolicyError;
 use crate::sys::{Linux, thread_numbers};
 
 /// The instance's address, with the shard that this reference is counted on in its low bits.
@@ -40,17 +42,25 @@ fn host() -> (&'static Settings, &'static Linux) {
 
 impl Handle {
     /// `Ok(None)` means that there is no memory for the heap's records.
-    pub fn new(nodes: NodePolicy, spec: HeapSpec) -> Result<Option<Self>, PolicyError> {
+    pub fn new(spec: HeapSpec) -> Result<Option<Self>, PolicyError> {
+        let instance = match spare::take(spec) {
+            Some(spare) => Some(spare),
+            None => Self::make(spec)?,
+        };
+        let Some(handle) = instance.map(Self) else { return Ok(None) };
+        registry::add(&handle.entry);
+        thread::note_safe_moment();
+        Ok(Some(handle))
+    }
+
+    fn make(spec: HeapSpec) -> Result<Option<NonNull<Instance>>, PolicyError> {
         // This comes first, since it starts the global heap if that is the program's allocator.
         let room = core::hint::black_box(Box::new_uninit());
         let (settings, kernel) = host();
-        let kernel = Box::write(room, kernel.for_explicit_heap(nodes)?);
+        let kernel = Box::write(room, kernel.for_explicit_heap(spec.nodes)?);
         let policy =
             Policy { may_split: settings.split && spec.may_use_small_pages, ..start::policy(settings) };
-        let Some(instance) = Instance::new(kernel, spec, policy) else { return Ok(None) };
-        registry::add(&instance.entry);
-        thread::note_safe_moment();
-        Ok(Some(Self(NonNull::from(&*instance))))
+        Ok(Instance::new(kernel, spec, policy).and_then(|instance| NonNull::new(Record::as_ptr(instance))))
     }
 
     #[inline(always)]
@@ -66,7 +76,7 @@ impl Handle {
         // SAFETY: the last reference has gone, and after the removal nothing else finds the heap.
         unsafe {
             registry::remove(&(*instance).entry);
-            Instance::destroy(instance);
+            spare::keep_or_destroy(NonNull::new_unchecked(instance.cast_mut()));
         }
         // The helper ends if it has no heap left.
         if state::heap().is_none() {

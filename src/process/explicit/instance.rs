@@ -5,12 +5,13 @@ use core::time::Duration;
 
 use super::recent::{self, Serial};
 use crate::heap::{Bins, Caller, Heap, Meter, OwnCache, Policy, ThreadCache, ThreadHeap};
-use crate::mblock::{Limits, MBlockLayer};
+use crate::mblock::{Hints, Limits, MBlockLayer};
 use crate::meta::{Link, Record, U8, Word};
 use crate::process::locals::CLOSED;
 use crate::process::{gather, registry, thread};
 use crate::stats::{Counters, HeapId, Part, Stats, Usage};
 use crate::sync::{ShardedCount, Wait};
+use crate::sys::numa::NodePolicy;
 use crate::sys::{Backing, FallbackCause, Kernel, Linux, thread_numbers};
 
 /// A hard limit of fewer bytes is too small to count in MBlocks, so it counts each object. Such a heap has no more pages
@@ -18,8 +19,9 @@ use crate::sys::{Backing, FallbackCause, Kernel, Linux, thread_numbers};
 pub(crate) const METERED_LIMIT: usize = 4 << 20;
 
 /// What a builder has chosen.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct HeapSpec {
+    pub nodes: NodePolicy,
     pub backing: Backing,
     /// Whether no other backing will do.
     pub is_required: bool,
@@ -28,6 +30,7 @@ pub(crate) struct HeapSpec {
     pub limit: Option<usize>,
     /// Whether the limit counts objects rather than pages.
     pub is_metered: bool,
+    pub has_reserve: bool,
     pub release_delay: Option<Duration>,
 }
 
@@ -59,6 +62,7 @@ impl Instance {
             has_initial_region: spec.may_use_small_pages,
             is_bound: kernel.topology().is_bound(),
             is_explicit: true,
+            table_bytes: Heap::table_bytes(true) + size_of::<[Link<ThreadCache>; thread_numbers::COUNT]>(),
         };
         let owned = Box::into_raw(kernel);
         // SAFETY: the box is freed only after all records that refer to it.
@@ -120,6 +124,40 @@ impl Instance {
             let kernel = Record::as_ptr((*this).kernel);
             MBlockLayer::destroy(mblocks);
             drop(Box::from_raw(kernel));
+        }
+    }
+
+    /// The most bytes that it can have resident.
+    pub(super) fn open_bytes(&self) -> usize {
+        self.heap.mblocks.total(Hints::open)
+    }
+
+    /// Whether it could stand in for a new heap: it holds no object, no reserve and no hugetlb page, and nothing has gone wrong.
+    pub(super) fn is_as_new(&self) -> bool {
+        let mblocks = self.heap.mblocks;
+        let is_plain = self.spec.backing.hugetlb_size().is_none()
+            && !self.spec.is_required
+            && !self.spec.has_reserve
+            && mblocks.fallbacks.count() == 0
+            && self.last_failure().is_none();
+        let is_empty =
+            |node| self.spec.backing.and_below().all(|backing| self.heap.usage(node, backing).in_use == 0);
+        is_plain && mblocks.nodes().iter().all(is_empty)
+    }
+
+    /// Gives a heap that was dropped a new identity, one handle and no history.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else refers to the heap, and it is in no registry.
+    pub(super) unsafe fn renew(this: *mut Self) {
+        // SAFETY: the record is the caller's alone, and the entry stays in it.
+        unsafe {
+            let heap = (*this).heap;
+            heap.forget_history();
+            (*this).serial = Serial::next();
+            (*this).handles = ShardedCount::new();
+            (*this).entry = registry::Entry::new(heap, (*this).serial.0);
         }
     }
 
