@@ -45,7 +45,7 @@ impl Rig {
     }
 
     fn page_heap(&self) -> &'static PageHeap {
-        self.mblocks.nodes()[0].page_heap(self.backing)
+        self.mblocks.nodes()[0].first_shard(self.backing).unwrap()
     }
 
     fn mapped(&self) -> usize {
@@ -202,8 +202,11 @@ fn a_reserve_is_spread_takes_what_a_short_pool_has_and_stays() {
         assert_eq!(rig.mblocks.reserve(128 * MBLOCK, rig.backing), 128 * MBLOCK);
         rig.free(rig.take(500));
         rig.trim();
-        let page_heaps =
-            rig.mblocks.nodes().iter().flat_map(|node| Backing::ALL.map(|backing| node.page_heap(backing)));
+        let page_heaps = rig
+            .mblocks
+            .nodes()
+            .iter()
+            .flat_map(|node| Backing::ALL.map(|backing| node.first_shard(backing).unwrap()));
         let cached: Vec<_> = page_heaps.map(|heap| heap.usage().cached / MBLOCK).collect();
         assert_eq!(cached, [0, 64, 0, 0, 0, 22, 42, 0]);
     });

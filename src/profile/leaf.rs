@@ -5,10 +5,11 @@
 use super::symbols::Frame;
 
 /// For pprof, which drops these frames itself when it has had to name a stripped program's.
-pub(super) const ALLOCATOR_PATTERN: &str = r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock(_malloc|::(global::(allocator::Megablock|malloc)|heap|profile))\b.*";
+pub(super) const ALLOCATOR_PATTERN: &str = r".*__rust_(alloc|alloc_zeroed|realloc)|<?megablock(_malloc|::(global::(allocator::Megablock|malloc)|heap|process::debug_caller|profile))\b.*";
 
-const ALLOCATOR: [&str; 5] = [
+const ALLOCATOR: [&str; 6] = [
     "megablock::heap::",
+    "megablock::process::debug_caller::",
     "megablock::profile::",
     "megablock::global::allocator::Megablock",
     "megablock::global::malloc::",

@@ -22,8 +22,8 @@ fn twenty_thousand_heaps_come_and_go_with_no_growth() {
             let heap = Heap::builder().limit([usize::MAX, MIB, 64 * MIB][index % 3]).build().unwrap();
             drop([24, 40 * KIB].map(|size| Object::new(&heap, size).unwrap()));
         };
-        (0..100).for_each(round);
         let (lasting, _) = (Object::new(&new_heap(), 100), footprint());
+        (0..100).for_each(round);
         let before = footprint();
         (0..20_000).for_each(round);
         let after = footprint();

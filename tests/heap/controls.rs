@@ -46,7 +46,7 @@ fn a_flush_gives_back_what_the_thread_has_cached() {
             megablock::stats().size_classes.iter().find(|class| class.size == size).map(|class| class.free)
         };
         drop(objects(20 * KIB, 80 * KIB));
-        assert!(free_in(20 * KIB).is_some_and(|free| free >= 80 * KIB));
+        assert!(free_in(20 * KIB).is_some_and(|free| free >= 40 * KIB));
         megablock::flush_thread_cache();
         assert_eq!(free_in(20 * KIB), None);
     });

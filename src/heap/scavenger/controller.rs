@@ -142,7 +142,8 @@ impl Controller {
         let not_missed = episode.released - episode.refaulted;
         if reading.now.since(episode.started) > MAX_DECAY {
             self.earned = self.earned.saturating_sub(2 * not_missed);
-            if not_missed > episode.refaulted {
+            // A few pages that were not missed say nothing about a peak that keeps coming back.
+            if not_missed > episode.refaulted && self.earned <= 2 * not_missed {
                 self.decay = DECAY;
             }
             self.episode = None;
@@ -163,7 +164,10 @@ impl Controller {
 
     /// How long free memory must stay unused before it goes back.
     pub fn decay(&self, reading: &Reading) -> Ticks {
-        reading.delay.unwrap_or(self.decay)
+        // A heap that has always been this small has little to give, and a burst after a pause, as in mimalloc-bench's rptest, would take longer to
+        // fault it in again than to do its work.
+        let is_small = self.most_used < 4 * self.least_leeway;
+        reading.delay.unwrap_or(if is_small { MAX_DECAY } else { self.decay })
     }
 
     /// The free memory that recent use and refaults justify.
@@ -329,6 +333,22 @@ mod tests {
             model.rounds::<1>(100, 0);
             assert!(model.surplus() <= 8, "{}", model.surplus());
         }
+    }
+
+    #[test]
+    fn a_little_that_is_not_missed_does_not_make_a_recurring_peak_cold() {
+        let mut model = Model::new(Limit::None, None);
+        model.rounds::<3>(100, 3000);
+        model.controller.note_release(MIB, DECAY, model.reading.now);
+        assert_eq!(model.rounds::<6>(100, 3000), [0; 6]);
+    }
+
+    #[test]
+    fn a_small_heap_outlasts_its_first_long_pause_and_still_gives_all_back() {
+        let mut model = Model::new(Limit::None, None);
+        assert_eq!(model.rounds::<2>(2, 6000), [2, 0]);
+        model.wait(4000);
+        assert_eq!(model.surplus(), 0);
     }
 
     #[test]

@@ -37,7 +37,7 @@ fn a_childs_helper_ends_although_a_deferred_free_was_counted_and_never_pushed() 
     with_thread(|kernel, heap, thread| {
         free(thread, KIB, filled(thread, KIB, 20_000));
         heap.arenas.iter().next().unwrap().deferred.bytes.add(KIB as isize);
-        heap.mblocks.nodes()[0].page_heap(Backing::Thp).hints.count_unpushed(8);
+        heap.mblocks.nodes()[0].first_shard(Backing::Thp).unwrap().hints.count_unpushed(8);
         heap.shared.resize_cache(Cache::LargeBins, 64 * MBLOCK as isize);
         assert!(wait(kernel, heap, 20_000));
         heap.after_fork(false);

@@ -101,7 +101,8 @@ fn stall(backing: Backing, seed: u64, victim: fn(&Objects, Thread, &mut fastrand
         heap.scavenger.make_room();
         heap.audit();
         assert_eq!(heap.mblocks.mapped(), 0, "memory was lost");
-        heap.arenas.iter().count() + heap.mblocks.page_heaps().count() - Backing::COUNT
+        let extra_shards = |backing| heap.mblocks.nodes()[0].page_heaps(backing).skip(1).count();
+        heap.arenas.iter().count() + Backing::ALL.map(extra_shards).iter().sum::<usize>()
     })
 }
 

@@ -133,13 +133,15 @@ impl Instance {
     }
 
     /// Whether it could stand in for a new heap: it holds no object, no reserve and no hugetlb page, and nothing has gone wrong.
+    /// Under `ulimit -v` none could, since the program may need its addresses.
     pub(super) fn is_as_new(&self) -> bool {
         let mblocks = self.heap.mblocks;
         let is_plain = self.spec.backing.hugetlb_size().is_none()
             && !self.spec.is_required
             && !self.spec.has_reserve
             && mblocks.fallbacks.count() == 0
-            && self.last_failure().is_none();
+            && self.last_failure().is_none()
+            && self.kernel.address_limit().is_none();
         let is_empty =
             |node| self.spec.backing.and_below().all(|backing| self.heap.usage(node, backing).in_use == 0);
         is_plain && mblocks.nodes().iter().all(is_empty)

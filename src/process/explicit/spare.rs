@@ -24,10 +24,11 @@ static BYTES: AtomicUsize = AtomicUsize::new(0);
 pub(super) unsafe fn keep_or_destroy(instance: NonNull<Instance>) {
     // SAFETY: the heap is the caller's alone, and after either step this thread does not use it again.
     unsafe {
-        let is_kept = instance.as_ref().open_bytes() <= INITIAL_REGION && instance.as_ref().is_as_new() && {
-            // An older one gives way, or settings that the program no longer uses would keep the room.
-            put(instance) || (destroy_one() && put(instance))
-        };
+        let is_kept =
+            instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION && instance.as_ref().is_as_new() && {
+                // An older one gives way, or settings that the program no longer uses would keep the room.
+                put(instance) || (destroy_one() && put(instance))
+            };
         if !is_kept {
             Instance::destroy(instance.as_ptr());
         }
