@@ -184,7 +184,7 @@ pub(crate) trait ByAddress: Caller {
         let class = Class::of_tiny_for_c(size)?;
         // SAFETY: the bins are this thread's. No object has the address zero, and this one was just taken.
         unsafe {
-            let object = self.bins_inline()?.pop_to_write(class, size)?;
+            let object = self.bins_inline()?.pop(class, size)?;
             core::hint::assert_unchecked(object != 0);
             free_tag::clear(object);
             Some(object as *mut u8)

@@ -192,26 +192,19 @@ impl Bins {
 
     /// Takes an object. While a profile is taken it counts `size` bytes, and fails if a sample is due.
     ///
+    /// It prefetches the next object. In an old heap that lies in a hole which no cache has, as in aged-roxmltree.
+    ///
     /// # Safety
     ///
     /// The calling thread owns the bins, or they are never opened.
     #[inline(always)]
     pub(in crate::heap) unsafe fn pop(&self, class: Class, size: usize) -> Option<usize> {
-        // SAFETY: the calling thread owns the bins, or they are never opened. Only a pop from an open bin counts.
-        unsafe { self.all[class.index()].pop(|| self.countdown().spend(size)) }
-    }
-
-    /// Like `pop`, for a caller that writes to each object at once. It prefetches the next one.
-    ///
-    /// # Safety
-    ///
-    /// As for `pop`.
-    #[inline(always)]
-    pub(in crate::heap) unsafe fn pop_to_write(&self, class: Class, size: usize) -> Option<usize> {
         // SAFETY: the caller owns the bins, and only a pop from an open bin counts. Such a bin has a slot before each
         // of its own.
         unsafe {
-            let slot = self.all[class.index()].pop_slot(|| self.countdown().spend(size))?;
+            let Some(slot) = self.all[class.index()].pop_slot(|| self.countdown().spend(size)) else {
+                return None;
+            };
             prefetch_line(read_slot(slot - SLOT));
             Some(read_slot(slot))
         }

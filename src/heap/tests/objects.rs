@@ -247,7 +247,11 @@ fn buffers_that_are_handed_on_are_recycled_if_sparse_and_otherwise_keep_their_ex
             assert!(footprint(heap) < 100, "{} MiB", footprint(heap));
             heap.shared.scheduler.notice_if(true);
             // With filled buffers the heap stays small, and so has the longest decay time.
-            assert!(!wait(kernel, heap, if is_recycled { 6000 } else { 10_000 }) && footprint(heap) < 8, "{} MiB", footprint(heap));
+            assert!(
+                !wait(kernel, heap, if is_recycled { 6000 } else { 10_000 }) && footprint(heap) < 8,
+                "{} MiB",
+                footprint(heap)
+            );
         });
     }
 }
