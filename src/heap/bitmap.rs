@@ -47,8 +47,17 @@ impl<const WORDS: usize> Bitmap<WORDS> {
     /// The words that `range` reaches into, each with the bits of it that lie in the range.
     #[inline]
     fn masks(&self, range: Range<usize>) -> impl Iterator<Item = (&U64, u64)> {
-        let words = self.0.iter().enumerate().take(range.end.div_ceil(64)).skip(range.start / 64);
-        words.map(move |(index, word)| (word, below(range.end, index) & !below(range.start, index)))
+        let mut next = range.start / 64;
+        iter::from_fn(move || {
+            let index = next;
+            next += 1;
+            let is_reached = index < WORDS && index * 64 < range.end;
+            if is_reached {
+                Some((&self.0[index], below(range.end, index) & !below(range.start, index)))
+            } else {
+                None
+            }
+        })
     }
 
     pub fn insert(&self, range: Range<usize>) {
@@ -93,12 +102,14 @@ impl<const WORDS: usize> Bitmap<WORDS> {
     pub fn next(&self, value: bool, from: usize) -> usize {
         let invert = if value { 0 } else { u64::MAX };
         let mut wanted = u64::MAX << (from % 64);
-        for (index, word) in self.0.iter().enumerate().skip(from / 64) {
-            let found = (word.get() ^ invert) & wanted;
+        let mut index = from / 64;
+        while index < WORDS {
+            let found = (self.0[index].get() ^ invert) & wanted;
             if found != 0 {
                 return index * 64 + found.trailing_zeros() as usize;
             }
             wanted = u64::MAX;
+            index += 1;
         }
         WORDS * 64
     }

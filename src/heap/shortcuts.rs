@@ -1,12 +1,13 @@
 //! The fast paths once more, in x86-64 assembly, for a user's debug build.
 //!
 //! Cargo compiles a dependency with no optimisation there, and a crate cannot ask for any. An allocation and its checked free
-//! are then 800 instructions, and ten times as slow as the C library's. These take 90.
+//! are then 800 instructions, and ten times as slow as the C library's. These take about 90.
 //!
 //! Each function does just what the Rust that it names does. In any case but the commonest it changes nothing, and the
 //! caller goes on to that Rust. So all refusals, messages and slow paths exist once.
 #![allow(unsafe_code, reason = "reads records and changes bins in assembly")]
 
+use core::alloc::Layout;
 use core::arch::naked_asm;
 use core::mem::offset_of;
 use core::sync::atomic::AtomicUsize;
@@ -276,30 +277,37 @@ impl Shortcuts {
         class != NO_CLASS && unsafe { self.push(object, class) }
     }
 
-    /// The first half of `realloc`. It gives the object if that suits the new size, else a copy, or null if it has done nothing.
+    /// `Class::of`, for a size and an alignment. It gives an index or `NO_CLASS`.
+    #[unsafe(naked)]
+    extern "C" fn class_of(&self, size: usize, align: usize) -> usize {
+        shortcut!(class_of("rsi", "rdx"), ["ret", "9: mov rax, {no_class}", "ret"], no_class = const NO_CLASS as isize,)
+    }
+
+    /// `realloc`, which gives null if it has done nothing. If the old object's bin has no room, `free` must free that.
     ///
     /// # Safety
     ///
-    /// As for `GlobalAlloc::realloc`. After a copy, the caller must free the object.
+    /// As for `GlobalAlloc::realloc`.
     #[inline(always)]
-    pub unsafe fn keep_or_copy(
-        &self,
-        object: *mut u8,
-        old_size: usize,
-        align: usize,
-        size: usize,
-    ) -> *mut u8 {
+    pub unsafe fn realloc(&self, object: *mut u8, old: Layout, size: usize, free: impl FnOnce()) -> *mut u8 {
+        let old_size = old.size();
+        let align = old.align();
         let class = self.lent_class(object, old_size, align);
         if class == NO_CLASS {
-            return 0 as *mut u8;
+            return core::ptr::null_mut();
         }
-        if self.lent_class(object, size, align) == class {
+        if self.class_of(size, align) == class {
             return object;
         }
         let moved = self.alloc(size, align);
         if moved as usize != 0 {
-            // SAFETY: both objects are the caller's, apart, and at least this long.
-            unsafe { libc::memcpy(moved as _, object as _, if size < old_size { size } else { old_size }) };
+            // SAFETY: both objects are the caller's, apart, and at least this long. The old one is then given up.
+            unsafe {
+                libc::memcpy(moved as _, object as _, if size < old_size { size } else { old_size });
+                if !self.push(object, class) {
+                    free();
+                }
+            }
         }
         moved
     }

@@ -79,14 +79,8 @@ impl<'a> ThisThread<'a> {
     pub unsafe fn realloc(self, object: *mut u8, old: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller holds the object, and gives it up once it has been copied.
         unsafe {
-            let resized = SHORTCUTS.keep_or_copy(object, old.size(), old.align(), size);
-            if resized as usize == 0 {
-                return self.long_way().realloc(object, old, size);
-            }
-            if resized as usize != object as usize {
-                self.dealloc(object, old);
-            }
-            resized
+            let resized = SHORTCUTS.realloc(object, old, size, || self.dealloc_the_long_way(object, old));
+            if resized as usize != 0 { resized } else { self.long_way().realloc(object, old, size) }
         }
     }
 }

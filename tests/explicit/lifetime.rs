@@ -105,3 +105,35 @@ fn the_settings_of_a_sandbox_hold_for_explicit_heaps() {
         assert!(heap.trim() > 0 && thread_count() == threads);
     });
 }
+
+#[test]
+fn a_small_heap_that_was_dropped_empty_serves_the_next_with_no_trace_of_its_past() {
+    isolated().run(|| {
+        let first = new_heap();
+        drop(objects(&first, 1000, MIB));
+        drop(first);
+        let before = resident();
+        let second = new_heap();
+        let counters = second.counters();
+        assert_eq!((counters.in_use, counters.released), (0, 0));
+        assert!(counters.peak_resident <= counters.resident);
+        let used = objects(&second, 1000, MIB);
+        assert!(resident() < before + 256 * KIB, "its pages were not kept");
+        drop((used, second));
+        let other = Heap::builder().limit(64 * MIB).build().unwrap();
+        assert_eq!(other.stats().total.cached, 0, "other settings got its pages");
+        megablock::trim();
+        assert!(resident() < before - 512 * KIB);
+    });
+}
+
+#[test]
+fn the_spare_heaps_have_a_bound_on_their_sum() {
+    isolated().run(|| {
+        let before = (new_heap(), resident()).1;
+        let heaps = [(); 50].map(|()| new_heap());
+        let all: Vec<_> = heaps.iter().map(|heap| objects(heap, 1000, MIB + MIB / 2)).collect();
+        drop((all, heaps));
+        assert!(resident() < before + 10 * MIB);
+    });
+}

@@ -271,3 +271,35 @@ fn a_request_that_can_never_be_met_leaves_the_heap_as_it_was() {
         assert!(!thread.alloc(bytes(800 * MBLOCK)).is_null());
     });
 }
+
+#[test]
+fn temporaries_on_an_old_heap_stay_in_the_same_few_spans() {
+    with_thread(|_, _, thread| {
+        let mut old = take(thread, 48, 400_000);
+        fastrand::Rng::with_seed(1).shuffle(&mut old);
+        free(thread, 48, old.split_off(200_000));
+        let mut pages = std::collections::BTreeSet::new();
+        for _ in 0..100 {
+            let temporaries = take(thread, 48, 5000);
+            pages.extend(temporaries.iter().map(|object| object / 4096));
+            free(thread, 48, temporaries);
+        }
+        // One round touches about 120 pages, and the heap has 4,700.
+        assert!(pages.len() < 400, "{} pages", pages.len());
+    });
+}
+
+#[test]
+fn a_bin_that_keeps_running_full_and_empty_grows_to_hold_the_swing() {
+    with_thread(|_, heap, thread| {
+        let cached = |count| {
+            free(thread, 32, take(thread, 32, count));
+            let mut cached = 0;
+            heap.caches.iter().for_each(|cache| cache.for_each_object(|_| cached += 1));
+            cached
+        };
+        assert!(cached(800) <= 2 * MAX_BATCH, "one burst has made it deep");
+        assert!((0..5).map(|_| cached(800)).last() >= Some(800));
+        assert!((0..5).all(|_| cached(5000) <= tuning::MAX_DEPTH));
+    });
+}
