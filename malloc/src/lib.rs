@@ -28,7 +28,6 @@
 //   jemalloc    `mallocx` and its kin
 //   header      what `include/megablock.h` declares
 //   cxx         `new` and `delete`
-//   unwinder    finds the unwinder at run time
 
 /// Whether this crate does anything on the target. It needs glibc on x86-64 or aarch64.
 pub const REPLACES_MALLOC: bool = cfg!(all(
@@ -63,6 +62,5 @@ cfg_if! {
         mod linked;
         mod start;
         mod threads;
-        mod unwinder;
     }
 }

@@ -109,7 +109,14 @@ impl<T> HeapBuilder<T> {
         let needs_hugepages = self.is_required && self.pages != Backing::Small;
         let spec = HeapSpec {
             nodes: self.nodes,
-            has_reserve: self.reserve > 0,
+            // Any other heap holds something scarce, must be checked when it is built, or was told when to give memory back.
+            // The owner of raw MBlocks may have changed their mappings.
+            may_be_spare: has_objects
+                && !self.is_required
+                && self.pages.hugetlb_size().is_none()
+                && self.reserve == 0
+                && self.release_delay.is_none()
+                && self.nodes == NodePolicy::Local,
             backing: self.pages,
             is_required: self.is_required,
             may_use_small_pages: has_objects && !needs_hugepages,

@@ -31,7 +31,8 @@ use crate::stats::{Counters, Stats};
 ///
 /// A clone is another handle on the same heap. It is one word, and costs an atomic operation to make and another
 /// to drop, which a reference avoids. Any thread may free any object. When the last handle goes, so does all of
-/// the heap's memory, with any objects that are left in it.
+/// the heap's memory, with any objects that are left in it. Only a small heap that is empty may be kept for the next
+/// one with the same settings, until [`trim`](crate::trim).
 ///
 /// A forked child has a copy of each heap. A `Heap` cannot be the global allocator, and profiles do not sample it.
 #[derive(Clone)]

@@ -198,7 +198,7 @@ pub fn stats() -> Stats {
 /// Gives every free hugepage back to the kernel now, and returns how many bytes that was.
 ///
 /// That happens by itself within seconds, unless a program with no helper thread sleeps. It first empties
-/// every thread's cache. A reserve stays, and so does a hugepage with any object on it.
+/// every thread's cache, and ends the spare explicit heaps. A reserve stays, and so does a hugepage with any object on it.
 ///
 /// In a program that has only one thread, it also does the remaining background work, for explicit heaps too,
 /// which may split mostly empty hugepages. If a helper thread is left from a time with more threads, it ends that,

@@ -58,7 +58,7 @@ pub(crate) unsafe trait Caller: Copy {
             unsafe {
                 assume!(object != 0);
                 #[cfg(debug_assertions)]
-                marks::note_lent(object);
+                marks::unmark(object);
             }
             return object as *mut u8;
         }
@@ -66,7 +66,7 @@ pub(crate) unsafe trait Caller: Copy {
         #[cfg(debug_assertions)]
         if object != 0 && Class::of(layout).is_some() && !self.uses_system() {
             // SAFETY: the small object was just taken.
-            unsafe { marks::note_lent(object) };
+            unsafe { marks::unmark(object) };
         }
         object as *mut u8
     }

@@ -32,16 +32,16 @@ pub(super) unsafe fn is_marked_free(object: usize) -> bool {
     unsafe { first_word(object) }.read() == free_mark(object)
 }
 
-/// Nothing has a use for the object's contents.
+/// Puts the mark on an object whose contents nothing needs.
 #[inline(always)]
 pub(super) unsafe fn mark_free(object: usize) {
     // SAFETY: the caller passes a small object that is mapped.
     unsafe { first_word(object) }.write(free_mark(object));
 }
 
-/// Nothing has a use for the object's contents.
+/// Takes any mark off an object whose contents nothing needs.
 #[inline(always)]
-pub(super) unsafe fn note_lent(object: usize) {
+pub(super) unsafe fn unmark(object: usize) {
     // SAFETY: the caller passes a small object that is mapped.
     unsafe { first_word(object) }.write(0);
 }
@@ -61,7 +61,7 @@ pub(super) unsafe fn wipe_free_marks(chunk: &Chunk, span: &Span) {
         // A released page holds no mark, and a write would fault it in.
         if !(may_be_released && is_released(chunk, object)) {
             // SAFETY: the caller passes a span whose objects are all free.
-            unsafe { note_lent(object) };
+            unsafe { unmark(object) };
         }
         object += size;
     }

@@ -3,8 +3,10 @@
 //! Cargo compiles a dependency with no optimisation there, and a crate cannot ask for any. An allocation and its checked free
 //! are then 800 instructions, and ten times as slow as the C library's. These take about 90.
 //!
-//! Each function does just what the Rust that it names does. In any case but the commonest it changes nothing, and the
-//! caller goes on to that Rust. So all refusals, messages and slow paths exist once.
+//! Each function does just what the Rust that it names does. In any case but the commonest it leaves the object and its bin as
+//! they were, and the caller goes on to that Rust. So all refusals, messages and slow paths exist once.
+//!
+//! A build with `--cfg megablock_invariants` has no shortcuts, so that its tests run the code that a release does.
 #![allow(unsafe_code, reason = "reads records and changes bins in assembly")]
 
 use core::alloc::Layout;
@@ -23,6 +25,7 @@ use crate::mblock::Placement;
 use crate::meta::{LEAF_LEN, MBLOCK_SHIFT, ROOT_LEN};
 use crate::sys::Plain;
 
+// `lent_class` tells a chunk of spans by the lowest bit of its placement.
 const _: () = {
     let mut index = 0;
     while index < Placement::COUNT as u8 {
@@ -45,10 +48,10 @@ pub(crate) struct Shortcuts {
     shapes: [Shape; Class::COUNT],
 }
 
-/// Assembles a function whose first argument is a `Shortcuts`. `class_of` is `Class::of`, for a size and an alignment that
+/// Assembles a function whose first argument is a `Shortcuts`. The clause `find_class` is `Class::of`, for a size and an alignment that
 /// it overwrites. It puts the index in `rax`, or jumps to the label 9.
 macro_rules! shortcut {
-    ($(class_of($size:literal, $align:literal),)? [$($line:literal),* $(,)?], $($operands:tt)*) => {
+    ($(find_class($size:literal, $align:literal),)? [$($line:literal),* $(,)?], $($operands:tt)*) => {
         naked_asm!(
             ".cfi_startproc",
             $(
@@ -64,6 +67,7 @@ macro_rules! shortcut {
             )?
             $($line,)*
             ".cfi_endproc",
+            // This comment in the assembly uses the operands that not every function needs.
             "/* {max_small} {block} {classes} {thread_offset} */",
             max_small = const MAX_SMALL,
             block = const BLOCK,
@@ -98,11 +102,11 @@ impl Shortcuts {
         self.thread_offset.publish(thread_offset);
     }
 
-    /// `Bins::pop` and `marks::note_lent`, for a layout. It gives null if it has done nothing.
+    /// `Bins::pop` and `marks::unmark`, for a layout. It gives null if it has done nothing.
     #[unsafe(naked)]
     pub extern "C" fn alloc(&self, size: usize, align: usize) -> *mut u8 {
         shortcut!(
-            class_of("rsi", "rdx"),
+            find_class("rsi", "rdx"),
             [
                 "mov rcx, [rdi + {thread_offset}]",
                 "test rcx, rcx",
@@ -132,7 +136,7 @@ impl Shortcuts {
     #[unsafe(naked)]
     extern "C" fn lent_class(&self, object: *mut u8, size: usize, align: usize) -> usize {
         shortcut!(
-            class_of("rdx", "rcx"),
+            find_class("rdx", "rcx"),
             [
                 "cmp qword ptr [rdi + {thread_offset}], 0",
                 "je 9f",
@@ -280,7 +284,7 @@ impl Shortcuts {
     /// `Class::of`, for a size and an alignment. It gives an index or `NO_CLASS`.
     #[unsafe(naked)]
     extern "C" fn class_of(&self, size: usize, align: usize) -> usize {
-        shortcut!(class_of("rsi", "rdx"), ["ret", "9: mov rax, {no_class}", "ret"], no_class = const NO_CLASS as isize,)
+        shortcut!(find_class("rsi", "rdx"), ["ret", "9: mov rax, {no_class}", "ret"], no_class = const NO_CLASS as isize,)
     }
 
     /// `realloc`, which gives null if it has done nothing. If the old object's bin has no room, `free` must free that.

@@ -89,6 +89,7 @@ impl Span {
     /// Moves the lowest free objects to `slots`, filling it from the back. Returns how many.
     #[inline]
     pub fn take(&self, size: usize, slots: &[AtomicUsize]) -> usize {
+        // This never exceeds the length. The comparisons with that below only spare the bounds checks.
         let mut unfilled = slots.len();
         let mut words = self.free_words.get();
         while words != 0 && unfilled != 0 {

@@ -10,11 +10,12 @@ pub(crate) const PROFILE_SHARDS: usize = if cfg!(loom) { 1 } else { 2 };
 pub(crate) const MAX_BORROWED: u32 = 8;
 /// The bytes of a node's first THP memory that lie on small pages, so that a tiny program stays tiny.
 pub(crate) const INITIAL_REGION: usize = 4 * MIB;
-/// In a heap of fewer bytes, a hugepage is over 3%. Such a heap gives up a little speed to need one fewer.
+/// A heap of fewer bytes is *slight*: one hugepage is over 3% of it, so it gives up a little speed to need one fewer. Below half
+/// of this, a shard's spans and dense objects share hugepages, and free memory waits for the longest decay time.
 pub(crate) const SLIGHT_HEAP: usize = 64 * MIB;
-/// It starts a hugepage on small pages if it has opened none of that placement for this many milliseconds. That saves crate-roxmltree an eighth.
+/// A slight heap starts a hugepage on small pages if it has opened none of that placement for this many milliseconds. That saves crate-roxmltree an eighth.
 pub(crate) const CREEP_PAUSE_MS: u64 = 10;
-/// It does so at most once in this many milliseconds of its life. A wrong guess takes about one.
+/// Such a start happens at most once in this many milliseconds of the heap's life. A wrong guess takes about one.
 pub(crate) const MS_PER_CREEP: u64 = 50;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;

@@ -104,6 +104,7 @@ impl MetadataAllocator {
     }
 
     fn find_room(&self, layout: Layout, reach: Reach) -> Option<usize> {
+        // Only sparse tables are this large, and the first of them are those that were announced.
         let is_large = layout.size() > FIRST_METADATA_STEP / 4;
         let listed = if is_large { self.first_tables.take(layout) } else { None };
         let listed = listed.or_else(|| self.current.get()?.take(layout));

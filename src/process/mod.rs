@@ -55,6 +55,5 @@ pub(crate) use crate::heap::Caller;
 
 /// `controls::trim`, which also ends the spare explicit heaps.
 pub(crate) fn trim(splits: bool) -> usize {
-    explicit::spare::destroy_all();
-    controls::trim(splits)
+    explicit::spare::destroy_all() + controls::trim(splits)
 }

@@ -4,7 +4,7 @@ use core::panic::Location;
 
 use super::report::abort;
 
-/// Aborts unless the condition holds, in this crate's own tests and with `--cfg megablock_invariants`. A user's debug build
+/// Aborts unless the condition holds, in this crate's unit tests, in fuzzing, and with `--cfg megablock_invariants`. A user's debug build
 /// does not pay for it.
 macro_rules! invariant {
     ($condition:expr) => {

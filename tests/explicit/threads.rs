@@ -103,8 +103,6 @@ fn heaps_are_dropped_while_the_helper_works_on_them() {
             }
         };
         thread::scope(|scope| [(); 2].map(|()| scope.spawn(drop_busy_heaps)).map(|one| one.join().unwrap()));
-        // This ends the few that were kept as spares.
-        megablock::trim();
         assert!(resident() < before + 4 * MIB);
     });
 }

@@ -46,16 +46,3 @@ fn a_fork_may_wait_for_a_lock_under_which_a_thread_allocates() {
     passes(&mut HOST.case("fork_waits_for_a_thread_that_allocates"));
     passes(&mut HOST.case("forks_beside_popen"));
 }
-
-#[test]
-fn a_c_program_gets_no_other_library_with_it() {
-    let files = |preloaded: &std::ffi::OsStr| {
-        let output =
-            std::process::Command::new("cat").arg("/proc/self/maps").env("LD_PRELOAD", preloaded).output();
-        let maps = String::from_utf8(output.unwrap().stdout).unwrap();
-        let names = maps.lines().filter_map(|line| Some(line.rsplit_once('/')?.1.to_owned()));
-        names.collect::<std::collections::BTreeSet<_>>()
-    };
-    let added: Vec<_> = files(library("so").as_os_str()).difference(&files("".as_ref())).cloned().collect();
-    assert_eq!(added, ["libmegablock_malloc.so"]);
-}

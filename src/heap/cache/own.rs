@@ -66,7 +66,8 @@ impl<'a> OwnCache<'a> {
         true
     }
 
-    /// Gives back all objects but the tiny ones, so that their memory can serve other sizes.
+    /// Gives back all objects but the tiny ones, large ones too, so that their memory can serve other sizes. It leaves the bins
+    /// to a sweep that is at work on them.
     #[cold]
     pub(in crate::heap) fn keep_only_tiny(self) {
         self.large.empty();

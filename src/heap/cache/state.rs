@@ -252,7 +252,7 @@ impl BinStates {
         let mut batch = usize::from(state.batch);
         let mut depth = usize::from(state.depth);
         if shared.has_cache_room(Cache::Bins, 0, is_busy) {
-            batch = (2 * batch).clamp(bounds.first_batch, bounds.longest_batch);
+            batch = (2 * batch).max(bounds.first_batch).min(bounds.longest_batch);
             depth = (depth << u32::from(swings)).min(bounds.most_depth).max(2 * batch);
             state.misses = 0;
         }

@@ -11,7 +11,7 @@
 
 use crate::heap::shared::Footprint;
 use crate::heap::tuning::{CALLS_PER_DOUBLING, DECAY, KEPT_DIVISOR, MAX_DECAY, OVERSHOOT_DIVISOR, UNOFFERED};
-use crate::mblock::tuning::SMALL_HEAP;
+use crate::mblock::tuning::{SLIGHT_HEAP, SMALL_HEAP};
 use crate::meta::{Tick, Ticks};
 use crate::sys::memory::ALWAYS_UNMAPPED_BY_GLIBC;
 
@@ -141,9 +141,11 @@ impl Controller {
         let Some(episode) = &mut self.episode else { return };
         let not_missed = episode.released - episode.refaulted;
         if reading.now.since(episode.started) > MAX_DECAY {
-            self.earned = self.earned.saturating_sub(2 * not_missed);
+            let forgotten = self.earned.min(2 * not_missed);
+            let is_mostly_forgotten = 2 * forgotten >= self.earned;
+            self.earned -= forgotten;
             // A few pages that were not missed say nothing about a peak that keeps coming back.
-            if not_missed > episode.refaulted && self.earned <= 2 * not_missed {
+            if not_missed > episode.refaulted && is_mostly_forgotten {
                 self.decay = DECAY;
             }
             self.episode = None;
@@ -166,7 +168,8 @@ impl Controller {
     pub fn decay(&self, reading: &Reading) -> Ticks {
         // A heap that has always been this small has little to give, and a burst after a pause, as in mimalloc-bench's rptest, would take longer to
         // fault it in again than to do its work.
-        let is_small = self.most_used < 4 * self.least_leeway;
+        // The bound is half of `SLIGHT_HEAP`, and shrinks with the leeway where a process has many heaps.
+        let is_small = self.most_used < self.least_leeway * (SLIGHT_HEAP / 2 / UNOFFERED);
         reading.delay.unwrap_or(if is_small { MAX_DECAY } else { self.decay })
     }
 
@@ -196,7 +199,8 @@ impl Controller {
             // The free memory did not suit the request, so it only adds to the peak.
             let overshoot = self.most_dense / OVERSHOOT_DIVISOR + self.leeway(reading.now);
             let free = self.most_used.saturating_sub(used) + overshoot;
-            // Whole hugepages are cheap to release, so they get leeway only once calls are frequent. A small heap such as
+            // Whole hugepages are cheap to release, so of the leeway they get only what frequent calls have added.
+            // A small heap such as
             // crate-petgraph's would otherwise keep as much as it uses.
             keep.surplus = keep.surplus.min(free.saturating_sub(holes + self.least_leeway));
             // Releasing holes costs splits, so more of those may stay.

@@ -30,7 +30,8 @@ pub(crate) struct HeapSpec {
     pub limit: Option<usize>,
     /// Whether the limit counts objects rather than pages.
     pub is_metered: bool,
-    pub has_reserve: bool,
+    /// Whether it may outlive its last handle, to serve as the next heap with these settings.
+    pub may_be_spare: bool,
     pub release_delay: Option<Duration>,
 }
 
@@ -132,13 +133,11 @@ impl Instance {
         self.heap.mblocks.total(Hints::open)
     }
 
-    /// Whether it could stand in for a new heap: it holds no object, no reserve and no hugetlb page, and nothing has gone wrong.
-    /// Under `ulimit -v` none could, since the program may need its addresses.
+    /// Whether it could stand in for a new heap: its settings allow that, it holds no object, and nothing has gone wrong. Under
+    /// `ulimit -v` none could, since the program may need its addresses.
     pub(super) fn is_as_new(&self) -> bool {
         let mblocks = self.heap.mblocks;
-        let is_plain = self.spec.backing.hugetlb_size().is_none()
-            && !self.spec.is_required
-            && !self.spec.has_reserve
+        let is_plain = self.spec.may_be_spare
             && mblocks.fallbacks.count() == 0
             && self.last_failure().is_none()
             && self.kernel.address_limit().is_none();
@@ -147,7 +146,7 @@ impl Instance {
         is_plain && mblocks.nodes().iter().all(is_empty)
     }
 
-    /// Gives a heap that was dropped a new identity, one handle and no history.
+    /// Gives a heap that was dropped a new identity, one handle and new counts. What it has learnt of its use stays.
     ///
     /// # Safety
     ///

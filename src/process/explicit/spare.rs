@@ -1,7 +1,8 @@
 //! Small heaps that were dropped empty, kept for the next that is built with the same settings.
 //!
 //! Making a heap and faulting its first MiB in takes six times as long as a query that uses it. So a few wait here, with
-//! their pages. They are in no registry, and no thread can reach them, so neither the helper nor `fork` has work with them.
+//! their pages. They are in no registry, and no thread can reach them, so the helper and `fork` leave them alone. A
+//! child loses at most those that other threads were moving at that moment.
 #![allow(unsafe_code, reason = "owns heaps that no handle refers to")]
 
 use core::ptr::{self, NonNull};
@@ -9,10 +10,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::instance::{HeapSpec, Instance};
-use crate::heap::tuning::{PROBES, UNOFFERED};
+use crate::heap::tuning::UNOFFERED;
 use crate::mblock::tuning::INITIAL_REGION;
+use crate::meta::MBLOCK;
 
-static SLOTS: [AtomicPtr<Instance>; PROBES] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+/// A heap has at least one MBlock.
+const SLOT_COUNT: usize = UNOFFERED / MBLOCK;
+
+static SLOTS: [AtomicPtr<Instance>; SLOT_COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 /// The bytes that the spare heaps may have resident. Together they stay within what one heap keeps without offering it.
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -26,8 +31,8 @@ pub(super) unsafe fn keep_or_destroy(instance: NonNull<Instance>) {
     unsafe {
         let is_kept =
             instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION && instance.as_ref().is_as_new() && {
-                // An older one gives way, or settings that the program no longer uses would keep the room.
-                put(instance) || (destroy_one() && put(instance))
+                // The spare that is least used gives way, or settings that the program no longer has would keep the room.
+                put(instance) || (destroy_last().is_some() && put(instance))
             };
         if !is_kept {
             Instance::destroy(instance.as_ptr());
@@ -53,7 +58,7 @@ unsafe fn put(instance: NonNull<Instance>) -> bool {
 }
 
 /// Empties the slots one by one. Each heap is then the caller's alone.
-fn drain() -> impl Iterator<Item = NonNull<Instance>> {
+fn drain() -> impl DoubleEndedIterator<Item = NonNull<Instance>> {
     SLOTS.iter().filter(|slot| !slot.load(Relaxed).is_null()).filter_map(|slot| {
         let instance = NonNull::new(slot.swap(ptr::null_mut(), Acquire))?;
         // SAFETY: the swap has made the heap this thread's.
@@ -80,16 +85,18 @@ pub(super) fn take(spec: HeapSpec) -> Option<NonNull<Instance>> {
     None
 }
 
-/// Says whether there was one.
-fn destroy_one() -> bool {
-    let Some(instance) = drain().next() else { return false };
+/// Destroys the heap in the last slot that has one, and returns its bytes. Those in use keep returning to the first slots.
+fn destroy_last() -> Option<usize> {
+    let instance = drain().next_back()?;
     // SAFETY: the heap is this thread's alone.
-    unsafe { Instance::destroy(instance.as_ptr()) };
-    true
+    unsafe {
+        let bytes = instance.as_ref().open_bytes();
+        Instance::destroy(instance.as_ptr());
+        Some(bytes)
+    }
 }
 
-pub(crate) fn destroy_all() {
-    for _ in 0..PROBES {
-        destroy_one();
-    }
+/// Returns the bytes of their hugepages.
+pub(crate) fn destroy_all() -> usize {
+    (0..SLOT_COUNT).map_while(|_| destroy_last()).sum()
 }
