@@ -66,11 +66,10 @@ impl<'a> OwnCache<'a> {
         true
     }
 
-    /// Gives back all objects but the tiny ones, large ones too, so that their memory can serve other sizes. It leaves the bins
-    /// to a sweep that is at work on them.
+    /// Empties the bins of all classes but the tiny ones, so that their memory can serve other sizes. It does nothing while a
+    /// sweep is at work on the cache.
     #[cold]
     pub(in crate::heap) fn keep_only_tiny(self) {
-        self.large.empty();
         let Some(mut state) = self.state.try_lock(Wait::Never) else { return };
         state.bins.close_all_but_tiny(&self.bins);
         // SAFETY: the owner is here, so not in the middle of a pop.

@@ -199,10 +199,7 @@ impl Controller {
             // The free memory did not suit the request, so it only adds to the peak.
             let overshoot = self.most_dense / OVERSHOOT_DIVISOR + self.leeway(reading.now);
             let free = self.most_used.saturating_sub(used) + overshoot;
-            // Whole hugepages are cheap to release, so of the leeway they get only what frequent calls have added.
-            // A small heap such as
-            // crate-petgraph's would otherwise keep as much as it uses.
-            keep.surplus = keep.surplus.min(free.saturating_sub(holes + self.least_leeway));
+            keep.surplus = keep.surplus.min(free.saturating_sub(holes));
             // Releasing holes costs splits, so more of those may stay.
             keep.holes = keep.holes.min(free + overshoot + SMALL_HEAP);
         }
@@ -398,7 +395,7 @@ mod tests {
         model.rounds::<3>(400, 0);
         model.reading.footprint.used = 400 * MIB;
         let keep = model.controller.keep(&model.reading, true);
-        assert_eq!(keep.surplus, 400 * MIB / OVERSHOOT_DIVISOR);
+        assert_eq!(keep.surplus, 400 * MIB / OVERSHOOT_DIVISOR + UNOFFERED);
     }
 
     #[test]
