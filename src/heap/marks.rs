@@ -23,7 +23,7 @@ fn free_mark(object: usize) -> usize {
 #[inline(always)]
 unsafe fn first_word<'a>(object: usize) -> &'a AtomicUsize {
     // SAFETY: the object is mapped, and starts with an aligned word.
-    unsafe { core::mem::transmute::<*const AtomicUsize, &AtomicUsize>(object as *const AtomicUsize) }
+    unsafe { &*(object as *const AtomicUsize) }
 }
 
 #[inline(always)]

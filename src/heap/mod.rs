@@ -111,7 +111,7 @@ pub(crate) use {cache::Gaps, profiled::Hooks};
 
 use crate::mblock::{MBlockLayer, Node, PageHeap, Usage};
 use crate::meta::{AddressMap, MBLOCK, Record};
-use crate::sync::HeldLocks;
+use crate::sync::{HeldLocks, Wait};
 use crate::sys::Backing;
 
 /// Puts the parts together.
@@ -165,6 +165,20 @@ impl Heap {
             + size_of::<chunk::Chunk>()
             + self.profiled.tag_bytes_per_mblock();
         self.mblocks.metadata().taken.get() + self.mblocks.mapped() / MBLOCK * for_each
+    }
+
+    /// Gives all that waits in caches and queues back to the page heaps, with no fence.
+    ///
+    /// # Safety
+    ///
+    /// No other thread is using the heap.
+    #[allow(unsafe_code, reason = "acts as the owner of every cache")]
+    pub unsafe fn empty_caches(&self) {
+        for cache in self.caches.iter() {
+            // SAFETY: the cache's owner is not using it.
+            unsafe { OwnCache::new(cache) }.empty(Wait::Forever);
+        }
+        self.arenas.settle(Wait::Forever);
     }
 
     /// For a heap that starts a new life: zeroes the figures that only add up, and leaves any work to its next calls.

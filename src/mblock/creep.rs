@@ -1,34 +1,33 @@
-//! Says when a small heap's next hugepage should start on small pages. This is policy: it is handed the time.
+//! Says when a slight heap's next hugepage should start on small pages. This is policy: it is handed the time.
 //!
 //! At a heap's peak, the last hugepage of each placement is partly used, and one touch has made all of it resident. That
-//! is a tenth of a heap of 40 MiB. A heap that *creeps*, by growing after a pause, is probably near its peak. If it goes on
-//! to fill the hugepage, the guess has cost 512 faults and a collapse, so guesses are rationed.
+//! is a tenth of a heap of 40 MiB. A heap that *creeps*, by passing its peak after an unusually long pause, is probably about to
+//! stop. If it goes on to fill the hugepage, the guess has cost 512 faults and a collapse.
 
-use super::descriptor::Placement;
-use crate::mblock::tuning::{CREEP_PAUSE_MS, MS_PER_CREEP, SLIGHT_HEAP};
+use crate::mblock::tuning::{CREEP_PAUSE_MS, SLIGHT_HEAP};
 
 pub(super) struct Creep {
-    /// When a hugepage of each placement was last opened.
-    opened_ms: [u64; Placement::COUNT],
-    /// The time by which the guesses so far will have kept to their ration.
-    paid_at_ms: u64,
+    started_ms: u64,
+    /// The most bytes that have been open, when that last rose, and how often it has.
+    peak: usize,
+    peak_ms: u64,
+    rises: u64,
 }
 
 impl Creep {
     pub fn new(now_ms: u64) -> Self {
-        Self { opened_ms: [now_ms; _], paid_at_ms: now_ms }
+        Self { started_ms: now_ms, peak: 0, peak_ms: now_ms, rises: 0 }
     }
 
-    /// Notes that a heap of `open` bytes opens `count` hugepages, and says whether they should start on small pages.
-    pub fn note_opening(&mut self, placement: Placement, count: usize, open: usize, now_ms: u64) -> bool {
-        let pause_ms =
-            now_ms.saturating_sub(core::mem::replace(&mut self.opened_ms[placement as usize], now_ms));
-        let creeps =
-            count == 1 && open < SLIGHT_HEAP && pause_ms >= CREEP_PAUSE_MS && now_ms >= self.paid_at_ms;
-        if creeps {
-            self.paid_at_ms += MS_PER_CREEP;
+    /// Notes that `count` more hugepages bring a heap to `open` bytes, and says whether they should start on small pages.
+    pub fn note_opening(&mut self, count: usize, open: usize, now_ms: u64) -> bool {
+        if open <= self.peak {
+            return false;
         }
-        creeps
+        let pause_ms = now_ms.saturating_sub(self.peak_ms);
+        let mean_pause_ms = self.peak_ms.saturating_sub(self.started_ms) / self.rises.max(1);
+        *self = Self { peak: open, peak_ms: now_ms, rises: self.rises + 1, ..*self };
+        count == 1 && open < SLIGHT_HEAP && pause_ms >= CREEP_PAUSE_MS.max(2 * mean_pause_ms)
     }
 }
 
@@ -36,17 +35,32 @@ impl Creep {
 mod tests {
     use super::*;
 
-    /// How many of 30 hugepages start on small pages, if one is opened every so often on a heap of `open` bytes.
-    fn small(every_ms: u64, open: usize) -> usize {
+    const HUGEPAGE: usize = 2 << 20;
+
+    /// Which hugepages start on small pages, if a heap of `open` bytes opens one after each of the pauses.
+    fn small(open: usize, pauses_ms: &[u64]) -> Vec<usize> {
         let mut creep = Creep::new(1000);
-        (1..=30).filter(|step| creep.note_opening(Placement::Spans, 1, open, 1000 + step * every_ms)).count()
+        let mut now_ms = 1000;
+        let mut creeps = |&index: &usize| {
+            now_ms += pauses_ms[index];
+            creep.note_opening(1, open + (index + 1) * HUGEPAGE, now_ms)
+        };
+        (0..pauses_ms.len()).filter(&mut creeps).collect()
     }
 
     #[test]
-    fn only_a_small_heap_that_grows_slowly_gets_small_pages_and_only_its_ration() {
-        assert_eq!(small(CREEP_PAUSE_MS - 1, 0), 0);
-        assert_eq!(small(MS_PER_CREEP, SLIGHT_HEAP), 0);
-        assert_eq!(small(MS_PER_CREEP, 0), 30);
-        assert_eq!(small(CREEP_PAUSE_MS, 0) as u64, 1 + 30 * CREEP_PAUSE_MS / MS_PER_CREEP);
+    fn only_a_slight_heap_that_slows_down_gets_small_pages() {
+        assert_eq!(small(0, &[1, 1, 1, 50, 1, 200]), [3, 5]);
+        assert_eq!(small(SLIGHT_HEAP, &[1, 1, 1, 50, 1, 200]), []);
+        assert_eq!(small(0, &[1, 1, 1, CREEP_PAUSE_MS - 1]), []);
+        assert_eq!(small(0, &[100; 30]), [0], "steady growth is no sign of an end");
+    }
+
+    #[test]
+    fn growth_below_the_peak_gets_hugepages() {
+        let mut creep = Creep::new(0);
+        creep.note_opening(10, 10 * HUGEPAGE, 1);
+        assert!(!creep.note_opening(1, 10 * HUGEPAGE, 5000));
+        assert!(creep.note_opening(1, 11 * HUGEPAGE, 5000));
     }
 }

@@ -13,10 +13,9 @@ pub(crate) const INITIAL_REGION: usize = 4 * MIB;
 /// A heap of fewer bytes is *slight*: one hugepage is over 3% of it, so it gives up a little speed to need one fewer. Below half
 /// of this, a shard's spans and dense objects share hugepages, and free memory waits for the longest decay time.
 pub(crate) const SLIGHT_HEAP: usize = 64 * MIB;
-/// A slight heap starts a hugepage on small pages if it has opened none of that placement for this many milliseconds. That saves crate-roxmltree an eighth.
+/// A slight heap starts a hugepage on small pages only after a pause of at least this many milliseconds, since a wrong guess
+/// takes about one. That lowers the peak of crate-indexmap.
 pub(crate) const CREEP_PAUSE_MS: u64 = 10;
-/// Such a start happens at most once in this many milliseconds of the heap's life. A wrong guess takes about one.
-pub(crate) const MS_PER_CREEP: u64 = 50;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
 /// A heap of fewer bytes is small, and makes few system calls: a step has at least this size, and the heap asks the kernel

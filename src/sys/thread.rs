@@ -3,9 +3,8 @@
 
 use core::ffi::{c_int, c_void};
 use core::ptr;
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
-use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use core::sync::atomic::{AtomicU32, AtomicUsize};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
 
 use super::errno::preserving;
 use super::libc_own;
@@ -93,7 +92,7 @@ pub(crate) fn is_main() -> bool {
 /// Whether glibc knows that the process has never made a thread. That takes no system call. It is false where that is unknown.
 pub(crate) fn has_always_been_alone() -> bool {
     #[allow(unused_mut, reason = "other targets have no flag")]
-    let mut flag: *const AtomicU8 = core::ptr::null();
+    let mut flag = 0usize;
     // The reference is weak, since glibc has had the flag only from 2.32. Stable Rust has that only in assembly.
     // SAFETY: it reads an entry of the global offset table.
     #[cfg(all(target_env = "gnu", target_arch = "x86_64"))]
@@ -106,7 +105,7 @@ pub(crate) fn has_always_been_alone() -> bool {
         );
     }
     // SAFETY: the address is null or that of glibc's byte, which changes only while the process has one thread.
-    unsafe { flag.as_ref() }.is_some_and(|flag| flag.load(Relaxed) != 0)
+    unsafe { (flag as *const AtomicU8).as_ref() }.is_some_and(|flag| flag.load(Relaxed) != 0)
 }
 
 /// Whether the kernel still counts a thread as one of this process's. It does so for a moment even

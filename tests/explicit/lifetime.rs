@@ -107,23 +107,36 @@ fn the_settings_of_a_sandbox_hold_for_explicit_heaps() {
 }
 
 #[test]
-fn a_small_heap_that_was_dropped_empty_serves_the_next_with_no_trace_of_its_past() {
+fn a_small_heap_that_was_dropped_empty_serves_the_next_with_no_trace_of_its_objects() {
     isolated().run(|| {
-        let first = new_heap();
-        drop(objects(&first, 1000, MIB));
-        drop(first);
+        for _ in 0..3 {
+            let used = objects(&new_heap(), 1000, MIB);
+            let heap = used[0].heap.clone();
+            std::thread::spawn(|| drop(used)).join().unwrap();
+            drop(heap);
+        }
         let before = resident();
-        let second = new_heap();
-        let counters = second.counters();
+        let next = new_heap();
+        let counters = next.counters();
         assert_eq!((counters.in_use, counters.released), (0, 0));
-        assert!(counters.peak_resident <= counters.resident);
-        let used = objects(&second, 1000, MIB);
+        assert!(counters.peak_resident <= counters.resident && next.stats().size_classes.is_empty());
+        let used = objects(&next, 1000, MIB);
         assert!(resident() < before + 256 * KIB, "its pages were not kept");
-        drop((used, second));
+        drop((used, next));
         let other = Heap::builder().limit(64 * MIB).build().unwrap();
         assert_eq!(other.stats().total.cached, 0, "other settings got its pages");
-        megablock::trim();
-        assert!(resident() < before - 512 * KIB);
+        assert!(megablock::trim() >= MIB && resident() < before - 512 * KIB);
+    });
+}
+
+#[test]
+fn an_earlier_heap_takes_no_room_from_the_limit_of_the_next() {
+    isolated().run(|| {
+        let limited = || Heap::builder().limit(4 * MIB).build().unwrap();
+        drop(Object::new(&limited(), 8));
+        let heap = limited();
+        let both = [(); 2].map(|()| Object::new(&heap, 2 * MIB));
+        assert!(both.iter().all(Option::is_some));
     });
 }
 

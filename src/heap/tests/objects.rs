@@ -299,7 +299,7 @@ fn a_bin_that_keeps_running_full_and_empty_grows_to_hold_the_swing() {
             cached
         };
         assert!(cached(800) <= 2 * MAX_BATCH, "one burst has made it deep");
-        assert!((0..5).map(|_| cached(800)).last() >= Some(800));
+        assert!([800; 5].map(cached)[4] >= 800);
         assert!((0..5).all(|_| cached(5000) <= tuning::MAX_DEPTH));
     });
 }

@@ -15,7 +15,7 @@ impl AddressSpace {
         for descriptor in context.descriptors(run) {
             descriptor.set_state(State::InUse);
         }
-        if placement == Placement::Sparse || self.avoids_thp(run, placement) {
+        if placement == Placement::Sparse || self.avoids_thp(run) {
             // If that fails, the memory merely gets hugepages.
             let _ = self.advice.make_small(run);
         } else if !self.is_in_initial_region() {
@@ -33,7 +33,7 @@ impl AddressSpace {
     }
 
     /// Whether dense memory should start on small pages, for the scavenger to collapse once it is full.
-    fn avoids_thp(&mut self, run: Run, placement: Placement) -> bool {
+    fn avoids_thp(&mut self, run: Run) -> bool {
         let context = self.context;
         let stalls = &context.shared.stalls;
         if context.backing != Backing::Thp || self.is_in_initial_region() || !stalls.is_watching.get() {
@@ -41,7 +41,7 @@ impl AddressSpace {
         }
         let open = context.territory.mapped.get().saturating_sub(self.retained.len()) * MBLOCK;
         let now_ms = context.kernel().now_ms();
-        let creeps = self.creep.note_opening(placement, run.len / context.granule, open, now_ms);
+        let creeps = self.creep.note_opening(run.len / context.granule, open, now_ms);
         (creeps && !context.shared.limits.is_explicit) || stalls.is_avoiding(context.kernel())
     }
 

@@ -133,17 +133,25 @@ impl Instance {
         self.heap.mblocks.total(Hints::open)
     }
 
-    /// Whether it could stand in for a new heap: its settings allow that, it holds no object, and nothing has gone wrong. Under
-    /// `ulimit -v` none could, since the program may need its addresses.
-    pub(super) fn is_as_new(&self) -> bool {
+    /// Empties a dropped heap's caches, and says whether it could then stand in for a new heap: its settings allow that, it holds
+    /// no object, and nothing has gone wrong. Under `ulimit -v` none could, since the program may need its addresses.
+    ///
+    /// # Safety
+    ///
+    /// No other thread is using the heap.
+    pub(super) unsafe fn try_make_as_new(&self) -> bool {
         let mblocks = self.heap.mblocks;
         let is_plain = self.spec.may_be_spare
             && mblocks.fallbacks.count() == 0
             && self.last_failure().is_none()
             && self.kernel.address_limit().is_none();
-        let is_empty =
-            |node| self.spec.backing.and_below().all(|backing| self.heap.usage(node, backing).in_use == 0);
-        is_plain && mblocks.nodes().iter().all(is_empty)
+        if !is_plain {
+            return false;
+        }
+        // A cached object would pin its MBlock, and so split the room below the next heap's limit.
+        // SAFETY: no other thread is using the heap.
+        unsafe { self.heap.empty_caches() };
+        mblocks.total(Hints::in_use) == 0
     }
 
     /// Gives a heap that was dropped a new identity, one handle and new counts. What it has learnt of its use stays.

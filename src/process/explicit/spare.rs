@@ -29,8 +29,9 @@ static BYTES: AtomicUsize = AtomicUsize::new(0);
 pub(super) unsafe fn keep_or_destroy(instance: NonNull<Instance>) {
     // SAFETY: the heap is the caller's alone, and after either step this thread does not use it again.
     unsafe {
-        let is_kept =
-            instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION && instance.as_ref().is_as_new() && {
+        let is_kept = instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION
+            && instance.as_ref().try_make_as_new()
+            && {
                 // The spare that is least used gives way, or settings that the program no longer has would keep the room.
                 put(instance) || (destroy_last().is_some() && put(instance))
             };
