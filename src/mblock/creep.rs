@@ -8,6 +8,7 @@ use crate::mblock::tuning::{CREEP_PAUSE_MS, SLIGHT_HEAP};
 
 pub(super) struct Creep {
     started_ms: u64,
+    opened_ms: u64,
     /// The most bytes that have been open, when that last rose, and how often it has.
     peak: usize,
     peak_ms: u64,
@@ -16,15 +17,15 @@ pub(super) struct Creep {
 
 impl Creep {
     pub fn new(now_ms: u64) -> Self {
-        Self { started_ms: now_ms, peak: 0, peak_ms: now_ms, rises: 0 }
+        Self { started_ms: now_ms, opened_ms: now_ms, peak: 0, peak_ms: now_ms, rises: 0 }
     }
 
     /// Notes that `count` more hugepages bring a heap to `open` bytes, and says whether they should start on small pages.
     pub fn note_opening(&mut self, count: usize, open: usize, now_ms: u64) -> bool {
+        let pause_ms = now_ms.saturating_sub(core::mem::replace(&mut self.opened_ms, now_ms));
         if open <= self.peak {
             return false;
         }
-        let pause_ms = now_ms.saturating_sub(self.peak_ms);
         let mean_pause_ms = self.peak_ms.saturating_sub(self.started_ms) / self.rises.max(1);
         *self = Self { peak: open, peak_ms: now_ms, rises: self.rises + 1, ..*self };
         count == 1 && open < SLIGHT_HEAP && pause_ms >= CREEP_PAUSE_MS.max(2 * mean_pause_ms)
@@ -57,10 +58,14 @@ mod tests {
     }
 
     #[test]
-    fn growth_below_the_peak_gets_hugepages() {
+    fn a_burst_after_a_pause_gets_hugepages() {
         let mut creep = Creep::new(0);
         creep.note_opening(10, 10 * HUGEPAGE, 1);
         assert!(!creep.note_opening(1, 10 * HUGEPAGE, 5000));
-        assert!(creep.note_opening(1, 11 * HUGEPAGE, 5000));
+        assert!(
+            !creep.note_opening(1, 11 * HUGEPAGE, 5000),
+            "a burst that goes past the last one is no creep"
+        );
+        assert!(creep.note_opening(1, 12 * HUGEPAGE, 20_000));
     }
 }
