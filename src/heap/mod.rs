@@ -128,6 +128,13 @@ pub(crate) struct Heap {
 impl Heap {
     /// `backing` is the one to try first.
     pub fn new(mblocks: Record<MBlockLayer>, backing: Backing, policy: Policy) -> Option<Record<Self>> {
+        // Threads that met while they made a node's first page heap would have nowhere else to go. An explicit heap must be
+        // quick to make, and may use only one node.
+        if !mblocks.limits().is_explicit {
+            for node in mblocks.nodes() {
+                node.first_shard(backing)?;
+            }
+        }
         let shared = Shared::new(mblocks, backing, policy.may_split, policy.is_one_of_many)?;
         let arenas = Arenas::new(shared)?;
         let large = LargeObjects::new(arenas);

@@ -4,7 +4,7 @@
 //! is a tenth of a heap of 40 MiB. A heap that *creeps*, by passing its peak after an unusually long pause, is probably about to
 //! stop. If it goes on to fill the hugepage, the guess has cost 512 faults and a collapse.
 
-use crate::mblock::tuning::{CREEP_PAUSE_MS, SLIGHT_HEAP};
+use crate::mblock::tuning::{BURST_PAUSE_MS, CREEP_PAUSE_MS, SLIGHT_HEAP};
 
 pub(super) struct Creep {
     started_ms: u64,
@@ -28,7 +28,9 @@ impl Creep {
         }
         let mean_pause_ms = self.peak_ms.saturating_sub(self.started_ms) / self.rises.max(1);
         *self = Self { peak: open, peak_ms: now_ms, rises: self.rises + 1, ..*self };
-        count == 1 && open < SLIGHT_HEAP && pause_ms >= CREEP_PAUSE_MS.max(2 * mean_pause_ms)
+        count == 1
+            && open < SLIGHT_HEAP
+            && (CREEP_PAUSE_MS.max(2 * mean_pause_ms)..BURST_PAUSE_MS).contains(&pause_ms)
     }
 }
 
@@ -61,11 +63,12 @@ mod tests {
     fn a_burst_after_a_pause_gets_hugepages() {
         let mut creep = Creep::new(0);
         creep.note_opening(10, 10 * HUGEPAGE, 1);
-        assert!(!creep.note_opening(1, 10 * HUGEPAGE, 5000));
+        assert!(!creep.note_opening(1, 10 * HUGEPAGE, 500));
         assert!(
-            !creep.note_opening(1, 11 * HUGEPAGE, 5000),
+            !creep.note_opening(1, 11 * HUGEPAGE, 500),
             "a burst that goes past the last one is no creep"
         );
-        assert!(creep.note_opening(1, 12 * HUGEPAGE, 20_000));
+        assert!(creep.note_opening(1, 12 * HUGEPAGE, 1500));
+        assert!(!creep.note_opening(1, 13 * HUGEPAGE, 1500 + BURST_PAUSE_MS));
     }
 }

@@ -16,6 +16,8 @@ pub(crate) const SLIGHT_HEAP: usize = 64 * MIB;
 /// A slight heap starts a hugepage on small pages only after a pause of at least this many milliseconds, since a wrong guess
 /// takes about one. That lowers the peak of crate-indexmap.
 pub(crate) const CREEP_PAUSE_MS: u64 = 10;
+/// Growth after a pause of this many milliseconds is the next of a program's bursts, whose memory should stay whole and warm.
+pub(crate) const BURST_PAUSE_MS: u64 = 1500;
 /// Address space grows by this fraction of itself, which keeps system calls and mappings few.
 pub(crate) const STEP_DIVISOR: usize = 4;
 /// A heap of fewer bytes is small, and makes few system calls: a step has at least this size, and the heap asks the kernel
