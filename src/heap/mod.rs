@@ -156,7 +156,7 @@ impl Heap {
     }
 
     pub fn usage(&self, node: &Node, backing: Backing) -> Usage {
-        usage::usage(&self.arenas, &self.caches, node, backing)
+        self.scavenger.while_paused(|| usage::usage(&self.arenas, &self.caches, node, backing))
     }
 
     /// `own` is the calling thread's cache.
@@ -197,7 +197,7 @@ impl Heap {
 
     /// Fills in a new `Occupancy`.
     pub fn measure(&self, occupancy: &mut Occupancy) {
-        occupancy.measure(&self.arenas, &self.caches);
+        occupancy.measure(&self.arenas, &self.caches, &self.scavenger);
     }
 
     /// Takes every lock of the heap and of the layers below it, for `fork`.

@@ -1,12 +1,13 @@
 //! Walks the heap to say which sizes its memory serves, and how full its hugepages are.
 //!
-//! It holds an arena's lock for one chunk at a time. Other threads go on meanwhile, so parts may not add up.
+//! It holds locks for one hugepage at a time. Other threads go on meanwhile, so parts may not add up.
 
 use super::arenas::Arenas;
 use super::blocks::{BLOCKS_PER_MBLOCK, Blocks};
 use super::cache::CacheRegistry;
 use super::class::{Class, MAX_SMALL};
-use crate::mblock::{PageHeap, Run, State};
+use super::scavenger::Scavenger;
+use crate::mblock::{Run, State};
 use crate::meta::{ADDRESS_BITS, MBLOCK, MBLOCK_SHIFT};
 use crate::sync::Wait;
 use crate::sys::Backing;
@@ -38,10 +39,9 @@ impl Default for Occupancy {
 
 impl Occupancy {
     /// Fills in a new value, which is too large for a small stack.
-    pub(super) fn measure(&mut self, arenas: &Arenas, caches: &CacheRegistry) {
+    pub(super) fn measure(&mut self, arenas: &Arenas, caches: &CacheRegistry, scavenger: &Scavenger) {
         let mut from = 0;
-        while let Some((page_heap, run)) = arenas.shared.mblocks.next_hugepage(from) {
-            self.visit_hugepage(arenas, page_heap, run);
+        while let Some(run) = scavenger.while_paused(|| self.visit_next_hugepage(arenas, from)) {
             from = run.end();
         }
         for cache in caches.iter() {
@@ -68,13 +68,16 @@ impl Occupancy {
         &mut self.sizes[index.min(Class::COUNT + DOUBLINGS - 1)]
     }
 
-    fn visit_hugepage(&mut self, arenas: &Arenas, page_heap: &PageHeap, run: Run) {
+    /// Counts the first hugepage at or after the MBlock `from`, and returns it.
+    fn visit_next_hugepage(&mut self, arenas: &Arenas, from: usize) -> Option<Run> {
+        let (page_heap, run) = arenas.shared.mblocks.next_hugepage(from)?;
         let context = page_heap.context;
         let held = run.indices().filter(|&mblock| context.state(mblock) == State::InUse);
         let used: usize = held.map(|mblock| self.visit_mblock(arenas, mblock)).sum();
         let is_split = context.hugepage(run.start).is_split() || page_heap.hints.is_in_initial_region.get();
         let tenths = used * 10 / (run.len << MBLOCK_SHIFT);
         self.hugepages[context.backing as usize][usize::from(is_split)][tenths.min(9)] += 1;
+        Some(run)
     }
 
     /// Returns the bytes that objects take of it.

@@ -107,7 +107,9 @@ fn contents_survive_while_the_helper_splits_and_collapses_and_a_thread_is_starve
             });
             let phases = scope.spawn(|| {
                 let returned = || megablock::stats().total.returned;
-                let (held, before) = (survivors(KIB, 192 * MIB, 64), returned());
+                // Memory may start to go back while the objects are still being freed.
+                let before = returned();
+                let held = survivors(KIB, 192 * MIB, 64);
                 eventually("the helper has split hugepages", || {
                     has_helper_thread() && returned() > before + 64 * MIB
                 });

@@ -214,6 +214,13 @@ impl Scavenger {
         }
     }
 
+    /// Runs `count` while no memory is in the scavenger's hands. Such memory is free but on no list, so it would seem to be
+    /// in use. `count` must be brief, and may not allocate.
+    pub(super) fn while_paused<R>(&self, count: impl FnOnce() -> R) -> R {
+        let _state = self.state.lock();
+        count()
+    }
+
     fn read(&self, now_ms: u64) -> Reading {
         let shared = self.shared;
         Reading {

@@ -1,7 +1,13 @@
 //! The counters' estimates against the exact count, and against the simulated kernel.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+
 use super::*;
 use crate::heap::tuning::PROBES;
+use crate::sync::observer::{Event, observing};
 
 fn exact(heap: &Heap) -> usize {
     let in_use = |node| Backing::ALL.map(|backing| heap.usage(node, backing).in_use);
@@ -80,5 +86,48 @@ fn the_totals_follow_splits_and_collapses() {
         filled(thread, 512, 256 << 10);
         wait(kernel, heap, 8000);
         agrees();
+    });
+}
+
+/// Runs `count` on a real thread, and returns once that has ended or waits for a lock.
+fn start_counting(count: impl FnOnce() -> usize + Send + 'static) -> JoinHandle<usize> {
+    let (sender, receiver) = mpsc::channel();
+    let tell_of_sleep = move |event| {
+        if matches!(event, Event::Sleeps { .. }) {
+            _ = sender.send(());
+        }
+    };
+    let counter = std::thread::spawn(move || observing(tell_of_sleep, count));
+    // The thread's end drops the sender.
+    _ = receiver.recv();
+    counter
+}
+
+#[test]
+fn memory_that_is_on_its_way_to_the_kernel_never_counts_as_in_use() {
+    fn hugepages_in_use(heap: &Heap) -> usize {
+        let mut occupancy = Box::<Occupancy>::default();
+        heap.measure(&mut occupancy);
+        occupancy.hugepages.iter().flatten().flat_map(|by_fullness| &by_fullness[1..]).sum()
+    }
+    with_thread(|_, heap, thread| {
+        // After the first round the heap keeps what is freed.
+        for _ in 0..3 {
+            free(thread, 512, filled(thread, 512, 64 << 10));
+        }
+        thread.exit();
+        let counters = Rc::new(RefCell::new(Vec::new()));
+        let started = Rc::clone(&counters);
+        let count_meanwhile = move |event| {
+            if event == Event::SystemCall {
+                let both = [exact, hugepages_in_use].map(|count| start_counting(move || count(heap)));
+                started.borrow_mut().extend(both);
+            }
+        };
+        let returned = heap.counts(None).returned;
+        observing(count_meanwhile, || heap.scavenger.trim());
+        assert!(heap.counts(None).returned >= returned + 16 * MBLOCK);
+        let counts: Vec<_> = counters.take().into_iter().map(|counter| counter.join().unwrap()).collect();
+        assert!(!counts.is_empty() && counts.iter().all(|&count| count == 0), "{counts:?}");
     });
 }
