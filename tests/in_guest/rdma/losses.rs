@@ -30,9 +30,11 @@ fn assert_exit_finishes(send: impl FnOnce(&Rig, Connection)) {
     let mut listener = (!is_isolated()).then(|| rig.endpoint.listen((ADDRESS, 0)).unwrap());
     let address = listener.as_ref().map(|listener| listener.local_addr().to_string());
     let child = isolated().env("PEER", address.unwrap_or_default());
+    // A message arrives before it is acknowledged. So this side must outlast the sender, whose last SEND could otherwise fail.
+    let mut accepted = None;
     std::thread::scope(|scope| {
         if let Some(listener) = &mut listener {
-            scope.spawn(|| assert_all_arrive(&rig, &mut listener.accept(|_| Ok(())).unwrap()));
+            scope.spawn(|| assert_all_arrive(&rig, accepted.insert(listener.accept(|_| Ok(())).unwrap())));
         }
         child.run(|| send(&rig, rig.endpoint.connect(std::env::var("PEER").unwrap(), b"").unwrap()));
     });
