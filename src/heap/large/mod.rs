@@ -108,11 +108,18 @@ impl LargeObjects {
     #[inline]
     pub fn request(&self, layout: Layout, contents: Contents) -> Option<BlockRequest> {
         let request = request_for(layout)?;
-        if contents == Contents::Any && request.align == Blocks::ONE && self.is_rounded(request.len) {
-            self.shared.page_map.has_rounded.set_if_changed(true);
-            return Some(sparse(BlockRequest { len: LargeClass::of(request.len).rounded(), ..request }));
+        let rounded = if contents == Contents::Any { self.rounded(request) } else { None };
+        Some(rounded.unwrap_or(request))
+    }
+
+    /// The request for a recyclable object that can stand in for this one, if there is such.
+    #[inline]
+    fn rounded(&self, request: BlockRequest) -> Option<BlockRequest> {
+        if request.align != Blocks::ONE || !self.is_rounded(request.len) {
+            return None;
         }
-        Some(request)
+        self.shared.page_map.has_rounded.set_if_changed(true);
+        Some(sparse(BlockRequest { len: LargeClass::of(request.len).rounded(), ..request }))
     }
 
     /// `request` is a result of the function of that name. The caller holds no lock.

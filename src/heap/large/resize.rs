@@ -73,6 +73,13 @@ impl LargeObjects {
                 copy_to(taken.blocks)
             })
         };
+        // The cache takes objects that have grown, so it must serve growth too. Otherwise it would only fill up.
+        let recycled = || {
+            let blocks_taken = self.pop_recycled(client, self.rounded(request)?.len)?;
+            let taken = Taken { blocks: blocks_taken, fresh: [false; 2] };
+            // SAFETY: as for `copy_to`.
+            Some(unsafe { self.move_sparsely(blocks, taken, old.size()) })
+        };
         // SAFETY: the caller holds the object, and after success uses only its new address.
         let remap = || unsafe { self.remap(blocks, request) };
         // Under `ulimit -v` a copy may not fit beside the object. Only a single mapping can move, and an object that
@@ -84,7 +91,7 @@ impl LargeObjects {
             return Some(moved);
         }
         in_place(Reach::Lists)
-            .or_else(|| if is_sparse { None } else { elsewhere(Reach::Lists) })
+            .or_else(|| if is_sparse { recycled() } else { elsewhere(Reach::Lists) })
             .or_else(|| in_place(Reach::Kernel))
             .or_else(remap)
             .or_else(|| elsewhere(Reach::Kernel))

@@ -126,6 +126,29 @@ fn vectors_that_grow_while_nearly_empty_stay_small() {
 }
 
 #[test]
+fn nearly_empty_vectors_that_come_and_go_take_back_what_they_leave_in_the_cache() {
+    with_thread(|_, heap, thread| {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut sizes = std::iter::repeat_with(|| random.usize(40 << 10..512 << 10));
+        // These show that objects of such sizes are sparse.
+        for size in sizes.by_ref().take(100) {
+            reserved(thread, size, 1);
+        }
+        let before = footprint(heap);
+        let mut held = std::collections::VecDeque::new();
+        for size in sizes.take(4000) {
+            let first = reserved(thread, 34 << 10, 1)[0];
+            held.push_back((resize(thread, first, 34 << 10, size), size));
+            if held.len() > 20 {
+                let (object, size) = held.pop_front().unwrap();
+                free(thread, size, [object]);
+            }
+        }
+        assert!(footprint(heap) <= before + 50, "from {before} to {} MiB", footprint(heap));
+    });
+}
+
+#[test]
 fn the_first_table_of_its_size_gives_up_the_hugepages_that_its_entries_faulted_in() {
     with_thread(|kernel, heap, thread| {
         let table = take(thread, 100 * MBLOCK, 1)[0];
