@@ -166,9 +166,9 @@ impl Controller {
 
     /// How long free memory must stay unused before it goes back.
     pub fn decay(&self, reading: &Reading) -> Ticks {
-        // A heap that has always been this small has little to give, and a burst after a pause, as in mimalloc-bench's rptest, would take longer to
-        // fault it in again than to do its work.
-        // The bound is half of `SLIGHT_HEAP`, and shrinks with the leeway where a process has many heaps.
+        // A heap that has always been this small has little to give. A burst after a pause, as in mimalloc-bench's rptest,
+        // would take longer to fault that in again than to do its work. The bound is half of `SLIGHT_HEAP`, and shrinks
+        // with the leeway where a process has many heaps.
         let is_small = self.most_used < self.least_leeway * (SLIGHT_HEAP / 2 / UNOFFERED);
         reading.delay.unwrap_or(if is_small { MAX_DECAY } else { self.decay })
     }
@@ -200,8 +200,10 @@ impl Controller {
             let overshoot = self.most_dense / OVERSHOOT_DIVISOR + self.leeway(reading.now);
             let free = self.most_used.saturating_sub(used) + overshoot;
             keep.surplus = keep.surplus.min(free.saturating_sub(holes));
-            // Releasing holes costs splits, so more of those may stay.
-            keep.holes = keep.holes.min(free + overshoot + SMALL_HEAP);
+            // The holes between sparse objects have few pages to give, so more of those may stay. In a dense heap, such as
+            // that of yosys, holes are resident.
+            let is_mostly_dense = self.most_dense > self.most_used / 2;
+            keep.holes = keep.holes.min(if is_mostly_dense { free } else { free + overshoot + SMALL_HEAP });
         }
         keep
     }
@@ -396,6 +398,19 @@ mod tests {
         model.reading.footprint.used = 400 * MIB;
         let keep = model.controller.keep(&model.reading, true);
         assert_eq!(keep.surplus, 400 * MIB / OVERSHOOT_DIVISOR + UNOFFERED);
+    }
+
+    #[test]
+    fn growth_leaves_a_dense_heap_fewer_holes_than_a_sparse_one() {
+        let holes = |dense| {
+            let mut model = Model::new(Limit::None, None);
+            model.reading.footprint.used = 80 * MIB;
+            model.reading.dense = dense;
+            model.controller.update(&model.reading);
+            model.controller.keep(&model.reading, true).holes
+        };
+        assert_eq!(holes(80 * MIB), 80 * MIB / OVERSHOOT_DIVISOR + UNOFFERED);
+        assert_eq!(holes(0), 2 * UNOFFERED + SMALL_HEAP);
     }
 
     #[test]
