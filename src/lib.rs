@@ -64,7 +64,7 @@
 #![deny(unsafe_code)]
 #![cfg_attr(loom, allow(dead_code, unused_imports, reason = "the models run the heap without a process"))]
 
-/// The one choice of platform. A macro of this name is one whose modules rustfmt follows.
+/// Chooses between two sets of items. A macro of this name is one whose modules rustfmt follows.
 macro_rules! cfg_if {
     (if #[cfg($condition:meta)] { $($then:item)* } else { $($otherwise:item)* }) => {
         $(#[cfg($condition)] $then)*

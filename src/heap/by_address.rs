@@ -19,7 +19,7 @@ use super::{Heap, free_tag, wrong_free};
 use crate::heap::tuning::{REALLOC_SLACK_DIVISOR, REMAPPABLE};
 use crate::meta::MBLOCK;
 use crate::sync::Wait;
-use crate::sys::{Access, Backing, Extent};
+use crate::sys::{Access, Backing, Extent, assume};
 
 /// Every object's address is a multiple of this, even if Rust has asked for it.
 const MIN_ALIGN: usize = 8;
@@ -185,7 +185,7 @@ pub(crate) trait ByAddress: Caller {
         // SAFETY: the bins are this thread's. No object has the address zero, and this one was just taken.
         unsafe {
             let object = self.bins_inline()?.pop(class, size)?;
-            core::hint::assert_unchecked(object != 0);
+            assume!(object != 0);
             free_tag::clear(object);
             Some(object as *mut u8)
         }

@@ -51,7 +51,7 @@ impl PageMap {
         self.records.get(mblock)
     }
 
-    #[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+    #[allow(dead_code, reason = "only some debug builds have `shortcuts`")]
     pub fn root_address(&self) -> usize {
         self.records.root_address()
     }

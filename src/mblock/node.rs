@@ -117,8 +117,7 @@ impl Node {
         (0..self.reached[backing as usize].get().into()).filter_map(move |shard| self.shard(backing, shard))
     }
 
-    /// The shard that holds the reserve. It is made at the first need, since its records are 17 KiB. `None` means that there
-    /// is no memory for those.
+    /// The shard that holds the reserve. This makes it if need be, and gives `None` if there is no memory for its records.
     pub fn first_shard(&self, backing: Backing) -> Option<&PageHeap> {
         self.shard(backing, 0).or_else(|| self.create(backing, 0, Wait::Forever))
     }

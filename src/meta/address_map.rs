@@ -67,7 +67,7 @@ impl<T: Zeroable> AddressMap<T> {
     }
 
     /// The address of the root, which is `ROOT_LEN` pointers to leaves, or nulls.
-    #[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+    #[allow(dead_code, reason = "only some debug builds have `shortcuts`")]
     pub fn root_address(&self) -> usize {
         Record::as_ptr(self.root.0).expose_provenance()
     }

@@ -15,7 +15,7 @@ mod tick;
 mod unit;
 
 pub(crate) use address_map::{ADDRESS_BITS, AddressMap, MBLOCK, MBLOCK_SHIFT, Root, seed_from_address};
-#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
+#[allow(unused_imports, reason = "only some debug builds have `shortcuts`")]
 pub(crate) use address_map::{LEAF_LEN, ROOT_LEN};
 pub(crate) use allocator::{MetadataAllocator, Reach};
 pub(crate) use buckets::Buckets;

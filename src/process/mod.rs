@@ -18,8 +18,6 @@
 #[cfg(feature = "malloc")]
 pub(crate) mod c_caller;
 pub(crate) mod controls;
-#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
-mod debug_caller;
 mod exit;
 pub(crate) mod explicit;
 pub(crate) mod fork;
@@ -37,12 +35,8 @@ mod thread;
 mod users;
 
 pub(crate) use controls::{counters, stats};
-#[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))]
-pub(crate) use debug_caller::ThisThread;
 #[cfg(feature = "malloc")]
 pub(crate) use locals::fix_thread_words;
-#[cfg(not(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri)))))]
-pub(crate) use rust_caller::ThisThread;
 #[cfg(any(feature = "malloc", feature = "profile"))]
 pub(crate) use state::heap;
 #[cfg(feature = "profile")]
@@ -56,4 +50,14 @@ pub(crate) use crate::heap::Caller;
 /// `controls::trim`, which also ends the spare explicit heaps.
 pub(crate) fn trim(splits: bool) -> usize {
     explicit::spare::destroy_all() + controls::trim(splits)
+}
+
+cfg_if! {
+    // The heap has `shortcuts` under the same condition.
+    if #[cfg(all(debug_assertions, target_arch = "x86_64", not(any(megablock_invariants, loom, miri))))] {
+        mod debug_caller;
+        pub(crate) use debug_caller::ThisThread;
+    } else {
+        pub(crate) use rust_caller::ThisThread;
+    }
 }

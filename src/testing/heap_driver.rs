@@ -18,10 +18,14 @@ use crate::sys::{Backing, Extent};
 #[cfg(test)]
 pub(crate) fn new_heap(kernel: &'static Simulated, has_helper: bool) -> &'static Heap {
     let policy = Policy { wake_helper: if has_helper { || true } else { || false }, ..Policy::DEFAULT };
-    lasting(
-        Heap::new(MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(), Backing::Thp, policy)
-            .unwrap(),
-    )
+    new_heap_with(kernel, Backing::Thp, policy)
+}
+
+/// A heap that is made as the global one is.
+#[cfg(test)]
+pub(crate) fn new_heap_with(kernel: &'static Simulated, backing: Backing, policy: Policy) -> &'static Heap {
+    let mblocks = MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap();
+    lasting(Heap::new(mblocks, backing, policy).unwrap())
 }
 
 /// Does what the process does around `fork`, and goes on as the parent.

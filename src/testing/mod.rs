@@ -17,10 +17,10 @@ mod shape;
 mod simulated;
 
 pub use heap_driver::drive_heap;
-#[cfg(all(test, not(loom)))]
-pub(crate) use heap_driver::fork;
 #[cfg(test)]
 pub(crate) use heap_driver::{Thread, new_heap};
+#[cfg(all(test, not(loom)))]
+pub(crate) use heap_driver::{fork, new_heap_with};
 pub use mblock_driver::drive_mblocks;
 #[cfg(all(feature = "storage", not(loom)))]
 pub use parsers::drive_block_stack;

@@ -263,18 +263,27 @@ impl LockedArena<'_> {
             0 => {}
             // SAFETY: the span is on no list now, and all of its objects are free and unused.
             free if free == shape.objects.into() => unsafe { self.remove_span(chunk, span) },
-            // `span_that_copies_little` looks only at the front.
-            free if self.shared.guidance.avoids_inherited() && !self.is_inherited(span) => {
-                self.span_list(class, shape.list_for(free)).push_front(span)
+            free => {
+                let list = shape.list_for(free);
+                if self.goes_first(span, list) {
+                    self.span_list(class, list).push_front(span);
+                } else {
+                    self.span_list(class, list).push_back(span);
+                }
             }
-            // What was just freed is still in the CPU's cache. From the back, a program such as aged-petgraph would go round
-            // all the holes of an old heap.
-            free if shape.list_for(free) > 1 && !self.shared.guidance.avoids_inherited() => {
-                self.span_list(class, shape.list_for(free)).push_front(span)
-            }
-            // At the back, a span that is nearly full gathers more free objects before its next turn.
-            free => self.span_list(class, shape.list_for(free)).push_back(span),
         }
+    }
+
+    /// Whether a span that frees have moved to `list` goes to its front.
+    #[inline(always)]
+    fn goes_first(&self, span: &Span, list: usize) -> bool {
+        if self.shared.guidance.avoids_inherited() {
+            // `span_that_copies_little` looks only at the front.
+            return !self.is_inherited(span);
+        }
+        // What was just freed is still in the CPU's cache. From the back, a program such as aged-petgraph would go round
+        // all the holes of an old heap. But a span that is nearly full should gather more free objects before its next turn.
+        list > 1
     }
 
     /// # Safety

@@ -85,10 +85,7 @@ fn shared_writes(load: Load, count: usize) -> [usize; 2] {
         // The buffers of 256 threads take about 8 GiB, and a refusal would empty every cache.
         kernel.machine().address_limit = 16 << 30;
         let policy = Policy { may_split: load.may_split, wake_helper: || true, ..Policy::DEFAULT };
-        let heap = lasting(
-            Heap::new(MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(), Backing::Thp, policy)
-                .unwrap(),
-        );
+        let heap = new_heap_with(kernel, Backing::Thp, policy);
         let threads: Vec<_> = (0..count).map(|_| Thread::new(heap).unwrap()).collect();
         let (estates, mut random) =
             ((0..count).map(|_| Mutex::default()).collect(), fastrand::Rng::with_seed(1));

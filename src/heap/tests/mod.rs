@@ -20,7 +20,7 @@ use core::alloc::Layout;
 use super::*;
 use crate::heap::tuning::{DECAY, MAX_BATCH};
 use crate::meta::TICK_MS;
-use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, fork, lasting, new_heap};
+use crate::testing::{Simulated, Thread, drive_heap, for_each_seed, fork, lasting, new_heap, new_heap_with};
 
 /// The ticks for which free memory stays before any refault.
 const IDLE_TICKS: usize = DECAY.0 as usize;

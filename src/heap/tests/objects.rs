@@ -98,14 +98,7 @@ fn awkward_large_sizes_pack_without_gaps() {
         for (may_split, spare) in [(false, 4), (true, 4 + 100 * size / MBLOCK / 7)] {
             Simulated::run(&[0], |kernel| {
                 let policy = Policy { may_split, ..Policy::DEFAULT };
-                let heap = lasting(
-                    Heap::new(
-                        MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(),
-                        Backing::Thp,
-                        policy,
-                    )
-                    .unwrap(),
-                );
+                let heap = new_heap_with(kernel, Backing::Thp, policy);
                 filled(Thread::new(heap).unwrap(), size, 100);
                 let taken = if may_split { charged(kernel).0 } else { footprint(heap) };
                 assert!(taken <= 100 * size / MBLOCK + spare, "{size}: {taken} MiB");

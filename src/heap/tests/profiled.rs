@@ -46,14 +46,7 @@ fn every_thread_sees_the_frees_however_the_profile_node_grows_and_wherever_it_li
 fn a_sample_on_hugetlb_pages_takes_no_page_of_its_own() {
     Simulated::run(&[0], |kernel| {
         let policy = Policy { wake_helper: || true, ..Policy::DEFAULT };
-        let heap = lasting(
-            Heap::new(
-                MBlockLayer::for_heap(kernel, Heap::table_bytes(false)).unwrap(),
-                Backing::Huge1G,
-                policy,
-            )
-            .unwrap(),
-        );
+        let heap = new_heap_with(kernel, Backing::Huge1G, policy);
         heap.profiled.set_interval(&HOOKS, 1000).unwrap();
         take(Thread::new(heap).unwrap(), 100, 1001);
         assert_eq!((samples::clear(), kernel.machine().mapped(Backing::Huge1G)), (100, 1 << 30));

@@ -39,10 +39,15 @@ impl AddressSpace {
         if context.backing != Backing::Thp || self.is_in_initial_region() || !stalls.is_watching.get() {
             return false;
         }
+        // A program makes an explicit heap for tables that it will fill.
+        (!context.shared.limits.is_explicit && self.creeps(run)) || stalls.is_avoiding(context.kernel())
+    }
+
+    fn creeps(&mut self, opened: Run) -> bool {
+        let context = self.context;
+        // This takes the node's other shards to be all open, since their locks are not held.
         let open = context.territory.mapped.get().saturating_sub(self.retained.len()) * MBLOCK;
-        let now_ms = context.kernel().now_ms();
-        let creeps = self.creep.note_opening(run.len / context.granule, open, now_ms);
-        (creeps && !context.shared.limits.is_explicit) || stalls.is_avoiding(context.kernel())
+        self.creep.note_opening(opened.len / context.granule, open, context.kernel().now_ms())
     }
 
     /// A fault gives a THP only where there is no page table, and before Linux 6.14 only a new mapping has none. So this

@@ -14,7 +14,7 @@ use crate::heap::tuning::UNOFFERED;
 use crate::mblock::tuning::INITIAL_REGION;
 use crate::meta::MBLOCK;
 
-/// A heap has at least one MBlock.
+/// No more heaps fit within the bound on their bytes, except those that were never used.
 const SLOT_COUNT: usize = UNOFFERED / MBLOCK;
 
 static SLOTS: [AtomicPtr<Instance>; SLOT_COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
@@ -29,12 +29,10 @@ static BYTES: AtomicUsize = AtomicUsize::new(0);
 pub(super) unsafe fn keep_or_destroy(instance: NonNull<Instance>) {
     // SAFETY: the heap is the caller's alone, and after either step this thread does not use it again.
     unsafe {
-        let is_kept = instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION
-            && instance.as_ref().try_make_as_new()
-            && {
-                // The spare that is least used gives way, or settings that the program no longer has would keep the room.
-                put(instance) || (destroy_last().is_some() && put(instance))
-            };
+        let is_small = instance.as_ref().heap.mblocks.mapped() <= INITIAL_REGION;
+        let is_worth_keeping = is_small && instance.as_ref().try_make_as_new();
+        // The spare that is least used gives way, or settings that the program no longer has would keep the room.
+        let is_kept = is_worth_keeping && (put(instance) || (destroy_last().is_some() && put(instance)));
         if !is_kept {
             Instance::destroy(instance.as_ptr());
         }
@@ -70,6 +68,9 @@ fn drain() -> impl DoubleEndedIterator<Item = NonNull<Instance>> {
 
 /// A heap with these settings that is like a new one, except that it has free memory.
 pub(super) fn take(spec: HeapSpec) -> Option<NonNull<Instance>> {
+    if !spec.may_be_spare {
+        return None;
+    }
     for instance in drain() {
         // SAFETY: the heap is this thread's alone, and is in no registry.
         unsafe {
