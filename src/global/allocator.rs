@@ -183,7 +183,7 @@ pub fn counters() -> Counters {
 /// What the heap holds, in which sizes and on how full hugepages, and what the kernel really gave it.
 ///
 /// It walks the heap and reads `/proc/self/smaps`, which takes milliseconds; [`counters`] does not. Other
-/// threads go on meanwhile.
+/// threads go on meanwhile. It first waits for any trim, and for the heap's own work of giving memory back.
 ///
 /// ```
 /// # #[global_allocator]

@@ -5,6 +5,7 @@
 use std::sync::OnceLock;
 
 use crate::meta::Flag;
+use crate::sync::urgent_fork;
 use crate::sys::report;
 #[cfg(feature = "malloc")]
 use crate::sys::saved_stderr::SavedStderr;
@@ -29,6 +30,12 @@ pub(super) fn print_stats_at_exit() {
 extern "C" fn on_exit() {
     if !IS_WANTED.get() {
         return;
+    }
+    if urgent_fork::has_interrupted_the_heap() {
+        // Counting would wait for ever for a lock that the interrupted call holds.
+        return report::warn(format_args!(
+            "no statistics, since a signal handler called `exit` inside the heap"
+        ));
     }
     let text = format!("{}\n", super::controls::stats());
     // The programs that a preloaded one starts print theirs too.

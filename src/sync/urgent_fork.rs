@@ -24,9 +24,14 @@ pub(crate) fn remove_blocker() {
     ThreadWord::ForkBlockers.add(-1);
 }
 
+/// For code that the heap never calls: whether it runs in a signal handler that has interrupted the heap on this thread.
+pub(crate) fn has_interrupted_the_heap() -> bool {
+    ThreadWord::ForkBlockers.get() != 0
+}
+
 /// At the start of a fork: says whether it is urgent. If so, it is under way until `end`.
 pub(crate) fn begin() -> bool {
-    let is_urgent = ThreadWord::ForkBlockers.get() != 0;
+    let is_urgent = has_interrupted_the_heap();
     if is_urgent {
         ThreadWord::UrgentForks.add(1);
         UNDER_WAY.fetch_add(1, SeqCst);

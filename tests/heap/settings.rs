@@ -7,6 +7,7 @@ use megablock::Backing;
 
 use crate::support::child::isolated;
 use crate::support::kernel::{mapping_at, resident};
+use crate::support::limits::trap;
 use crate::support::{MIB, addr, objects};
 
 #[test]
@@ -92,4 +93,27 @@ fn statistics_print_at_exit() {
         || std::mem::forget(objects(MIB, 50 * MIB)),
         |stderr| assert!(stderr.contains(" 50 MiB") && stderr.contains("on hugepages"), "{stderr}"),
     );
+}
+
+#[test]
+fn an_exit_from_a_signal_handler_inside_the_heap_goes_without_statistics() {
+    extern "C" fn exit(_: i32) {
+        // SAFETY: the process has nothing that its exit handlers could find half changed, except the heap.
+        unsafe { libc::exit(7) }
+    }
+    let case = isolated().env("MEGABLOCK_STATS", "1").env("MEGABLOCK_RELEASE_DELAY", "never");
+    let outcome = case.outcome(|| {
+        drop(objects(MIB, 50 * MIB));
+        // SAFETY: the handler has the right type. The alarm ends a process that hangs.
+        unsafe {
+            libc::signal(libc::SIGSYS, exit as *const () as usize);
+            libc::alarm(60);
+        }
+        trap(libc::SYS_madvise);
+        megablock::trim();
+    });
+    if let Some(outcome) = outcome {
+        assert!(outcome.status.code() == Some(7), "{}", outcome.status);
+        assert!(outcome.stderr.contains("no statistics"), "{}", outcome.stderr);
+    }
 }

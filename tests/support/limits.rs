@@ -26,6 +26,11 @@ pub fn forbid(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_KILL_PROCESS, libc::SECCOMP_RET_ALLOW);
 }
 
+/// This system call raises SIGSYS in the calling thread.
+pub fn trap(call: libc::c_long) {
+    filter(call, libc::SECCOMP_RET_TRAP, libc::SECCOMP_RET_ALLOW);
+}
+
 /// Any other system call kills the process.
 pub fn allow_only(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_ALLOW, libc::SECCOMP_RET_KILL_PROCESS);

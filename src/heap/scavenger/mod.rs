@@ -9,7 +9,7 @@
 //! | `tick` | acts on what has stayed unused, on the helper thread or else inside the program's calls |
 //! | `trim` | acts on demand, and around `fork` |
 //!
-//! Its lock is held while pages are out of circulation, so `fork`, which takes it, loses none.
+//! Its lock is held while pages are out of circulation, so `fork` and the statistics, which take it, miss none.
 //! Allocation waits for that lock only while free memory exceeds what the limit allows, and only while the holder makes progress.
 
 mod check;
@@ -215,7 +215,7 @@ impl Scavenger {
     }
 
     /// Runs `count` while no memory is in the scavenger's hands. Such memory is free but on no list, so it would seem to be
-    /// in use. `count` must be brief, and may not allocate.
+    /// in use. Nothing goes back to the kernel meanwhile, and `count` may not allocate.
     pub(super) fn while_paused<R>(&self, count: impl FnOnce() -> R) -> R {
         let _state = self.state.lock();
         count()
