@@ -150,6 +150,11 @@ impl State {
 
     /// Handles rdma_cm's events, fails a stalled connection, and sends a keepalive on an idle one.
     fn check_events_and_timeouts(&mut self) -> Result<(), Error> {
+        // The clock comes first, so that a pause of this thread's is not held against a peer that answered during it.
+        self.last_check = Instant::now();
+        if self.last_check - self.progress_changed_at >= self.settings.timeout {
+            self.pair.reap()?;
+        }
         while let Some(event) = self.pair.id.next_event()? {
             match event.kind {
                 abi::RDMA_CM_EVENT_ESTABLISHED => self.is_established = true,
@@ -162,7 +167,6 @@ impl State {
                 }
             }
         }
-        self.last_check = Instant::now();
         let sends = self.pair.send_counts();
         let progress = Progress {
             finished_sends: sends.finished,
