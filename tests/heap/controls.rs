@@ -10,7 +10,9 @@ use crate::support::{KIB, MIB, eventually, objects};
 
 #[test]
 fn a_limit_can_be_lowered_lifted_and_reset() {
-    isolated().env("MEGABLOCK_LIMIT", "4G").env("MEGABLOCK_RELEASE_DELAY", "1 h").run(|| {
+    // A call does not wait for a helper that is preempted in the middle of a tick.
+    let alone = isolated().env("MEGABLOCK_BACKGROUND", "0");
+    alone.env("MEGABLOCK_LIMIT", "4G").env("MEGABLOCK_RELEASE_DELAY", "1 h").run(|| {
         drop(objects(KIB, 128 * MIB));
         assert!(resident() > 128 * MIB);
         megablock::set_limit(64 * MIB);

@@ -124,7 +124,9 @@ fn a_fallback_and_the_limit_show() {
 #[test]
 fn the_statistics_say_which_sizes_have_the_memory_and_how_full_the_hugepages_are() {
     // Each sample would leave a hugepage half used, and their number depends on the clock.
-    isolated().env("MEGABLOCK_RELEASE_DELAY", "never").env("MEGABLOCK_SPLIT", "0").run(|| {
+    // A helper could empty the thread's cache between the count of the spans and that of the bins.
+    let alone = isolated().env("MEGABLOCK_BACKGROUND", "0");
+    alone.env("MEGABLOCK_RELEASE_DELAY", "never").env("MEGABLOCK_SPLIT", "0").run(|| {
         let held = [survivors(1152, 72 * MIB, 4), objects(3 * MIB, 60 * MIB)];
         let stats = megablock::stats();
         let class = |size| *stats.size_classes.iter().find(|class| class.size == size).unwrap();

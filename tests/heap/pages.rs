@@ -16,7 +16,13 @@ fn a_512_mib_heap_lies_on_hugepages_or_says_why_not() {
             call_the_heap();
             is_on_thp(95) || !thp_is_enabled()
         });
-        let (stats, on_thp, resident) = (megablock::stats(), on_thp(), resident());
+        let mut readings = None;
+        eventually("no collapse has come between the readings", || {
+            let before = on_thp();
+            let (_, after, _) = readings.insert((megablock::stats(), on_thp(), resident()));
+            before == *after
+        });
+        let (stats, on_thp, resident) = readings.unwrap();
         if thp_is_enabled() {
             assert!(is_on_thp(95), "{on_thp} of {resident}");
         } else {

@@ -53,6 +53,8 @@ guest_tests! {
         // The device caches its counters for a moment.
         let settled = || (std::thread::sleep(std::time::Duration::from_millis(200)), counters()).1;
         for (method, messages) in [(Method::Rpc, 200), (Method::WriteRead, 0)] {
+            // The packets that end the last client's connection must not count.
+            crate::support::eventually("the last client has gone", || server.clients() == 0);
             let mut client = Client::builder().method(method).rdma(quiet.clone()).connect(server.local_addr()).unwrap();
             let before = settled();
             (0..100).for_each(|at| client.write(at * 256, &[1; 64]).unwrap());

@@ -97,7 +97,11 @@ guest_tests! {
             wakes += 1;
         }
         assert!(sent == received && sent.into_iter().eq(0..50) && wakes < 500);
-        assert!(near.poll().is_none() && far.poll().is_none() && ready(0) == 0);
+        // The connections' timers make the descriptors readable now and then.
+        crate::support::eventually("the descriptors rest", || {
+            assert!(near.poll().is_none() && far.poll().is_none());
+            ready(0) == 0
+        });
     }
 
     fn a_mistake_fails_its_request_and_spares_the_connection() {
