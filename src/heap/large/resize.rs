@@ -39,7 +39,8 @@ impl LargeObjects {
     ) -> Option<BlockRange> {
         let request = request_for(new)?;
         let resized = BlockRange::new(blocks.start, request.len);
-        if resized == blocks {
+        // An object that was rounded up may grow into its slack.
+        if resized == blocks || (new.size() >= old.size() && resized.end < blocks.end) {
             return Some(blocks);
         }
         // SAFETY: the caller gives up the old blocks on success, and the target was just taken.
@@ -73,7 +74,7 @@ impl LargeObjects {
                 copy_to(taken.blocks)
             })
         };
-        // The cache takes objects that have grown, so it must serve growth too. Otherwise it would only fill up.
+        // The arena's stacks take objects that have grown, so they must serve growth too. Otherwise they would only fill up.
         let recycled = || {
             let blocks_taken = self.pop_recycled(client, self.rounded(request)?.len)?;
             let taken = Taken { blocks: blocks_taken, fresh: [false; 2] };

@@ -149,6 +149,19 @@ fn nearly_empty_vectors_that_come_and_go_take_back_what_they_leave_in_the_cache(
 }
 
 #[test]
+fn a_rounded_object_grows_into_its_slack_and_keeps_its_length() {
+    with_thread(|_, heap, thread| {
+        let object = reserved(thread, 260 << 10, 100)[99];
+        let taken = heap.object_at(object).unwrap().size;
+        assert!(taken > 270 << 10);
+        assert_eq!(resize(thread, object, 260 << 10, 270 << 10), object);
+        assert_eq!(heap.object_at(object).unwrap().size, taken);
+        free(thread, 270 << 10, [object]);
+        heap.audit();
+    });
+}
+
+#[test]
 fn the_first_table_of_its_size_gives_up_the_hugepages_that_its_entries_faulted_in() {
     with_thread(|kernel, heap, thread| {
         let table = take(thread, 100 * MBLOCK, 1)[0];

@@ -45,7 +45,7 @@ impl AddressSpace {
 
     fn creeps(&mut self, opened: Run) -> bool {
         let context = self.context;
-        // This takes the node's other shards to be all open, since their locks are not held.
+        // This assumes that the node's other shards retain nothing, since their locks are not held.
         let open = context.territory.mapped.get().saturating_sub(self.retained.len()) * MBLOCK;
         self.creep.note_opening(opened.len / context.granule, open, context.kernel().now_ms())
     }

@@ -14,7 +14,7 @@ use crate::heap::tuning::UNOFFERED;
 use crate::mblock::tuning::INITIAL_REGION;
 use crate::meta::MBLOCK;
 
-/// No more heaps fit within the bound on their bytes, except those that were never used.
+/// A heap that has been used has at least one MBlock open, so no more of those fit within the bound on `BYTES`.
 const SLOT_COUNT: usize = UNOFFERED / MBLOCK;
 
 static SLOTS: [AtomicPtr<Instance>; SLOT_COUNT] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
