@@ -284,7 +284,16 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// The arena's stacks of large objects have served `bytes`.
+    /// The thread's own cache has served about `bytes`, which counts as a visit to its arena. Says whether the thread has
+    /// moved to another for that. The caller holds no lock.
+    pub fn note_cached(self, bytes: usize) -> bool {
+        let before = self.arena();
+        let arena = self.choose();
+        self.note_recycled(arena, bytes);
+        !ptr::eq(arena, before)
+    }
+
+    /// A cache has served `bytes` in the arena's place.
     #[inline]
     pub fn note_recycled(self, arena: &Arena, bytes: usize) {
         self.binding.bytes_taken.set(self.binding.bytes_taken.get().saturating_add(bytes));

@@ -10,6 +10,7 @@ use super::thread::{Flush, State, Status, ThreadCache};
 use crate::heap::binding::Client;
 use crate::heap::blocks::{BlockRange, Blocks};
 use crate::heap::class::Class;
+use crate::heap::class_map::CLASS_MAP;
 use crate::heap::tuning::{FREES_PER_POLL, FREES_TO_BYPASS};
 use crate::mblock::PROFILES;
 use crate::meta::MBLOCK;
@@ -157,6 +158,9 @@ impl<'a> OwnCache<'a> {
         // SAFETY: the token proves that the thread owns the bins.
         let has_counted_down = unsafe { self.bins.is_poll_due() };
         let is_poll_due = has_counted_down && self.restart_poll_countdown();
+        if CLASS_MAP && has_counted_down && !class.is_tiny() {
+            self.move_away_from_busy_threads(class);
+        }
         let index = if self.is_active.get() { Some(self.bin_for(class, object)) } else { None };
         // SAFETY: the thread owns the bins, the caller gives up the object, and `bin_for` has checked its node.
         unsafe {
@@ -166,6 +170,19 @@ impl<'a> OwnCache<'a> {
             self.make_room_and_push(class, object, index);
         }
         true
+    }
+
+    /// C's calls write to the class map for an object that is not tiny, and 64 KiB of objects share a cache line there.
+    /// Threads whose calls all hit their caches would share that line for good, since they never meet at a lock. That doubles
+    /// the time of the patterns that pass a few such objects round on each thread. So a poll counts as a meeting.
+    #[cold]
+    fn move_away_from_busy_threads(self, class: Class) {
+        let bytes_since_last_poll = class.size() * (self.poll_gap.get() as usize + 1);
+        let has_moved = self.client().note_cached(bytes_since_last_poll);
+        if has_moved && self.empty(Wait::Short) && self.ensure_active() {
+            // The objects that are in use now lie in the old arena too, and must not come back to the bins.
+            self.bypass.set(FREES_TO_BYPASS);
+        }
     }
 
     /// The bin for a free. If that is the object's own, such frees are inline from now on.

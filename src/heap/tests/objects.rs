@@ -296,3 +296,21 @@ fn a_bin_that_keeps_running_full_and_empty_grows_to_hold_the_swing() {
         assert!((0..5).all(|_| cached(5000) <= tuning::MAX_DEPTH));
     });
 }
+
+#[test]
+fn busy_threads_that_never_miss_their_caches_still_come_to_share_no_line_of_the_class_map() {
+    const SIZE: usize = 3300;
+    with_heap(&[0], true, |_, heap| {
+        let threads = [(); 2].map(|()| Thread::new(heap).unwrap());
+        let mut held = threads.map(|thread| take(thread, SIZE, 1)[0]);
+        assert_eq!(held[0] / MBLOCK, held[1] / MBLOCK, "quiet threads share memory");
+        for _ in 0..200_000 {
+            for (thread, object) in threads.into_iter().zip(&mut held) {
+                free(thread, SIZE, [*object]);
+                *object = take(thread, SIZE, 1)[0];
+            }
+        }
+        assert_ne!(held[0] / MBLOCK, held[1] / MBLOCK);
+        heap.audit();
+    });
+}
