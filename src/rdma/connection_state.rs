@@ -152,7 +152,7 @@ impl State {
     fn check_events_and_timeouts(&mut self) -> Result<(), Error> {
         // The clock comes first, so that a pause of this thread's is not held against a peer that answered during it.
         self.last_check = Instant::now();
-        if self.last_check - self.progress_changed_at >= self.settings.timeout {
+        if self.last_check.saturating_duration_since(self.progress_changed_at) >= self.settings.timeout {
             self.pair.reap()?;
         }
         while let Some(event) = self.pair.id.next_event()? {
@@ -175,9 +175,10 @@ impl State {
         };
         if progress != self.progress {
             self.progress = progress;
-            self.progress_changed_at = self.last_check;
+            self.progress_changed_at = Instant::now();
         }
-        let (is_busy, age) = (progress.is_awaiting_peer, self.last_check - self.progress_changed_at);
+        let (is_busy, age) =
+            (progress.is_awaiting_peer, self.last_check.saturating_duration_since(self.progress_changed_at));
         if is_busy && age >= self.settings.timeout {
             return Err(self.error(
                 ErrorKind::TimedOut,

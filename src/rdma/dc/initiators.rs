@@ -110,6 +110,8 @@ impl Initiators {
     fn try_drive(&mut self, prepares_to_sleep: bool) -> Result<(), Error> {
         self.port.domain.pd().device.libraries.check_process()?;
         prepares_to_sleep.then(|| self.cq.arm()).transpose()?;
+        // The clock comes first, so that a pause of this thread's is not held against a target that answered during it.
+        let (now, timeout) = (Instant::now(), self.timeout);
         for found in self.cq.poll(&mut [Wc::default(); MAX_INITIATORS])? {
             if found.status != abi::IBV_WC_SUCCESS {
                 self.abandon(&self.cq.explain(found.status, "a DC target"), |ticket, _| {
@@ -121,7 +123,6 @@ impl Initiators {
                 self.finish(work, Ok(len));
             }
         }
-        let (now, timeout) = (Instant::now(), self.timeout);
         static LATE: std::sync::LazyLock<Error> = std::sync::LazyLock::new(|| {
             Error::new(ErrorKind::TimedOut, "read from a DC target", "it has stopped answering")
         });
