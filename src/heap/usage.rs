@@ -19,14 +19,17 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backin
     for arena in own_arenas().filter(|arena| arena.deferred.bytes.get() > 0) {
         drop(arena.lock());
     }
-    let page_heaps = parts().flat_map(|part| part.node.page_heaps(backing));
-    let usage = page_heaps.map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
-        in_use: sum.in_use + one.in_use,
-        cached: sum.cached + one.cached,
-        returned: sum.returned.wrapping_add(one.returned),
-    });
-    if usage.in_use == 0 {
-        return usage;
+    let of_page_heaps = || {
+        let page_heaps = parts().flat_map(|part| part.node.page_heaps(backing));
+        page_heaps.map(PageHeap::usage).fold(Usage::default(), |sum, one| Usage {
+            in_use: sum.in_use + one.in_use,
+            cached: sum.cached + one.cached,
+            returned: sum.returned.wrapping_add(one.returned),
+        })
+    };
+    let before = of_page_heaps();
+    if before.in_use == 0 {
+        return before;
     }
     let mut free = bytes_in_caches(arenas, caches, node, backing);
     let mut released = 0;
@@ -34,7 +37,9 @@ pub(super) fn usage(arenas: &Arenas, caches: &CacheRegistry, node: &Node, backin
         free += in_arena.all;
         released += in_arena.released;
     }
-    // Other threads go on meanwhile, so the parts may not add up.
+    // Other threads go on meanwhile, so the parts may not add up. A chunk that came or went between the readings, as
+    // those of an exiting thread do, is in only one of them, and must not count as in use.
+    let usage = core::cmp::min_by_key(before, of_page_heaps(), |usage| usage.in_use);
     let free = free.min(usage.in_use);
     Usage { in_use: usage.in_use - free, cached: usage.cached + free.saturating_sub(released), ..usage }
 }
