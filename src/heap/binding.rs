@@ -290,6 +290,8 @@ impl<'a> Client<'a> {
         let before = self.arena();
         let arena = self.choose();
         self.note_recycled(arena, bytes);
+        // Such visits are rare, and an arena that seemed quiet would draw back the threads that have left it.
+        arena.last_used_ms.set(self.arenas.shared.kernel.now_ms());
         !ptr::eq(arena, before)
     }
 

@@ -34,10 +34,6 @@ pub(super) fn poll(ThreadHeap { heap, cache }: ThreadHeap<'_>) {
     }
     if let Some(cache) = cache {
         cache.prepare_to_tick();
-        // A few objects of each of 40 classes are a tenth of a heap such as crate-roxmltree's, and would make it grow again.
-        if heap.shared.scheduler.pending_check() == Some(Check::Grew) && heap.shared.is_slight() {
-            cache.keep_only_tiny();
-        }
     }
     heap.scavenger.answer_poll();
 }
@@ -61,6 +57,13 @@ fn take_memory<R>(
     let taken = attempt(client).or_else(|| after_making_room(heap, bytes, || last_resort(client)));
     if let Some(binding) = binding {
         binding.end();
+    }
+    // A few objects of each of 40 classes are a tenth of a heap such as crate-roxmltree's, and would make it grow again.
+    if let Some(cache) = cache
+        && heap.shared.scheduler.pending_check() == Some(Check::Grew)
+        && heap.shared.is_slight()
+    {
+        cache.keep_only_tiny();
     }
     poll(context);
     taken

@@ -26,7 +26,7 @@ use thread::{All, InUse, Step, Unowned};
 use super::arenas::Arenas;
 use super::totals::Cache;
 use crate::meta::{Gauge, Record, Stack, Stacked};
-use crate::sync::{HeldLocks, SlowMutex, Wait};
+use crate::sync::{HeldLocks, Mutex, SlowMutex, Wait};
 
 pub(crate) struct CacheRegistry {
     arenas: Record<Arenas>,
@@ -34,10 +34,10 @@ pub(crate) struct CacheRegistry {
     /// the first one's fence and its reading of that bin. Only its holder takes from `in_use`.
     sweeping: SlowMutex<()>,
     in_use: Record<Stack<ThreadCache, InUse>>,
-    /// The caches of threads that have exited, and those that were taken from there.
+    /// New caches and those of threads that have exited. `spare` has the ones that were taken from here.
     unowned: Stack<ThreadCache, Unowned>,
     /// This lock also guards additions to `all`.
-    spare: SlowMutex<Option<Record<ThreadCache>>>,
+    spare: Mutex<Option<Record<ThreadCache>>>,
     all: Stack<ThreadCache, All>,
     /// How many threads have a cache.
     pub owners: Gauge,
@@ -52,7 +52,7 @@ impl CacheRegistry {
             sweeping: SlowMutex::new(()),
             in_use,
             unowned: Stack::empty(),
-            spare: SlowMutex::new(None),
+            spare: Mutex::new(None),
             all: Stack::empty(),
             owners: Gauge::default(),
         })
@@ -60,20 +60,22 @@ impl CacheRegistry {
 
     /// A cache for the calling thread. If another thread is getting one, it may have to ask again later.
     pub fn take(&self) -> Option<Record<ThreadCache>> {
-        let mut spare = self.spare.try_lock(Wait::Long)?;
-        let cache = match spare.or_else(|| self.unowned.take_all().next().map(Record::of)) {
-            Some(reused) => {
-                *spare = Stacked::<Unowned>::below(&*reused).record();
-                reused
+        loop {
+            let mut spare = self.spare.try_lock(Wait::Long)?;
+            if let Some(cache) = spare.or_else(|| self.unowned.take_all().next().map(Record::of)) {
+                *spare = Stacked::<Unowned>::below(&*cache).record();
+                if !cache.is_registered.get() {
+                    cache.is_registered.set(true);
+                    self.all.push(&cache);
+                }
+                self.owners.add(1);
+                return Some(cache);
             }
-            None => {
-                let new = ThreadCache::new(self.arenas, self.in_use)?;
-                self.all.push(&new);
-                new
-            }
-        };
-        self.owners.add(1);
-        Some(cache)
+            // Making a cache faults pages in, where a thread may well sleep. If it held the lock, all threads that start
+            // meanwhile would have no cache, and would take an arena's lock in every call.
+            drop(spare);
+            self.unowned.push(&*ThreadCache::new(self.arenas, self.in_use)?);
+        }
     }
 
     /// Empties a cache, or leaves that to a sweep, and keeps it for another thread.

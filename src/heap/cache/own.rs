@@ -5,13 +5,12 @@ use core::marker::PhantomData;
 use core::ops::{Deref, Range};
 
 use super::countdown::Countdown;
-use super::state::{BinStates, OUTGOING};
+use super::state::{BinStates, OUTGOING, OUTGOING_SIZE};
 use super::thread::{Flush, State, Status, ThreadCache};
 use crate::heap::binding::Client;
 use crate::heap::blocks::{BlockRange, Blocks};
 use crate::heap::class::Class;
-use crate::heap::class_map::CLASS_MAP;
-use crate::heap::tuning::{FREES_PER_POLL, FREES_TO_BYPASS};
+use crate::heap::tuning::{FREES_PER_POLL, FREES_PER_RARE_POLL, FREES_TO_BYPASS, MAX_DEPTH, SPAN_BYTES};
 use crate::mblock::PROFILES;
 use crate::meta::MBLOCK;
 use crate::sync::{AtomicUsize, Wait};
@@ -157,31 +156,46 @@ impl<'a> OwnCache<'a> {
     pub(in crate::heap) unsafe fn dealloc_slow(self, class: Class, object: usize) -> bool {
         // SAFETY: the token proves that the thread owns the bins.
         let has_counted_down = unsafe { self.bins.is_poll_due() };
-        let is_poll_due = has_counted_down && self.restart_poll_countdown();
-        if CLASS_MAP && has_counted_down && !class.is_tiny() {
+        if has_counted_down && !class.is_tiny() && self.arenas.shared.page_map.classes().is_some() {
             self.move_away_from_busy_threads(class);
         }
+        let is_poll_due = has_counted_down && self.restart_poll_countdown();
         let index = if self.is_active.get() { Some(self.bin_for(class, object)) } else { None };
         // SAFETY: the thread owns the bins, the caller gives up the object, and `bin_for` has checked its node.
         unsafe {
-            if index.is_some_and(|index| self.bins.all[index].push(object)) {
-                return is_poll_due;
+            let is_pushed = index.is_some_and(|index| self.bins.all[index].push(object));
+            if !is_pushed {
+                self.make_room_and_push(class, object, index);
             }
-            self.make_room_and_push(class, object, index);
+            if index == Some(OUTGOING) && class.size() > OUTGOING_SIZE {
+                self.weigh_outgoing(class);
+            }
+            is_poll_due || !is_pushed
         }
-        true
+    }
+
+    /// Bounds the bytes of the `OUTGOING` bin, which has just got a heavy object. A full one could hold megabytes.
+    #[cold]
+    fn weigh_outgoing(self, class: Class) {
+        let bytes = self.outgoing_bytes.get() + class.size();
+        // SAFETY: the token proves that the thread owns the bins.
+        let is_sent =
+            bytes >= SPAN_BYTES && self.with_bins(|bins| unsafe { bins.send_outgoing(&self.bins) }).is_some();
+        self.outgoing_bytes.set(if is_sent { 0 } else { bytes });
     }
 
     /// C's calls write to the class map for an object that is not tiny, and 64 KiB of objects share a cache line there.
-    /// Threads whose calls all hit their caches would share that line for good, since they never meet at a lock. That doubles
-    /// the time of the patterns that pass a few such objects round on each thread. So a poll counts as a meeting.
+    /// Threads whose calls all hit their caches never meet at a lock, so they would share that line for good. A pool of
+    /// workers that each keep a few such buffers then takes two or three times as long. So a poll counts as a visit to the arena.
     #[cold]
     fn move_away_from_busy_threads(self, class: Class) {
-        let bytes_since_last_poll = class.size() * (self.poll_gap.get() as usize + 1);
-        let has_moved = self.client().note_cached(bytes_since_last_poll);
+        // The free that ends the countdown stands for all since the last poll.
+        let bytes = class.size() * (self.poll_gap.get() as usize + 1);
+        let has_moved = self.client().note_cached(bytes);
         if has_moved && self.empty(Wait::Short) && self.ensure_active() {
-            // The objects that are in use now lie in the old arena too, and must not come back to the bins.
-            self.bypass.set(FREES_TO_BYPASS);
+            // The objects that are in use lie in the old arena too, and must not come back to the bins. A thread that has more
+            // of them than a bin holds misses its cache anyway.
+            self.bypass.set(MAX_DEPTH as u32);
         }
     }
 
@@ -286,7 +300,7 @@ impl<'a> OwnCache<'a> {
     #[cold]
     fn restart_poll_countdown(self) -> bool {
         let shared = &*self.arenas.shared;
-        let mut gap = 32 * FREES_PER_POLL;
+        let mut gap = FREES_PER_RARE_POLL - 1;
         let mut is_worth_it = true;
         if shared.scheduler.is_left_to_callers() {
             let now_ms = shared.kernel.now_ms() as u32;

@@ -18,8 +18,8 @@ use crate::sys::OrAbort;
 /// The bin in which objects of any class wait to go back to their spans: those of other nodes, and
 /// those that bypass the cache.
 pub(super) const OUTGOING: usize = Class::COUNT;
-/// What an object in that bin is taken to weigh.
-const OUTGOING_SIZE: usize = 1024;
+/// What an object in that bin is taken to weigh. Heavier ones make it go back before it is full.
+pub(super) const OUTGOING_SIZE: usize = 1024;
 
 #[derive(Default)]
 struct BinState {
@@ -214,6 +214,23 @@ impl BinStates {
             shift_down(&objects, batch);
             bin.open(state.room(), objects.len() - batch, self.counts);
             bin.push(object)
+        }
+    }
+
+    /// Gives all objects of the `OUTGOING` bin back to their spans.
+    ///
+    /// # Safety
+    ///
+    /// The calling thread owns the bins.
+    pub unsafe fn send_outgoing(&mut self, bins: &Bins) {
+        let state = &self.all[OUTGOING];
+        let bin = &bins.all[OUTGOING];
+        if state.is_open {
+            // SAFETY: the caller owns the bin, whose objects are free, and it is opened again without them.
+            unsafe {
+                self.arenas.give_objects(&state.objects(bin));
+                bin.open(state.room(), 0, self.counts);
+            }
         }
     }
 

@@ -56,6 +56,8 @@ pub(crate) struct ThreadCache {
     pub bins: Record<Bins>,
     /// A copy of whether the status is `Active`.
     pub(super) is_active: Flag,
+    /// Whether the registry lists it among all caches, which it does from its first owner on.
+    pub(super) is_registered: Flag,
     /// Only the owner uses these: the node of the cached objects, and when it last looked up that
     /// node's addresses.
     pub(super) node_id: U32,
@@ -63,6 +65,8 @@ pub(crate) struct ThreadCache {
     /// How many more frees bypass the cache, and the bytes that have done so since the last answer.
     pub(super) bypass: U32,
     pub(super) bypassed: Word,
+    /// At least the bytes of the objects that are not tiny in the `OUTGOING` bin.
+    pub(super) outgoing_bytes: Word,
     /// The frees between the last two polls that they caused, and the time of the last.
     pub(super) poll_gap: U32,
     pub(super) polled_ms: U32,
@@ -101,10 +105,12 @@ impl ThreadCache {
         metadata.place(|| Self {
             bins,
             is_active: Flag::new(false),
+            is_registered: Flag::new(false),
             node_id: U32::new(0),
             layout_version: Word::new(0),
             bypass: U32::new(0),
             bypassed: Word::new(0),
+            outgoing_bytes: Word::new(0),
             poll_gap: U32::new(0),
             polled_ms: U32::new(0),
             arenas,

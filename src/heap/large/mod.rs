@@ -112,8 +112,8 @@ impl LargeObjects {
         Some(rounded.unwrap_or(request))
     }
 
-    /// The request for a recyclable object that can stand in for this one, if there is such. From then on, sized frees
-    /// look up their object's true length.
+    /// The request for a recyclable object that can stand in for this one, if there is such. That sets `has_rounded`, which
+    /// makes sized frees look up their object's true length.
     #[inline]
     fn rounded(&self, request: BlockRequest) -> Option<BlockRequest> {
         if request.align != Blocks::ONE || !self.is_rounded(request.len) {

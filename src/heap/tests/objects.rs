@@ -314,3 +314,21 @@ fn busy_threads_that_never_miss_their_caches_still_come_to_share_no_line_of_the_
         heap.audit();
     });
 }
+
+#[test]
+fn a_thread_holds_few_bytes_of_another_nodes_objects_however_large_they_are() {
+    for size in [1500, 9000, 32 << 10] {
+        with_heap(&[0, 1], true, |kernel, heap| {
+            let objects = take(Thread::new(heap).unwrap(), size, 500);
+            kernel.machine().current_node = 1;
+            let consumer = Thread::new(heap).unwrap();
+            take(consumer, 8, 1);
+            for object in objects {
+                free(consumer, size, [object]);
+                let mut held = 0;
+                consumer.cache.for_each_object(|cached| held += heap.object_at(cached).unwrap().size);
+                assert!(held <= 64 << 10, "{held} bytes in objects of {size}");
+            }
+        });
+    }
+}

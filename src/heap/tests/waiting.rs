@@ -250,3 +250,21 @@ fn a_background_thread_neither_measures_nor_discards_unless_the_heap_must_grow()
         assert_eq!(calls(), before);
     });
 }
+
+#[test]
+fn a_thread_that_stalls_while_it_makes_its_cache_leaves_no_other_without_one() {
+    with_heap(&[0], true, |_, heap| {
+        let stalls = Rc::new(Cell::new(0));
+        let count = Rc::clone(&stalls);
+        let start_another = move |event| {
+            if event == Event::SystemCall {
+                count.set(count.get() + 1);
+                assert!(Thread::new(heap).is_some());
+            }
+        };
+        // So many caches need more room for records than the heap has mapped.
+        observing(start_another, || (0..200).for_each(|_| assert!(Thread::new(heap).is_some())));
+        assert!(stalls.get() > 0);
+        assert_eq!(heap.caches.iter().count(), 200 + stalls.get());
+    });
+}
