@@ -176,6 +176,8 @@ fn where_mincore_is_refused_filled_buffers_still_get_hugepages() {
     isolated().run(|| {
         refuse(libc::SYS_mincore, libc::EPERM);
         let_other_threads_seem_idle();
+        // A smaller heap would start a hugepage on small pages whenever this thread has been preempted.
+        let _reserved = barely_used(64 * MIB);
         let _buffers = objects(MIB, 100 * MIB);
         // Samples lie on small pages at first.
         assert!(has_huge(80), "{} MiB", on_thp() / MIB);

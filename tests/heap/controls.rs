@@ -4,14 +4,20 @@ use std::time::Duration;
 
 use megablock::counters;
 
-use crate::support::child::isolated;
+use crate::support::child::{Isolated, isolated};
 use crate::support::kernel::{is_helper_parked, resident};
 use crate::support::{KIB, MIB, eventually, objects};
+
+/// A case whose heap puts nothing on small pages. How much it otherwise does depends on the clock, and an offer gives
+/// those pages up, whatever the delay.
+fn on_whole_hugepages() -> Isolated {
+    isolated().env("MEGABLOCK_SPLIT", "0")
+}
 
 #[test]
 fn a_limit_can_be_lowered_lifted_and_reset() {
     // A call does not wait for a helper that is preempted in the middle of a tick.
-    let alone = isolated().env("MEGABLOCK_BACKGROUND", "0");
+    let alone = on_whole_hugepages().env("MEGABLOCK_BACKGROUND", "0");
     alone.env("MEGABLOCK_LIMIT", "4G").env("MEGABLOCK_RELEASE_DELAY", "1 h").run(|| {
         drop(objects(KIB, 128 * MIB));
         assert!(resident() > 128 * MIB);
@@ -29,7 +35,7 @@ fn a_limit_can_be_lowered_lifted_and_reset() {
 
 #[test]
 fn a_new_delay_wakes_the_helper_for_memory_that_is_free_already() {
-    isolated().env("MEGABLOCK_RELEASE_DELAY", "Never").run(|| {
+    on_whole_hugepages().env("MEGABLOCK_RELEASE_DELAY", "Never").run(|| {
         for _ in 0..2 {
             drop(objects(KIB, 64 * MIB));
             eventually("the helper has nothing to do", is_helper_parked);
