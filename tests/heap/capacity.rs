@@ -8,7 +8,7 @@ use crate::support::kernel::{
     is_on_thp, mappings, on_thp, resident, resident_in, status, thp_excess, thp_is_enabled,
 };
 use crate::support::limits::{forbid, let_other_threads_seem_idle, refuse};
-use crate::support::{GIB, KIB, MIB, barely_used, call_the_heap, eventually, objects};
+use crate::support::{GIB, KIB, MIB, barely_used, call_the_heap, eventually, objects, outgrow_a_slight_heap};
 
 fn assert_resident_below(mib: usize) {
     assert!(resident() < mib * MIB, "{} MiB", resident() / MIB);
@@ -176,8 +176,7 @@ fn where_mincore_is_refused_filled_buffers_still_get_hugepages() {
     isolated().run(|| {
         refuse(libc::SYS_mincore, libc::EPERM);
         let_other_threads_seem_idle();
-        // A smaller heap would start a hugepage on small pages whenever this thread has been preempted.
-        let _reserved = barely_used(64 * MIB);
+        let _reserved = outgrow_a_slight_heap();
         let _buffers = objects(MIB, 100 * MIB);
         // Samples lie on small pages at first.
         assert!(has_huge(80), "{} MiB", on_thp() / MIB);

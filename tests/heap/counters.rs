@@ -74,7 +74,9 @@ fn the_caches_of_many_threads_do_not_count_as_in_use() {
             TURN.wait();
             TURN.wait();
             let now = counters();
-            now.cached > THREADS * MIB && is_near(now.in_use, THREADS * MIB)
+            // On two CPUs all bins together may hold 64 MiB. Unlike `cached`, this leaves out free hugepages.
+            let in_free_objects: usize = megablock::stats().size_classes.iter().map(|class| class.free).sum();
+            in_free_objects > THREADS * MIB / 2 && is_near(now.in_use, THREADS * MIB)
         });
     });
 }

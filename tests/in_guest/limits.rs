@@ -8,7 +8,7 @@ use crate::support::kernel::{helper_thread, on_thp, resident};
 use crate::support::limits::{
     disable_thp, fill_and_free, leave_stale_pages, let_other_threads_seem_idle, run_on_cpu, set_policy,
 };
-use crate::support::{KIB, MIB, eventually, objects};
+use crate::support::{KIB, MIB, eventually, objects, outgrow_a_slight_heap};
 
 fn meminfo(key: &str) -> usize {
     figure("/proc/meminfo", key) * KIB
@@ -36,6 +36,7 @@ guest_tests! {
     fn a_locked_heap_lies_on_hugepages_of_its_own_node() {
         // A process that starts on the other node maps this one's records only later, and they are then locked too.
         isolated().before_start(|| run_on_cpu(1)).run(|| {
+            let _reserved = outgrow_a_slight_heap();
             // SAFETY: the call takes no pointer.
             assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
             let (before, held) = (resident(), objects(4000, 128 * MIB));
@@ -76,6 +77,7 @@ guest_tests! {
             isolated().run(|| {
                 assert!(resident() < 4 * MIB && megablock::stats().kernel.unwrap().thp == 0, "a tiny heap stays tiny");
                 let_other_threads_seem_idle();
+                let _reserved = outgrow_a_slight_heap();
                 let _held = assortment();
                 let kernel = megablock::stats().kernel.unwrap();
                 // Samples lie on small pages at first.

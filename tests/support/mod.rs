@@ -38,6 +38,12 @@ pub fn barely_used(capacity: usize) -> Vec<u8> {
     std::hint::black_box(buffer)
 }
 
+/// Takes 64 MiB of addresses and hardly any memory. A smaller heap starts a hugepage on small pages whenever its thread
+/// has been preempted, so what it has on hugepages at once depends on the machine's load.
+pub fn outgrow_a_slight_heap() -> Vec<u8> {
+    barely_used(64 * MIB)
+}
+
 /// Light traffic, which is all that gives memory back where there is no helper.
 pub fn call_the_heap() {
     for _ in 0..1000 {
