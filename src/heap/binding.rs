@@ -292,7 +292,12 @@ impl<'a> Client<'a> {
         self.note_recycled(arena, bytes);
         // Such visits are rare, and an arena that seemed quiet would draw back the threads that have left it.
         arena.last_used_ms.set(self.arenas.shared.kernel.now_ms());
-        !ptr::eq(arena, before)
+        let has_moved = !ptr::eq(arena, before);
+        if has_moved {
+            // Otherwise it would fill its cache again from the arena that it has left.
+            self.binding.stolen.set(MAX_STOLEN);
+        }
+        has_moved
     }
 
     /// A cache has served `bytes` in the arena's place.

@@ -302,6 +302,13 @@ fn busy_threads_that_never_miss_their_caches_still_come_to_share_no_line_of_the_
     const SIZE: usize = 3300;
     with_heap(&[0], true, |_, heap| {
         let threads = [(); 2].map(|()| Thread::new(heap).unwrap());
+        // This leaves the first arena room that other threads could take.
+        let spread = take(threads[0], 100, 30_000);
+        free(
+            threads[0],
+            100,
+            spread.into_iter().enumerate().filter(|(index, _)| index % 3000 != 0).map(|(_, one)| one),
+        );
         let mut held = threads.map(|thread| take(thread, SIZE, 1)[0]);
         assert_eq!(held[0] / MBLOCK, held[1] / MBLOCK, "quiet threads share memory");
         for _ in 0..200_000 {
@@ -310,7 +317,8 @@ fn busy_threads_that_never_miss_their_caches_still_come_to_share_no_line_of_the_
                 *object = take(thread, SIZE, 1)[0];
             }
         }
-        assert_ne!(held[0] / MBLOCK, held[1] / MBLOCK);
+        let [first, second] = held.map(|object| heap.shared.page_map.chunk_at(object).arena.get());
+        assert_ne!(first, second);
         heap.audit();
     });
 }
