@@ -23,6 +23,14 @@ use crate::sys::OrAbort;
 const MAX_ARENAS_PER_NODE: usize = if cfg!(loom) { 2 } else { 2 * MAX_SHARDS * ARENAS_PER_SHARD };
 const PROFILE_ARENAS: usize = if cfg!(loom) { 1 } else { PROFILE_SHARDS * ARENAS_PER_SHARD };
 
+/// Why the heap has not grown for a span.
+enum NoSpan {
+    Refused,
+    /// Another thread has grown the arena while this one waited. Hundreds may wait together for one small object each, and
+    /// must not each get an MBlock.
+    Overtaken,
+}
+
 pub(super) struct Arenas {
     pub shared: Record<Shared>,
     nodes: Record<[NodeArenas]>,
@@ -103,9 +111,20 @@ impl Arenas {
 
     /// Takes one object, and grows the heap if need be. The caller holds no lock.
     pub fn take_object(&self, client: Client<'_>, class: Class) -> Option<usize> {
+        loop {
+            match self.try_take_object(client, class) {
+                Ok(object) => return Some(object),
+                Err(NoSpan::Overtaken) => {}
+                Err(NoSpan::Refused) => return None,
+            }
+        }
+    }
+
+    #[inline]
+    fn try_take_object(&self, client: Client<'_>, class: Class) -> Result<usize, NoSpan> {
         let slot = [AtomicUsize::new(0)];
         if client.serve(client.lock(), class.size(), |arena| arena.take_objects(class, &slot)).is_some() {
-            return Some(slot[0].load(Relaxed));
+            return Ok(slot[0].load(Relaxed));
         }
         let sampler = Sampler(&self.shared);
         let predicts = client.arena().predicts_for(class);
@@ -115,23 +134,32 @@ impl Arenas {
         if matches!(verdict, Verdict::Sample(_)) && taken.is_fresh(&self.shared) {
             sampler.begin(Group::SPANS, taken.blocks, Method::Whole);
         }
-        Some(object)
+        Ok(object)
     }
 
     /// Makes a new span, and takes its first object.
-    fn start_span(&self, client: Client<'_>, class: Class, request: BlockRequest) -> Option<(usize, Taken)> {
+    fn start_span(
+        &self,
+        client: Client<'_>,
+        class: Class,
+        request: BlockRequest,
+    ) -> Result<(usize, Taken), NoSpan> {
         let mut arena = client.lock();
         let taken = if let Some(taken) = arena.take_blocks(request) {
             taken
         } else {
+            let full = arena.arena();
+            let growths = full.growths();
             drop(arena);
-            let run = self.grow(client.arena(), request)?;
+            let Some(run) = self.grow(full, request, Some(growths)) else {
+                return Err(if full.growths() == growths { NoSpan::Refused } else { NoSpan::Overtaken });
+            };
             arena = client.lock();
             // SAFETY: the run was just taken, on this node, for this.
-            unsafe { arena.take_blocks_with(request, run) }?
+            unsafe { arena.take_blocks_with(request, run) }.ok_or(NoSpan::Refused)?
         };
         // SAFETY: the blocks were just taken from this arena, for this class.
-        Some((unsafe { arena.start_span(class, taken.blocks) }, taken))
+        Ok((unsafe { arena.start_span(class, taken.blocks) }, taken))
     }
 
     /// With `Reach::Kernel`, the caller holds no lock.
@@ -141,8 +169,8 @@ impl Arenas {
     }
 
     /// Takes MBlocks, and makes the records that they will need under the arena's lock.
-    fn grow(&self, arena: &Arena, request: BlockRequest) -> Option<Run> {
-        let run = arena.take_mblocks(request, Reach::Kernel)?;
+    fn grow(&self, arena: &Arena, request: BlockRequest, unless_grown_since: Option<u32>) -> Option<Run> {
+        let run = arena.take_mblocks(request, Reach::Kernel, unless_grown_since)?;
         let page_map = &self.shared.page_map;
         self.shared.note_growth();
         // If there is no memory for them, the arena fails, and frees the run.
@@ -154,7 +182,7 @@ impl Arenas {
 
     #[inline(never)]
     fn grow_for_blocks(&self, client: Client<'_>, request: BlockRequest) -> Option<Taken> {
-        let run = self.grow(client.arena(), request)?;
+        let run = self.grow(client.arena(), request, None)?;
         // SAFETY: the run was just taken, on this node, for this.
         unsafe { client.lock().take_blocks_with(request, run) }
     }
@@ -169,7 +197,9 @@ impl Arenas {
         let others = self.nodes.iter().flat_map(NodeArenas::iter);
         [&*self.current_node().first].into_iter().chain(others).find_map(|arena| {
             let listed = attempt(&mut arena.lock(), None);
-            listed.or_else(|| self.grow(arena, request).and_then(|run| attempt(&mut arena.lock(), Some(run))))
+            listed.or_else(|| {
+                self.grow(arena, request, None).and_then(|run| attempt(&mut arena.lock(), Some(run)))
+            })
         })
     }
 

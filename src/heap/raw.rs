@@ -10,7 +10,13 @@ impl Heap {
     pub fn take_mblocks(&self, node: Option<&Node>, shape: RunShape) -> Option<Run> {
         let home = &Home::default();
         let bytes = shape.len.bytes();
-        let order = Order { backing: self.shared.backing, placement: Placement::Dense, shape, home };
+        let order = Order {
+            backing: self.shared.backing,
+            placement: Placement::Dense,
+            shape,
+            home,
+            unless_grown_since: None,
+        };
         let first = node.unwrap_or_else(|| &self.arenas.current_node().node);
         let mut run = first.allocate(order, Reach::Lists);
         if run.is_none() && !self.shared.is_beyond_the_machine(bytes) {

@@ -27,6 +27,9 @@ pub(crate) struct Order<'a> {
     pub placement: Placement,
     pub shape: RunShape,
     pub home: &'a Home,
+    /// A result of `Home::growths`. If the order has to wait, and that has changed meanwhile, it fails. The caller then
+    /// looks again at what its arena has.
+    pub unless_grown_since: Option<u32>,
 }
 
 /// The shard that an arena prefers.
@@ -36,12 +39,18 @@ pub(crate) struct Home {
     /// Runs from other shards since it last grew its own. Such runs go back to where they came from,
     /// so without a bound all arenas could share one lock for good.
     borrowed: U32,
+    growths: U32,
 }
 
 impl Home {
     /// Any number will do.
     pub fn new(shard: usize) -> Self {
-        Self { shard, borrowed: U32::new(0) }
+        Self { shard, borrowed: U32::new(0), growths: U32::new(0) }
+    }
+
+    /// This changes whenever the node has grown for this home.
+    pub fn growths(&self) -> u32 {
+        self.growths.get()
     }
 }
 
@@ -180,7 +189,7 @@ impl Node {
     }
 
     #[inline]
-    fn take_listed(&self, Order { backing, placement, shape, home }: Order<'_>) -> Option<Run> {
+    fn take_listed(&self, Order { backing, placement, shape, home, .. }: Order<'_>) -> Option<Run> {
         if self.reached[backing as usize].get() == 1 && home.shard == 0 {
             return self.shard(backing, 0)?.take_listed(placement, shape, Wait::Long);
         }
@@ -209,7 +218,9 @@ impl Node {
         let backings = || self.shared.limits.backings(order.backing);
         for backing in backings() {
             match self.grow_on(Order { backing, ..order }) {
-                Ok(run) => {
+                Ok(None) => return None,
+                Ok(Some(run)) => {
+                    order.home.growths.set(order.home.growths().wrapping_add(1));
                     self.fallbacks.record(&refusals, round_up(run.len, self.granule(backing)) * MBLOCK);
                     return Some(run);
                 }
@@ -228,8 +239,9 @@ impl Node {
         })
     }
 
-    /// Grows the first shard from the home onwards that is not busy.
-    fn grow_on(&self, Order { backing, placement, shape, home }: Order<'_>) -> Result<Run, FallbackCause> {
+    /// Grows the first shard from the home onwards that is not busy. `None` is for `Order::unless_grown_since`.
+    fn grow_on(&self, order: Order<'_>) -> Result<Option<Run>, FallbackCause> {
+        let Order { backing, placement, shape, home, unless_grown_since } = order;
         let count = self.most_shards(backing);
         let shards = || (0..count).map(|step| (home.shard + step) % count);
         loop {
@@ -239,12 +251,15 @@ impl Node {
             });
             for page_heap in nearest.chain(self.page_heaps(backing)) {
                 match page_heap.take_or_grow(placement, shape) {
-                    Ok(run) => return Ok(run),
+                    Ok(run) => return Ok(Some(run)),
                     Err(Failure::Refused(cause)) => return Err(cause),
                     Err(Failure::Busy) => {}
                 }
             }
             self.first_shard(backing).ok_or(FallbackCause::Refused)?.wait_a_moment();
+            if unless_grown_since.is_some_and(|growths| growths != home.growths()) {
+                return Ok(None);
+            }
         }
     }
 

@@ -31,6 +31,7 @@ impl Rig {
             placement: Placement::Dense,
             shape: RunShape::new(len, 1),
             home: &Home::default(),
+            unless_grown_since: None,
         };
         self.mblocks.nodes()[position].allocate(order, Reach::Kernel).unwrap()
     }
@@ -235,5 +236,27 @@ fn a_small_heap_takes_no_thp_of_512_mib() {
             [1, 255, 1].map(|len| rig.backing_of(rig.take(len))),
             [Backing::Small, Backing::Small, Backing::Thp]
         );
+    });
+}
+
+#[test]
+fn an_order_that_had_to_wait_gives_way_if_its_home_has_grown_meanwhile() {
+    Simulated::run(&[0], |kernel| {
+        let mblocks = MBlockLayer::new(kernel).unwrap();
+        let home = &Home::default();
+        let before = home.growths();
+        let take = |len| {
+            let shape = RunShape::new(len, 1);
+            let unless_grown_since = Some(before);
+            let order =
+                Order { backing: Backing::Thp, placement: Placement::Dense, shape, home, unless_grown_since };
+            mblocks.nodes()[0].allocate(order, Reach::Kernel)
+        };
+        assert!(take(2).is_some() && take(2).is_some(), "an order that need not wait is served");
+        let mut held = HeldLocks::new();
+        mblocks.hold_locks(&mut held);
+        assert_eq!(take(2), None);
+        drop(held);
+        assert_eq!(mblocks.fallbacks.last_failure(), None);
     });
 }

@@ -65,6 +65,7 @@ impl Model {
             placement,
             shape: RunShape::new(len, align),
             home: &Home::new(script.pick(&[0, 0, 0, 0, 1, 40])),
+            unless_grown_since: None,
         };
         if let Some(run) = node.allocate(order, reach(script)) {
             assert!(run.len == len && run.start.is_multiple_of(align));

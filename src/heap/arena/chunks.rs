@@ -55,12 +55,23 @@ impl Taken {
 }
 
 impl Arena {
-    /// Takes MBlocks that are sure to hold the request.
+    /// Takes MBlocks that are sure to hold the request. `unless_grown_since` is as in `Order`.
     #[inline]
-    pub fn take_mblocks(&self, request: BlockRequest, reach: Reach) -> Option<Run> {
-        let backing = self.backing;
+    pub fn take_mblocks(
+        &self,
+        request: BlockRequest,
+        reach: Reach,
+        unless_grown_since: Option<u32>,
+    ) -> Option<Run> {
+        let Self { backing, ref home, .. } = *self;
         let shape = request.in_mblocks();
-        self.node.allocate(Order { backing, placement: request.placement, shape, home: &self.home }, reach)
+        self.node
+            .allocate(Order { backing, placement: request.placement, shape, home, unless_grown_since }, reach)
+    }
+
+    /// This changes whenever the heap has grown for this arena.
+    pub fn growths(&self) -> u32 {
+        self.home.growths()
     }
 }
 
@@ -78,7 +89,7 @@ impl<'a> LockedArena<'a> {
         let after_last_tail = self.free_end_of(last_tail, request).and_then(|(_, overlap)| {
             shared.mblocks.extend(last_tail, (request.len - overlap).in_mblocks(), Reach::Lists)
         });
-        let listed = || self.arena.take_mblocks(request, Reach::Lists);
+        let listed = || self.arena.take_mblocks(request, Reach::Lists, None);
         self.take_from_run(request, after_last_tail.or_else(listed)?)
     }
 
