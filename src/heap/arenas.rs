@@ -169,7 +169,7 @@ impl Arenas {
     }
 
     /// Takes MBlocks, and makes the records that they will need under the arena's lock.
-    fn grow(&self, arena: &Arena, request: BlockRequest, unless_grown_since: Option<u32>) -> Option<Run> {
+    fn grow(&self, arena: &Arena, request: BlockRequest, unless_grown_since: Option<usize>) -> Option<Run> {
         let run = arena.take_mblocks(request, Reach::Kernel, unless_grown_since)?;
         let page_map = &self.shared.page_map;
         self.shared.note_growth();

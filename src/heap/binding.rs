@@ -103,7 +103,8 @@ pub(super) struct Binding {
     collisions: U32,
     bytes_taken: Word,
     requests: U32,
-    /// The bytes that it has taken from arenas that other threads were using.
+    /// The bytes that it has taken from arenas that other threads were using. A thread that has moved away from them
+    /// by `note_cached` counts as having taken all that it may.
     stolen: Word,
     /// Where the next search starts.
     cursor: Word,

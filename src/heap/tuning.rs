@@ -56,8 +56,8 @@ pub(crate) const REST_FACTOR: u64 = 200;
 pub(crate) const MAX_WATCH_PAUSE: Ticks = Ticks::from_ms(4000);
 /// With no helper, a busy thread polls the scavenger after this many frees. That costs churn under 2%.
 pub(crate) const FREES_PER_POLL: u32 = 127;
-/// When no work is left to the program's calls, it polls once in this many. That is a prime, so that each free of a loop
-/// has its turn.
+/// When no work is left to the program's calls, a thread polls once in this many frees. That is a prime, so that each
+/// free of a loop has its turn.
 pub(crate) const FREES_PER_RARE_POLL: u32 = 4093;
 
 // The predictor.

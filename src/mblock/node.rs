@@ -12,7 +12,7 @@ use super::page_heap::{Failure, Hints, PageHeap};
 use super::run::{Run, RunShape, round_up};
 use super::territory::Territory;
 use crate::mblock::tuning::{INITIAL_REGION, MAX_BORROWED};
-use crate::meta::{ADDRESS_BITS, MBLOCK, MBlocks, Reach, Record, Slot, Stack, U8, U32};
+use crate::meta::{ADDRESS_BITS, Gauge, MBLOCK, MBlocks, Reach, Record, Slot, Stack, U8, U32};
 use crate::sync::{HeldLocks, SlowMutex, Wait};
 use crate::sys::{Backing, FallbackCause};
 
@@ -29,7 +29,7 @@ pub(crate) struct Order<'a> {
     pub home: &'a Home,
     /// A result of `Home::growths`. If the order has to wait, and that has changed meanwhile, it fails. The caller then
     /// looks again at what its arena has.
-    pub unless_grown_since: Option<u32>,
+    pub unless_grown_since: Option<usize>,
 }
 
 /// The shard that an arena prefers.
@@ -39,17 +39,17 @@ pub(crate) struct Home {
     /// Runs from other shards since it last grew its own. Such runs go back to where they came from,
     /// so without a bound all arenas could share one lock for good.
     borrowed: U32,
-    growths: U32,
+    growths: Gauge,
 }
 
 impl Home {
     /// Any number will do.
     pub fn new(shard: usize) -> Self {
-        Self { shard, borrowed: U32::new(0), growths: U32::new(0) }
+        Self { shard, borrowed: U32::new(0), growths: Gauge::default() }
     }
 
     /// This changes whenever the node has grown for this home.
-    pub fn growths(&self) -> u32 {
+    pub fn growths(&self) -> usize {
         self.growths.get()
     }
 }
@@ -220,7 +220,7 @@ impl Node {
             match self.grow_on(Order { backing, ..order }) {
                 Ok(None) => return None,
                 Ok(Some(run)) => {
-                    order.home.growths.set(order.home.growths().wrapping_add(1));
+                    order.home.growths.add(1);
                     self.fallbacks.record(&refusals, round_up(run.len, self.granule(backing)) * MBLOCK);
                     return Some(run);
                 }
@@ -239,7 +239,8 @@ impl Node {
         })
     }
 
-    /// Grows the first shard from the home onwards that is not busy. `None` is for `Order::unless_grown_since`.
+    /// Grows the first shard from the home onwards that is not busy. It gives no run, and no error, if the order
+    /// has given way as `Order::unless_grown_since` says.
     fn grow_on(&self, order: Order<'_>) -> Result<Option<Run>, FallbackCause> {
         let Order { backing, placement, shape, home, unless_grown_since } = order;
         let count = self.most_shards(backing);

@@ -61,7 +61,7 @@ impl Arena {
         &self,
         request: BlockRequest,
         reach: Reach,
-        unless_grown_since: Option<u32>,
+        unless_grown_since: Option<usize>,
     ) -> Option<Run> {
         let Self { backing, ref home, .. } = *self;
         let shape = request.in_mblocks();
@@ -70,7 +70,7 @@ impl Arena {
     }
 
     /// This changes whenever the heap has grown for this arena.
-    pub fn growths(&self) -> u32 {
+    pub fn growths(&self) -> usize {
         self.home.growths()
     }
 }

@@ -34,7 +34,7 @@ pub(crate) struct CacheRegistry {
     /// the first one's fence and its reading of that bin. Only its holder takes from `in_use`.
     sweeping: SlowMutex<()>,
     in_use: Record<Stack<ThreadCache, InUse>>,
-    /// New caches and those of threads that have exited. `spare` has the ones that were taken from here.
+    /// New caches and those of threads that have exited. `take` moves them to `spare`, and hands them out from there.
     unowned: Stack<ThreadCache, Unowned>,
     /// This lock also guards additions to `all`.
     spare: Mutex<Option<Record<ThreadCache>>>,
@@ -60,10 +60,12 @@ impl CacheRegistry {
 
     /// A cache for the calling thread. If another thread is getting one, it may have to ask again later.
     pub fn take(&self) -> Option<Record<ThreadCache>> {
+        // A third round comes only if another thread has taken the cache that this one made.
         loop {
             let mut spare = self.spare.try_lock(Wait::Long)?;
             if let Some(cache) = spare.or_else(|| self.unowned.take_all().next().map(Record::of)) {
                 *spare = Stacked::<Unowned>::below(&*cache).record();
+                // This happens under the lock, so that a fork knows of every cache that has an owner.
                 if !cache.is_registered.get() {
                     cache.is_registered.set(true);
                     self.all.push(&cache);

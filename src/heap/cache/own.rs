@@ -195,7 +195,7 @@ impl<'a> OwnCache<'a> {
         if has_moved && self.empty(Wait::Short) && self.ensure_active() {
             // The objects that are in use lie in the old arena too, and must not come back to the bins. A thread that has more
             // of them than a bin holds misses its cache anyway.
-            self.bypass.set(MAX_DEPTH as u32);
+            self.bypass.set(self.bypass.get().max(MAX_DEPTH as u32));
         }
     }
 

@@ -65,7 +65,7 @@ pub(crate) struct ThreadCache {
     /// How many more frees bypass the cache, and the bytes that have done so since the last answer.
     pub(super) bypass: U32,
     pub(super) bypassed: Word,
-    /// At least the bytes of the objects that are not tiny in the `OUTGOING` bin.
+    /// About the bytes of the objects that are not tiny in the `OUTGOING` bin. Some may have gone back since.
     pub(super) outgoing_bytes: Word,
     /// The frees between the last two polls that they caused, and the time of the last.
     pub(super) poll_gap: U32,
